@@ -1,0 +1,1 @@
+"""Fast, exact, differentiable distance and neighbour queries for PyTorch."""

@@ -1,0 +1,79 @@
+"""Argument checks shared by the public functions. Each error names the argument at fault."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def check_shape(name: str, value: Any, *axes: int | str, batched: bool = True) -> None:
+    """Require a tensor of shape (..., *axes). A string names an axis of any size."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    shape = value.shape
+    extra = len(shape) - len(axes)
+    fits = extra == 0 or (extra > 0 and batched)
+    for i, axis in enumerate(axes):
+        fits = fits and (isinstance(axis, str) or shape[extra + i] == axis)
+    if not fits:
+        expected = ", ".join(["..."] * batched + [str(axis) for axis in axes])
+        raise ValueError(f"{name} must have shape ({expected}), got {tuple(shape)}")
+
+
+def check_count(name: str, value: Any, least: int = 0) -> int:
+    """Require a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | Integral):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def check_choice(name: str, value: Any, *choices: Any) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def as_floats(**tensors: Tensor) -> list[Tensor]:
+    """The tensors in their common working precision: float64 if any is, else float32."""
+    dtype = torch.float32
+    first_name, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _FLOATS:
+            raise TypeError(f"{name} must have a floating-point dtype, got {tensor.dtype}")
+        if tensor.device != first.device:
+            raise ValueError(f"{name} is on {tensor.device}, expected {first.device} as for {first_name}")
+        if tensor.dtype == torch.float64:
+            dtype = torch.float64
+    return [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors.values()]
+
+
+def as_long(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    """An integer tensor as int64. Its values are not looked at."""
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, expected {device} as for the coordinates")
+    if tensor.dtype == torch.int64:
+        return tensor
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise TypeError(f"{name} must have an integer dtype, got {tensor.dtype}")
+    # The top half of uint64 would wrap, and could pass for the padding value -1.
+    wide = tensor.to(torch.int64)
+    return wide.masked_fill(wide < 0, 2**63 - 1) if tensor.dtype == torch.uint64 else wide
+
+
+def batch_shape(**shapes: Sequence[int]) -> tuple[int, ...]:
+    """Broadcast the arguments' leading dimensions."""
+    result: tuple[int, ...] = ()
+    for shape in shapes.values():
+        if len(shape) == 0:
+            continue
+        a, b = (1,) * (len(shape) - len(result)) + result, (1,) * (len(result) - len(shape)) + tuple(shape)
+        if any(m != n and m != 1 and n != 1 for m, n in zip(a, b)):
+            listed = ", ".join(f"{name} has {tuple(shape)}" for name, shape in shapes.items())
+            raise ValueError(f"leading dimensions must broadcast, but {listed}")
+        result = tuple(n if m == 1 else m for m, n in zip(a, b))
+    return result

@@ -1,0 +1,1 @@
+"""All Taichi code. Private: use it through `geomtaichi`."""
