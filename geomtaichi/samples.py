@@ -1,0 +1,54 @@
+"""Sample data that ships with the package: a dolphin, and a partial scan of it."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from geomtaichi._checks import check_choice
+from geomtaichi.shapes import Mesh, check_dtype
+
+__all__ = ["dolphin", "dolphin_scan", "dolphin_scan_pose", "path"]
+
+_FILES = {
+    "dolphin": "dolphin.ply",
+    "dolphin_scan": "dolphin_scan.ply",
+    "dolphin_scan_pose": "dolphin_scan_pose.txt",
+}
+
+
+def path(name: str) -> Path:
+    """The file of a sample: "dolphin" or "dolphin_scan" (PLY), or "dolphin_scan_pose" (text)."""
+    check_choice("name", name, *_FILES)
+    # Look beside this package, not on sys.path, where an editable install leaves a copy that goes stale.
+    root = Path(__file__).resolve().parents[1]
+    installed = root / "geomtaichi_data"
+    return (installed if installed.is_dir() else root / "data") / _FILES[name]
+
+
+def dolphin(*, dtype: torch.dtype = torch.float32, device: torch.device | str | None = None) -> Mesh:
+    """A closed mesh of 4,000 vertices and 7,996 faces. It spans -1 to 1 in x, nose towards +x; z is up."""
+    import trimesh
+
+    mesh = trimesh.load(path("dolphin"), process=False)
+    return Mesh(
+        torch.tensor(mesh.vertices, dtype=dtype, device=device), torch.tensor(mesh.faces, device=device)
+    )
+
+
+def dolphin_scan(*, dtype: torch.dtype = torch.float32, device: torch.device | str | None = None) -> Tensor:
+    """Points (5000, 3) on one side of the dolphin, with noise of 0.002, turned by 18 degrees and shifted."""
+    import trimesh
+
+    return torch.tensor(
+        trimesh.load(path("dolphin_scan"), process=False).vertices, dtype=dtype, device=device
+    )
+
+
+def dolphin_scan_pose(
+    *, dtype: torch.dtype = torch.float32, device: torch.device | str | None = None
+) -> Tensor:
+    """The transform (4, 4) that moves the scan onto the dolphin: `scan @ pose[:3, :3].T + pose[:3, 3]`."""
+    check_dtype(dtype)
+    return torch.as_tensor(np.loadtxt(path("dolphin_scan_pose")), dtype=dtype, device=device)
