@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi._checks import check_choice
+from geomtaichi.io import load_mesh, load_points
 from geomtaichi.shapes import Mesh, check_dtype
 
 __all__ = ["dolphin", "dolphin_scan", "dolphin_scan_pose", "path"]
@@ -29,21 +30,12 @@ def path(name: str) -> Path:
 
 def dolphin(*, dtype: torch.dtype = torch.float32, device: torch.device | str | None = None) -> Mesh:
     """A closed mesh of 4,000 vertices and 7,996 faces. It spans -1 to 1 in x, nose towards +x; z is up."""
-    import trimesh
-
-    mesh = trimesh.load(path("dolphin"), process=False)
-    return Mesh(
-        torch.tensor(mesh.vertices, dtype=dtype, device=device), torch.tensor(mesh.faces, device=device)
-    )
+    return load_mesh(path("dolphin"), dtype=dtype, device=device)
 
 
 def dolphin_scan(*, dtype: torch.dtype = torch.float32, device: torch.device | str | None = None) -> Tensor:
     """Points (5000, 3) on one side of the dolphin, with noise of 0.002, turned by 18 degrees and shifted."""
-    import trimesh
-
-    return torch.tensor(
-        trimesh.load(path("dolphin_scan"), process=False).vertices, dtype=dtype, device=device
-    )
+    return load_points(path("dolphin_scan"), dtype=dtype, device=device)
 
 
 def dolphin_scan_pose(
