@@ -1,0 +1,6 @@
+"""Normals and connectivity of triangle meshes, in plain torch."""
+
+from geomtaichi.mesh.normals import face_normals, vertex_normals
+from geomtaichi.mesh.topology import MeshTopology, mesh_edges
+
+__all__ = ["MeshTopology", "face_normals", "mesh_edges", "vertex_normals"]

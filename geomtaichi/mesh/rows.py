@@ -1,0 +1,41 @@
+"""Reading and summing rows by index, with broadcast leading dimensions and -1 as padding.
+
+Padding goes to a spare row of zeros. A padding face is thus a point with no area, and no NaN in an
+unused row can leak into a value or a gradient.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from geomtaichi._checks import batch_shape
+
+
+def _aligned(values: Tensor, index: Tensor, spare: int) -> tuple[Tensor, Tensor]:
+    batch = batch_shape(values=values.shape[:-2], index=index.shape[:-1])
+    index = torch.where(index < 0, spare, index)[..., None]
+    return values.expand(*batch, -1, -1), index.expand(*batch, -1, values.shape[-1])
+
+
+def take_rows(values: Tensor, index: Tensor) -> Tensor:
+    """Rows `index` (..., N) of `values` (..., M, C), as (..., N, C). Row -1 is zero."""
+    values, index = _aligned(pad(values, (0, 0, 0, 1)), index, values.shape[-2])
+    return values.gather(-2, index)
+
+
+def take_corners(values: Tensor, cells: Tensor) -> Tensor:
+    """The rows of `values` (..., M, C) at each corner of `cells` (..., N, K), as (..., N, K, C)."""
+    return take_rows(values, cells.flatten(-2)).unflatten(-2, cells.shape[-2:])
+
+
+def sum_corners(values: Tensor, cells: Tensor, size: int) -> Tensor:
+    """The transpose of `take_corners`: add `values` (..., N, K or 1, C) into (..., size, C)."""
+    values = values.expand(*values.shape[:-2], cells.shape[-1], -1).flatten(-3, -2)
+    values, index = _aligned(values, cells.flatten(-2), size)
+    sums = values.new_zeros(*values.shape[:-2], size + 1, values.shape[-1])
+    return sums.scatter_add(-2, index, values)[..., :size, :]
+
+
+def leading_rows(lengths: Tensor, size: int) -> Tensor:
+    """A mask (..., size) of the first `lengths` (...) rows."""
+    return torch.arange(size, device=lengths.device) < lengths[..., None]

@@ -1,0 +1,76 @@
+"""Which edges a mesh has, and which faces meet at them."""
+
+import copy
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from geomtaichi._checks import as_floats, batch_shape, check_count, check_shape
+from geomtaichi._ranges import checked_cells
+
+_MAX_VERTS = 2**31  # So that an edge's two ends fit in one int64 key.
+
+
+class MeshTopology:
+    """The edges of `faces` (..., F, 3), found once. Every regulariser takes it in place of `faces`.
+
+    Attributes, all but the first int64 tensors padded with -1:
+        num_verts: the number of vertices, V.
+        faces: (..., F, 3), a copy of the faces.
+        edges: (..., E, 2), each undirected edge once as (low, high), in ascending order.
+        face_edges: (..., F, 3), the row of `edges` opposite each corner; -1 if both ends are one vertex.
+
+    With `compact=False` the edges are padded to E = 3 F. No shape then depends on the values in
+    `faces`, so the topology can be built inside `torch.compile` or a `vmap` over faces.
+    """
+
+    def __init__(self, faces: Tensor, num_verts: int, *, compact: bool = True) -> None:
+        check_shape("faces", faces, "F", 3)
+        self.num_verts = check_count("num_verts", num_verts)
+        if num_verts > _MAX_VERTS:
+            raise ValueError(f"num_verts must be at most {_MAX_VERTS}, got {num_verts}")
+        self.faces = checked_cells("faces", faces, 3, faces.new_empty(num_verts, 0))
+
+        a, b = self.faces.roll(-1, -1).flatten(-2), self.faces.roll(1, -1).flatten(-2)
+        none = _MAX_VERTS**2
+        keys, order = torch.where(a == b, none, a.minimum(b) * _MAX_VERTS + a.maximum(b)).sort()
+        real = keys != none
+        rank = (keys != pad(keys, (1, 0), value=-1)[..., :-1]).cumsum(-1) - 1
+        self.face_edges = order.scatter(-1, order, torch.where(real, rank, -1)).reshape(faces.shape)
+        keys = torch.full_like(keys, none).scatter(-1, rank, keys)
+        if compact and keys.numel():
+            keys = keys[..., : int(self.face_edges.max()) + 1]
+        ends = torch.stack([keys // _MAX_VERTS, keys % _MAX_VERTS], -1)
+        self.edges = ends.masked_fill((keys == none)[..., None], -1)
+
+    def to(self, device: torch.device | str) -> "MeshTopology":
+        """The same topology on another device."""
+        moved = copy.copy(self)
+        moved.faces, moved.edges = self.faces.to(device), self.edges.to(device)
+        moved.face_edges = self.face_edges.to(device)
+        return moved
+
+
+def mesh_edges(faces: Tensor) -> Tensor:
+    """The undirected edges (..., E, 2) of `faces` (..., F, 3), as (low, high) in ascending order.
+
+    In a batch, meshes with fewer edges are padded with rows of -1.
+    """
+    return MeshTopology(faces, _MAX_VERTS).edges
+
+
+def checked_topology(
+    verts: Tensor, faces: Tensor | MeshTopology, *, compact: bool = False
+) -> tuple[Tensor, MeshTopology]:
+    """The vertices in working precision, and a topology that fits them."""
+    check_shape("verts", verts, "V", 3)
+    (verts,) = as_floats(verts=verts)
+    count = verts.shape[-2]
+    topology = faces if isinstance(faces, MeshTopology) else MeshTopology(faces, count, compact=compact)
+    if topology.num_verts != count:
+        raise ValueError(f"verts has {count} rows, but the topology was built for {topology.num_verts}")
+    if topology.faces.device != verts.device:
+        raise ValueError(f"faces is on {topology.faces.device}, expected {verts.device} as for verts")
+    batch_shape(verts=verts.shape[:-2], faces=topology.faces.shape[:-2])
+    return verts, topology

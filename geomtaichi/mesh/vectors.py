@@ -1,0 +1,34 @@
+"""Vector arithmetic along the last axis that needs no epsilon. At zero, derivatives are zero."""
+
+import torch
+from torch import Tensor
+
+
+def divide(top: Tensor, bottom: Tensor) -> Tensor:
+    """top / bottom, and 0 where bottom is 0."""
+    zero = bottom == 0
+    return torch.where(zero, 0, top / torch.where(zero, 1, bottom))
+
+
+def cross(a: Tensor, b: Tensor) -> Tensor:
+    """Unlike torch's, this has no fused multiply-add, so that a x a is exactly zero."""
+    (ax, ay, az), (bx, by, bz) = a.unbind(-1), b.unbind(-1)
+    return torch.stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], -1)
+
+
+def _rescaled(vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    # Squares of tiny vectors underflow. Any constant scale cancels, so detaching it is exact.
+    scale = vectors.detach().abs().sum(-1, keepdim=True)
+    zero = scale == 0
+    vectors = torch.where(zero, 0, vectors) / torch.where(zero, 1, scale)
+    return vectors, (vectors.square().sum(-1, keepdim=True) + zero).sqrt(), scale
+
+
+def length(vectors: Tensor) -> Tensor:
+    _, norm, scale = _rescaled(vectors)
+    return (norm * scale).squeeze(-1)
+
+
+def unit(vectors: Tensor) -> Tensor:
+    vectors, norm, _ = _rescaled(vectors)
+    return vectors / norm
