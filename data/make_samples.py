@@ -4,11 +4,12 @@ The dolphin is the zero set of a smooth union of simple shapes. Marching cubes g
 the dual of a centroidal Voronoi partition of that mesh gives few, well-shaped triangles.
 """
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import trimesh
-from scipy import sparse
+from scipy import ndimage, sparse
 from scipy.interpolate import CubicSpline
 from scipy.sparse.csgraph import dijkstra
 from scipy.spatial.transform import Rotation
@@ -16,21 +17,22 @@ from skimage.measure import marching_cubes
 
 HERE = Path(__file__).parent
 VERTICES = 4000
+GRID_LOW, GRID_HIGH, GRID_STEP = np.array([-1.25, -0.4, -0.45]), np.array([1.1, 0.4, 0.48]), 0.005
 SCAN_POINTS = 5000
 SCAN_NOISE = 0.002
 SCANNER = np.array([0.35, -1.0, 0.45])  # The direction from the dolphin to the scanner.
 SCAN_TURN = np.radians(18) * np.array([2, -2, 1]) / 3
 SCAN_SHIFT = np.array([0.08, -0.06, 0.1])
 
-# The shapes describe a straight dolphin, nose towards +x, which `field` bends round a circle.
-BEND_RADIUS = 1.9
+# The shapes describe a straight dolphin, nose towards +x, which `dolphin` bends round a circle.
+BEND_RADIUS = 1.6
 # Elliptic sections of the body: x, height of the centre, half width, half height.
 BODY = np.array(
     [
         (-0.96, 0.000, 0.020, 0.016),
-        (-0.85, 0.000, 0.030, 0.036),
-        (-0.70, 0.000, 0.041, 0.068),
-        (-0.50, 0.000, 0.076, 0.114),
+        (-0.85, 0.000, 0.035, 0.040),
+        (-0.70, 0.000, 0.047, 0.070),
+        (-0.50, 0.000, 0.080, 0.114),
         (-0.25, -0.002, 0.134, 0.166),
         (0.05, -0.004, 0.180, 0.200),
         (0.30, -0.002, 0.186, 0.202),
@@ -39,13 +41,14 @@ BODY = np.array(
         (0.86, -0.010, 0.066, 0.066),
     ]
 )
+FIN_EDGE = 0.015  # The least radius of a fin's edge.
 # Sections of a fin from root to tip: distance along the span, x of the centre, half chord, half thickness.
-DORSAL = [(0, 0.04, 0.19, 0.040), (0.08, -0.01, 0.118, 0.030), (0.16, -0.075, 0.075, 0.023),
-          (0.225, -0.165, 0.026, 0.016)]  # fmt: skip
-FLIPPER = [(0, 0.47, 0.066, 0.032), (0.11, 0.43, 0.076, 0.026), (0.21, 0.36, 0.056, 0.021),
-           (0.29, 0.265, 0.022, 0.016)]  # fmt: skip
-FLUKE = [(0, -0.915, 0.070, 0.026), (0.08, -0.960, 0.092, 0.025), (0.19, -1.015, 0.066, 0.021),
-         (0.295, -1.10, 0.022, 0.016)]  # fmt: skip
+DORSAL = [(0, 0.04, 0.19, 0.040), (0.08, -0.01, 0.118, 0.030), (0.16, -0.075, 0.075, 0.027),
+          (0.225, -0.165, 0.026, 0.022)]  # fmt: skip
+FLIPPER = [(0, 0.47, 0.066, 0.032), (0.11, 0.43, 0.076, 0.028), (0.21, 0.36, 0.056, 0.026),
+           (0.29, 0.265, 0.026, 0.022)]  # fmt: skip
+FLUKE = [(0, -0.915, 0.070, 0.028), (0.08, -0.960, 0.092, 0.027), (0.19, -1.015, 0.066, 0.026),
+         (0.295, -1.10, 0.026, 0.022)]  # fmt: skip
 
 
 def ellipsoid(offsets, radii):
@@ -71,26 +74,48 @@ def fin(x, span, across, sections):
     result = np.full(len(x), 0.2)
     near = (abs(across) < 0.2) & (span > -0.2) & (abs(x - table[:, 1].mean()) < 0.45)
     x, span, across = x[near], span[near], across[near]
-    spans = np.linspace(0, table[-1, 0], 60)
+    spans = np.linspace(0, table[-1, 0], 90)
     parts = [
-        ellipsoid((x - centre, span - at, across), (chord, 1.5 * thickness, thickness))
+        ellipsoid(
+            (x - centre, span - at, across),
+            (chord - FIN_EDGE, thickness - FIN_EDGE / 2, thickness - FIN_EDGE),
+        )
         for at, (centre, chord, thickness) in zip(spans, CubicSpline(table[:, 0], table[:, 1:])(spans))
     ]
-    result[near] = np.min(parts, axis=0).clip(max=0.2)
+    result[near] = (np.min(parts, axis=0) - FIN_EDGE).clip(max=0.2)
     return result
 
 
-def field(points):
+def dolphin(points):
     """Negative inside the dolphin, and close to the distance near its surface."""
     x, y, z = points[:, 0], abs(points[:, 1]), points[:, 2] + BEND_RADIUS
     x, z = BEND_RADIUS * np.arctan2(x, z), np.hypot(x, z) - BEND_RADIUS
-    melon = ellipsoid((x - 0.785, y, z - 0.028), (0.135, 0.088, 0.092))
-    beak = ellipsoid((x - 0.90, y, z + 0.040 - 0.12 * (x - 0.9)), (0.16, 0.046, 0.037))
-    shape = union(union(body(x, y, z), melon, 0.04), beak, 0.03)
+    z -= 0.05 * np.logaddexp(0, -(x + 0.8) / 0.09)  # The tail lifts again.
+    melon = ellipsoid((x - 0.78, y, z - 0.022), (0.13, 0.088, 0.088))
+    beak = ellipsoid((x - 0.90, y, z + 0.040 - 0.12 * (x - 0.9)), (0.15, 0.050, 0.041))
+    shape = union(union(body(x, y, z), melon, 0.04), beak, 0.04)
     shape = union(shape, fin(x, z - 0.175, y, DORSAL), 0.05)
     out, down = y - 0.11, -0.10 - z
     shape = union(shape, fin(x, 0.76 * out + 0.65 * down, 0.65 * out - 0.76 * down, FLIPPER), 0.04)
     return union(shape, fin(x, np.hypot(y, 0.012) - 0.012, z, FLUKE), 0.03)
+
+
+@cache
+def grid_values():
+    """The dolphin on a grid, blurred to smooth the seams between its shapes."""
+    grid = np.stack(np.meshgrid(*map(np.arange, GRID_LOW, GRID_HIGH, [GRID_STEP] * 3), indexing="ij"), -1)
+    # Only cells near the surface need their own value.
+    coarse = grid[::4, ::4, ::4]
+    values = dolphin(coarse.reshape(-1, 3)).reshape(coarse.shape[:3])
+    values = values[np.ix_(*(np.arange(size) // 4 for size in grid.shape[:3]))]
+    near = abs(values) < 12 * GRID_STEP
+    values[near] = dolphin(grid[near])
+    return ndimage.gaussian_filter(values.clip(-0.03, 0.03), 1.2)
+
+
+def field(points):
+    cells = (points - GRID_LOW).T / GRID_STEP
+    return ndimage.map_coordinates(grid_values(), cells, prefilter=False, mode="nearest")
 
 
 def gradient(points, step=1e-3):
@@ -105,17 +130,9 @@ def project(points):
     return points
 
 
-def fine_mesh(step=0.005):
-    low, high = np.array([-1.151, -0.401, -0.451]), np.array([1.1, 0.4, 0.48])
-    grid = np.stack(np.meshgrid(*map(np.arange, low, high, [step] * 3), indexing="ij"), -1)
-    # Only cells near the surface need their own value.
-    coarse = grid[::4, ::4, ::4]
-    values = field(coarse.reshape(-1, 3)).reshape(coarse.shape[:3])
-    values = values[np.ix_(*(np.arange(size) // 4 for size in grid.shape[:3]))]
-    near = abs(values) < 10 * step
-    values[near] = field(grid[near])
-    verts, faces, _, _ = marching_cubes(values, 0.0)
-    return trimesh.Trimesh(low + step * verts, faces, process=False)
+def fine_mesh():
+    verts, faces, _, _ = marching_cubes(grid_values(), 0.0)
+    return trimesh.Trimesh(GRID_LOW + GRID_STEP * verts, faces, process=False)
 
 
 def edge_scale(mesh):
@@ -123,7 +140,7 @@ def edge_scale(mesh):
     normals, (a, b) = trimesh.unitize(gradient(mesh.vertices)), mesh.edges.T
     turn = np.bincount(a, ((normals[a] - normals[b]) ** 2).sum(1))
     length = np.bincount(a, ((mesh.vertices[a] - mesh.vertices[b]) ** 2).sum(1))
-    scale = np.sqrt(turn / length).clip(5, 70) ** -0.5
+    scale = np.sqrt(turn / length).clip(5, 60) ** -0.5
     neighbours = sparse.csr_array((np.ones(len(a)), (a, b)))
     for _ in range(40):
         scale = neighbours @ scale / neighbours.sum(1)
