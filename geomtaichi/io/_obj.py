@@ -1,6 +1,7 @@
 """Wavefront OBJ. trimesh's reader splits, drops and reorders vertices, so it is not used."""
 
 import re
+import warnings
 
 import numpy as np
 
@@ -58,9 +59,15 @@ def _check_whole(text: str, count: int, faces: np.ndarray) -> None:
                 f"the file is truncated: it has {found} {name}, but a comment says {declared[0].strip()!r}; "
                 "if you removed some on purpose, remove that comment too"
             )
-    # With no count to go by, a long file that stops mid-line before its faces reach every vertex is cut.
-    if not declared and ends_mid_line(text) and count > 100 and 0 < len(np.unique(faces)) < count:
-        raise ValueError(CUT_SHORT)
+    # With no count to go by, the only sign of a cut is that the faces stop before they reach every vertex.
+    unused = count - len(np.unique(faces))
+    if not declared and count > 100 and unused:
+        if ends_mid_line(text):
+            raise ValueError(CUT_SHORT)
+        if count > unused > count / 20:
+            warnings.warn(
+                f"no face uses {unused} of the OBJ's {count} vertices; is it truncated?", stacklevel=6
+            )
 
 
 def write(verts: np.ndarray, faces: np.ndarray) -> bytes:

@@ -11,8 +11,16 @@ from geomtaichi.io._precision import fits_float32
 from geomtaichi.io._text import decode, ends_mid_line, numbers, split_rows
 
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
-# NumPy knows the other names (uint8, float32, double and so on) with the same meaning.
-_TYPES = {"char": "i1", "uchar": "u1", "int": "i4", "uint": "u4", "float": "f4"}
+_TYPES = {
+    "char": "i1",
+    "uchar": "u1",
+    "short": "i2",
+    "ushort": "u2",
+    "int": "i4",
+    "uint": "u4",
+    "float": "f4",
+}
+_TYPES |= {"double": "f8"} | {np.dtype(code).name: code for code in [*_TYPES.values(), "i8", "u8", "f8"]}
 
 
 class _Property(NamedTuple):
@@ -64,14 +72,14 @@ def read(data: bytes) -> tuple[np.ndarray, np.ndarray]:
 def _read_header(header: str) -> tuple[bool, list[_Element]]:
     def dtype(name: str) -> np.dtype:
         # A text body is read as binary too, once all its numbers are float64.
-        return np.dtype("f8" if order == "=" else _TYPES.get(name, name)).newbyteorder(_ORDERS[encoding])
+        return np.dtype("f8" if order == "=" else order + _TYPES[name])
 
-    encoding = order = ""
+    order = ""
     elements: list[_Element] = []
     for number, fields in split_rows(header.lower()):
         try:
             if fields[0] == "format":
-                encoding, order = fields[1], _ORDERS[fields[1]]
+                order = _ORDERS[fields[1]]
             elif fields[0] == "element":
                 elements.append(_Element(fields[1], int(fields[2]), {}))
             elif fields[0] == "property":

@@ -24,7 +24,7 @@ def triangulate(
     owner = np.arange(len(sizes)).repeat(sizes - 2)
     second = np.arange(len(owner)) + 2 * owner + 1
     faces = corners[np.stack([starts[owner], second, second + 1], 1)]
-    if ends_mid_line and _last_index_is_cut(faces, len(verts)):
+    if ends_mid_line and _last_index_is_cut(faces):
         raise ValueError(CUT_SHORT)
     if sizes.max() > 3 and np.isfinite(verts).all():
         first = starts - 2 * np.arange(len(sizes))
@@ -37,11 +37,18 @@ def triangulate(
     return faces
 
 
-def _last_index_is_cut(faces: np.ndarray, count: int) -> bool:
-    """Whether the last face joins the mesh as it would if its last index had lost digits."""
-    a, b, c = ((faces[:-1] == corner).any(1) for corner in faces[-1])
-    could_be_longer = 0 < 10 * faces[-1, 2] < count
-    return bool(could_be_longer and (a & b).any() and not (c & (a | b)).any())
+def _last_index_is_cut(faces: np.ndarray) -> bool:
+    """Whether the last face would join its neighbours better with more digits on its last index."""
+    a, b, c = faces[-1].tolist()
+    near = faces[:-1][np.isin(faces[:-1], (a, b)).any(1)]
+    edges = set(zip(near.ravel().tolist(), np.roll(near, -1, 1).ravel().tolist()))
+    free = {(start, end) for start, end in edges if (end, start) not in edges}
+
+    def joins(corner: int) -> int:
+        return ((corner, b) in free) + ((a, corner) in free)
+
+    longer = [i for i, _ in edges if any(str(i + base).startswith(str(c + base)) for base in (0, 1))]
+    return any(joins(corner) > joins(c) for corner in longer)
 
 
 def _clip_ears(points: np.ndarray, normal: np.ndarray) -> list[list[int]]:

@@ -11,7 +11,8 @@ from geomtaichi.io._text import Row, coordinates, decode, format_rows
 
 # In order of preference, as commas may be decimal marks. A space stands for any white space.
 _SEPARATORS = ";|\t ,"
-_COMMENT = ("#", "//", "%")
+_COMMENT = re.compile(r'[\s"]*(//|%|#(?!N/A|[A-Z/0]+[!?]))')  # #N/A and #DIV/0! are spreadsheet errors.
+_SUMMARY = re.compile(r"(?i)\s*(total|sum|mean|average)\b")
 _NUMBER = re.compile(r"(?i)[-+]?((\d+([.,]\d+)*\.?|[.,]\d+)(e[-+]?\d+)?|nan|inf)")
 _AXES = ({"x", "east", "easting"}, {"y", "north", "northing"}, {"z", "elevation", "height"})
 _ADD_HEADER = "add a first line that names the columns, with x, y and z among them"
@@ -23,32 +24,25 @@ def read(data: bytes) -> tuple[np.ndarray, np.ndarray]:
     filled = [
         (number, line)
         for number, line in enumerate(lines, 1)
-        if line.strip(_SEPARATORS + '"\xa0') and not line.lstrip(' \t"').startswith(_COMMENT)
+        if line.strip(_SEPARATORS + '"\xa0') and not _COMMENT.match(line)
     ]
     separator, width, numeric = _layout([line for _, line in filled])
     rows = [(number, _split(line, separator)) for number, line in filled]
-    # Titles and headers have hardly a number where the data has them. Any other row must be data.
-    first = next(i for i, (_, fields) in enumerate(rows) if _is_data(fields, numeric))
-    rows, opening = rows[first:], lines[: rows[first][0] - 1]
-    columns = _named_columns(opening, separator, width) or _guess_columns(rows, numeric, separator)
-    headers = {_split(line, separator) for line in opening}
-    rows = [row for row in rows if row[1] not in headers]  # Joined files repeat them.
-    for number, fields in rows:
-        if len(fields) != width:
-            raise ValueError(
-                f"line {number} has {len(fields)} columns where other lines have {width}; "
-                "the file is truncated, or that line should start with #"
-            )
-    for _, line in filled[:first][:1]:
-        if line.strip().isdigit() and int(line) > len(rows):
-            raise ValueError(f"the file is truncated: it declares {int(line)} points, but has {len(rows)}")
-    x, y, z = columns
+    first = _first_data_row(rows, numeric)
+    titles, rows, opening = rows[:first], rows[first:], lines[: rows[first][0] - 1]
+    x, y, z = _named_columns(opening, separator, width) or _guess_columns(rows, numeric, separator)
+    repeats = {fields for _, fields in titles}  # Files that were joined have their headers inside.
+    rows = [row for row in rows if row[1] not in repeats]
+    _check_rows(rows, width)
+    count = "".join(titles[0][1]).strip() if titles else ""
+    if count.isdecimal() and int(count) > len(rows):
+        raise ValueError(f"the file is truncated: it declares {count} points, but has {len(rows)}")
     rows = [(number, (fields[x], fields[y], fields[z])) for number, fields in rows]
     return coordinates(_with_decimal_points(rows)), NO_FACES
 
 
 def _split(line: str, separator: str) -> tuple[str, ...]:
-    line = line.partition(" #")[0]
+    line = line if '"' in line else line.partition(" # ")[0]
     if separator == " ":
         line = " ".join(line.split())
     if '"' in line:
@@ -73,9 +67,29 @@ def _layout(lines: Sequence[str]) -> tuple[str, int, list[int]]:
     raise ValueError(f"its lines{example} do not hold three plain numbers x, y and z")
 
 
-def _is_data(fields: Sequence[str], numeric: Sequence[int]) -> bool:
-    found = [i for i in numeric if i < len(fields) and _is_number(fields[i])]
-    return len(found) >= 2 and (found[0] == numeric[0] or len(found) == len(numeric) - 1)
+def _first_data_row(rows: Sequence[Row], numeric: Sequence[int]) -> int:
+    """Skip titles and headers, but never a damaged point: that must be reported."""
+    below_header = False
+    for i, (_, fields) in enumerate(rows):
+        found = [column for column, field in enumerate(fields) if _is_number(field)]
+        if (found and below_header) or (
+            len(found) >= 2 and (found[0] <= numeric[0] or found[-1] == numeric[-1])
+        ):
+            return i
+        below_header = below_header or (bool(_axes_in(fields)) and not found)
+    raise ValueError(f"its lines differ in their columns; {_ADD_HEADER}")
+
+
+def _check_rows(rows: Sequence[Row], width: int) -> None:
+    for number, fields in rows:
+        if len(fields) != width:
+            raise ValueError(
+                f"line {number} has {len(fields)} columns where other lines have {width}; "
+                "the file is truncated, or that line should start with #"
+            )
+    for number, fields in rows[-3:]:
+        if any(_SUMMARY.match(field) for field in fields):
+            raise ValueError(f"line {number} seems to be a total or an average, not a point; remove it")
 
 
 def _axes_in(names: Sequence[str]) -> list[int]:
@@ -92,7 +106,7 @@ def _axes_in(names: Sequence[str]) -> list[int]:
 
 def _named_columns(opening: Sequence[str], separator: str, width: int) -> list[int]:
     for line in reversed(opening):
-        is_comment = line.lstrip().startswith(_COMMENT)
+        is_comment = _COMMENT.match(line)
         line = line.lstrip(" #/%").rpartition(": ")[2] if is_comment else line
         if separator == " ":
             line = re.sub(r"\s+[(\[].*?[)\]]|,", " ", line)  # Units and commas are not columns.
@@ -125,7 +139,7 @@ def _guess_columns(rows: Sequence[Row], numeric: list[int], separator: str) -> l
     return numeric[:3]
 
 
-def _with_decimal_points(rows: list[Row]) -> list[Row]:
+def _with_decimal_points(rows: Sequence[Row]) -> Sequence[Row]:
     with_comma = next((number for number, fields in rows if "," in "".join(fields)), None)
     if with_comma is None:
         return rows
@@ -138,4 +152,5 @@ def _with_decimal_points(rows: list[Row]) -> list[Row]:
 
 
 def write(verts: np.ndarray, faces: np.ndarray, *, header: str, separator: str) -> bytes:
-    return (header + format_rows(verts, separator=separator)).encode()
+    # Every number gets the same length, so that reading can tell when the last one has been cut.
+    return (header + format_rows(verts, separator=separator, number="%.16e")).encode()

@@ -39,7 +39,11 @@ def _last_line_is_short(text: str) -> bool:
         return fields[0] * fields[0].isalpha(), len(fields), len(fields[-1].partition(".")[2])
 
     *before, last = map(layout, text[-20_000:].split("\n")[1:][-200:] or [""])
-    return len(before) >= 16 and len(set(before)) == 1 and last[0] == before[0][0] and last < before[0]
+    if len(before) < 16 or any(line[:2] != (last[0], before[0][1]) for line in before):
+        return False
+    keyword, width, decimals = min(before)
+    # Where the number of decimals varies, a whole line may have a few less than all the others.
+    return last < (keyword, width, decimals if min(before) == max(before) else decimals - 3)
 
 
 def split_rows(text: str) -> list[Row]:
@@ -73,6 +77,6 @@ def coordinates(rows: Sequence[Row], first: int = 0) -> np.ndarray:
     return numbers([(number, fields[first : first + 3]) for number, fields in rows]).reshape(-1, 3)
 
 
-def format_rows(array: np.ndarray, prefix: str = "", separator: str = " ") -> str:
-    """One line for each row (N, 3), in the fewest digits that read back as the same float64."""
-    return (prefix + separator.join(["%r"] * 3) + "\n") * len(array) % tuple(array.ravel().tolist())
+def format_rows(array: np.ndarray, prefix: str = "", separator: str = " ", number: str = "%r") -> str:
+    """One line for each row (N, 3); by default in the fewest digits that read back as the same float64."""
+    return (prefix + separator.join([number] * 3) + "\n") * len(array) % tuple(array.ravel().tolist())
