@@ -1,1 +1,72 @@
 """Fast, exact, differentiable distance and neighbour queries for PyTorch."""
+
+from geomtaichi import plot, samples
+from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.io import load_mesh, load_points, save_mesh
+from geomtaichi.losses import (
+    arap_loss,
+    chamfer_loss,
+    edge_loss,
+    laplacian_loss,
+    normal_consistency_loss,
+    point_mesh_loss,
+)
+from geomtaichi.mesh import MeshTopology, face_normals, mesh_edges, vertex_normals
+from geomtaichi.ops import (
+    ClosestPoint,
+    DistanceJacobian,
+    Neighbors,
+    closest_point,
+    contains,
+    edge_point_distance,
+    face_point_distance,
+    farthest_points,
+    knn,
+    point_distance,
+    point_edge_distance,
+    point_face_distance,
+    point_face_jacobian,
+    signed_distance,
+)
+from geomtaichi.sampling import SurfaceSamples, sample_surface
+from geomtaichi.shapes import Mesh, ico_sphere
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ClosestPoint",
+    "DistanceJacobian",
+    "Mesh",
+    "MeshIndex",
+    "MeshTopology",
+    "Neighbors",
+    "PointIndex",
+    "SurfaceSamples",
+    "arap_loss",
+    "chamfer_loss",
+    "closest_point",
+    "contains",
+    "edge_loss",
+    "edge_point_distance",
+    "face_normals",
+    "face_point_distance",
+    "farthest_points",
+    "ico_sphere",
+    "knn",
+    "laplacian_loss",
+    "load_mesh",
+    "load_points",
+    "mesh_edges",
+    "normal_consistency_loss",
+    "plot",
+    "point_distance",
+    "point_edge_distance",
+    "point_face_distance",
+    "point_face_jacobian",
+    "point_mesh_loss",
+    "sample_surface",
+    "samples",
+    "save_mesh",
+    "signed_distance",
+    "vertex_normals",
+]

@@ -1,4 +1,4 @@
-"""Checks on the values of index tensors, which also run under vmap and torch.compile."""
+"""Checks on the values in tensors, which also run under vmap and torch.compile."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from torch import Tensor
 from geomtaichi._checks import as_long, check_shape
 
 
-@torch.library.custom_op("geomtaichi::in_range", mutates_args=())
-def _in_range(values: Tensor, name: str, top: int, padded: bool) -> Tensor:
+def _check(values: Tensor, name: str, top: int, padded: bool) -> Tensor:
+    if values.numel() == 0 or (values.min() >= 0) & (values.max() <= top):
+        return values.clone()
     bad = (values < 0) | (values > top)
     if padded:
         bad &= (values != -1).any(-1, keepdim=True)
@@ -20,14 +21,45 @@ def _in_range(values: Tensor, name: str, top: int, padded: bool) -> Tensor:
     return values.clone()
 
 
-@_in_range.register_fake
-def _(values: Tensor, name: str, top: int, padded: bool) -> Tensor:
-    return torch.empty_like(values)
-
-
-@_in_range.register_vmap
-def _(info: Any, dims: tuple[int, ...], values: Tensor, *rest: Any) -> tuple[Tensor, int]:
+def _check_mapped(info: Any, dims: tuple[int, ...], values: Tensor, *rest: Any) -> tuple[Tensor, int]:
     return _in_range(values.movedim(dims[0], 0), *rest), 0
+
+
+def _all_true(condition: Tensor, message: str) -> Tensor:
+    if not condition.all():
+        raise ValueError(message)
+    return condition.new_ones(())
+
+
+def _define(name: str, arguments: str, run: Any, fake: Any, mapped: Any) -> Any:
+    # Not torch.library.custom_op, whose first call spends over a second importing Dynamo.
+    _LIBRARY.define(f"{name}({arguments}) -> Tensor")
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"geomtaichi::{name}", fake, lib=_LIBRARY)
+    torch.library.register_vmap(f"geomtaichi::{name}", mapped, lib=_LIBRARY)
+    return getattr(torch.ops.geomtaichi, name).default
+
+
+_LIBRARY = torch.library.Library("geomtaichi", "FRAGMENT")
+_in_range = _define(
+    "in_range",
+    "Tensor values, str name, SymInt top, bool padded",
+    _check,
+    lambda values, *_: torch.empty_like(values),
+    _check_mapped,
+)
+_holds = _define(
+    "holds",
+    "Tensor condition, str message",
+    _all_true,
+    lambda condition, _: condition.new_empty(()),
+    lambda info, dims, condition, message: (_holds(condition, message), None),
+)
+
+
+def require(values: Tensor, condition: Tensor, message: str) -> Tensor:
+    """`values`, if `condition` holds everywhere. Use the result: a compiler drops an unused check."""
+    return values * _holds(condition, message)
 
 
 def checked_cells(name: str, cells: Tensor, corners: int, verts: Tensor) -> Tensor:

@@ -1,0 +1,169 @@
+"""Search structures that are built once and queried many times."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from geomtaichi._checks import as_floats, check_shape
+from geomtaichi.autograd.entry import call
+from geomtaichi.ops.arguments import align, optional_long
+from geomtaichi.ops.faces import ClosestPoint, FaceHits, check_mesh, find_faces
+from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
+from geomtaichi.ops.neighbors import Neighbors, check_cloud, find_neighbors, metric_of
+
+_Self = TypeVar("_Self", bound="_Index")
+
+
+class _Index:
+    """Holds the user's own tensors, so results are differentiable in them and follow changes to them."""
+
+    _coordinates: Tensor
+    _cells: Any
+    _kept: tuple[Tensor, ...] = ()
+
+    def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def _set(self: _Self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...] = ()) -> _Self:
+        self._kept = self._tree(coordinates, cells, old)
+        self._coordinates, self._cells = coordinates, cells
+        return self
+
+    def _refit(self: _Self, name: str, coordinates: Tensor | None) -> _Self:
+        if coordinates is None:
+            coordinates = self._coordinates
+        check_shape(name, coordinates, *self._coordinates.shape, batched=False)
+        return self._set(coordinates, self._cells, self._kept if coordinates.device == self.device else ())
+
+    @property
+    def device(self) -> torch.device:
+        return self._coordinates.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._coordinates.dtype
+
+    def to(self: _Self, *args: Any, **kwargs: Any) -> _Self:
+        """An index on another device or in another precision. Arguments are as for `Tensor.to`."""
+        coordinates = self._coordinates.to(*args, **kwargs)
+        if coordinates is self._coordinates:
+            return self
+        cells = None if self._cells is None else self._cells.to(coordinates.device)
+        return type(self).__new__(type(self))._set(coordinates, cells)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the user's data is stored: the tree's layout depends on the back end and the release."""
+        coordinates = self._coordinates
+        if not coordinates.is_leaf:  # A graph cannot be copied.
+            coordinates = coordinates.detach().requires_grad_()
+        return {"version": 1, "coordinates": coordinates, "cells": self._cells}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != 1:
+            raise ValueError(
+                f"this index was stored in format {state['version']}; upgrade geomtaichi to open it"
+            )
+        self._set(state["coordinates"], state["cells"])
+
+
+class MeshIndex(_Index):
+    """A mesh prepared for many queries: `verts` (..., V, 3), and `faces` (F, 3) or (..., F, 3).
+
+    The methods give the same results as the functions that they are named after. If `verts` is changed
+    in place the next query rebuilds the tree; `refit` is the cheaper way to follow small moves.
+    """
+
+    def __init__(self, verts: Tensor, faces: Tensor) -> None:
+        self._set(verts, faces)
+
+    def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        faces = check_mesh(coordinates, cells)
+        return call("keep", (), *align(verts=as_floats(verts=coordinates)[0], faces=faces), None, *old)
+
+    def _find(self, points: Tensor, signed: bool = False) -> FaceHits:
+        return find_faces(points, self._coordinates, self._cells, signed, self._kept)
+
+    @property
+    def verts(self) -> Tensor:
+        return self._coordinates
+
+    @property
+    def faces(self) -> Tensor:
+        return self._cells
+
+    def refit(self, verts: Tensor | None = None) -> "MeshIndex":
+        """Follow `verts`, or the present ones after a change in place, and return this index.
+
+        The order of the faces is kept. Results stay exact, but searches slow down if the mesh has
+        been torn or shuffled; build a new index then.
+        """
+        return self._refit("verts", verts)
+
+    def closest_point(self, points: Tensor) -> ClosestPoint:
+        """`closest_point` for `points` (..., P, 3)."""
+        return self._find(points).closest_point()
+
+    def distance(self, points: Tensor, *, squared: bool = False) -> Tensor:
+        """`point_face_distance` for `points` (..., P, 3)."""
+        return self._find(points).distance(squared)
+
+    def signed_distance(self, points: Tensor) -> Tensor:
+        """`signed_distance` for `points` (..., P, 3)."""
+        return self._find(points, signed=True).distance()
+
+    def contains(self, points: Tensor) -> Tensor:
+        """`contains` for `points` (..., P, 3)."""
+        return self.signed_distance(points) < 0
+
+    def jacobian(self, points: Tensor, *, signed: bool = False) -> DistanceJacobian:
+        """`point_face_jacobian` for `points` (..., P, 3)."""
+        return jacobian_at(self._find(points, signed))
+
+    def __repr__(self) -> str:
+        return f"MeshIndex(verts={tuple(self.verts.shape)}, faces={tuple(self.faces.shape)})"
+
+
+class PointIndex(_Index):
+    """A cloud `points` (..., N, D) prepared for many `knn` queries, with optional `lengths` (...).
+
+    Like `MeshIndex`, it follows changes made in place.
+    """
+
+    def __init__(self, points: Tensor, *, lengths: Tensor | None = None) -> None:
+        self._set(points, lengths)
+
+    def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        check_cloud(coordinates)
+        (points,) = as_floats(points=coordinates)
+        points, lengths = align(points=points, lengths=optional_long("lengths", cells, points))
+        return () if points.shape[-1] > 3 else call("keep", (), points, None, lengths, *old)
+
+    @property
+    def points(self) -> Tensor:
+        return self._coordinates
+
+    @property
+    def lengths(self) -> Tensor | None:
+        return self._cells
+
+    def refit(self, points: Tensor | None = None) -> "PointIndex":
+        """Follow `points`, or the present ones after a change in place, as `MeshIndex.refit` does."""
+        return self._refit("points", points)
+
+    def knn(
+        self,
+        queries: Tensor,
+        k: int = 1,
+        *,
+        radius: float | None = None,
+        norm: int = 2,
+        squared: bool = False,
+    ) -> Neighbors:
+        """`knn` for `queries` (..., P, D)."""
+        return find_neighbors(
+            queries, self.points, k, self.lengths, radius, metric_of(norm), squared, self._kept
+        )
+
+    def __repr__(self) -> str:
+        return f"PointIndex(points={tuple(self.points.shape)})"

@@ -1,0 +1,32 @@
+"""The public distance functions. Each checks its arguments, searches, and evaluates what was found."""
+
+from geomtaichi.ops.edges import edge_point_distance, point_edge_distance
+from geomtaichi.ops.faces import (
+    ClosestPoint,
+    closest_point,
+    contains,
+    face_point_distance,
+    point_face_distance,
+    signed_distance,
+)
+from geomtaichi.ops.farthest import farthest_points
+from geomtaichi.ops.jacobian import DistanceJacobian, point_face_jacobian
+from geomtaichi.ops.neighbors import Neighbors, knn
+from geomtaichi.ops.paired import point_distance
+
+__all__ = [
+    "ClosestPoint",
+    "DistanceJacobian",
+    "Neighbors",
+    "closest_point",
+    "contains",
+    "edge_point_distance",
+    "face_point_distance",
+    "farthest_points",
+    "knn",
+    "point_distance",
+    "point_edge_distance",
+    "point_face_distance",
+    "point_face_jacobian",
+    "signed_distance",
+]

@@ -1,0 +1,44 @@
+"""Turn a user's arguments into what the Functions take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from geomtaichi._checks import as_long, batch_shape, check_shape
+
+
+def optional_long(name: str, value: Tensor | None, like: Tensor) -> Tensor | None:
+    """One integer for each batch item, or None."""
+    if value is None:
+        return None
+    check_shape(name, value)
+    return as_long(name, value, like.device)
+
+
+def align(**tensors: Any) -> list[Any]:
+    """Check that batch axes broadcast, and give each tensor equally many. None passes through.
+
+    `lengths` and `start` are all batch axes; any other tensor has two more.
+    """
+    shapes = {
+        name: tensor.shape if name in ("lengths", "start") else tensor.shape[:-2]
+        for name, tensor in tensors.items()
+        if tensor is not None
+    }
+    if not any(map(len, shapes.values())):
+        return list(tensors.values())
+    rank = len(batch_shape(**shapes))
+    return [
+        None if tensor is None else _lift(tensor, rank - len(shapes[name]))
+        for name, tensor in tensors.items()
+    ]
+
+
+def align_kept(kept: Sequence[Tensor], targets: Tensor) -> list[Tensor]:
+    """An index's tree, with as many batch axes as its targets have been given."""
+    return [_lift(tensor, targets.ndim - kept[0].ndim) for tensor in kept]
+
+
+def _lift(tensor: Tensor, axes: int) -> Tensor:
+    return tensor[(None,) * axes] if axes > 0 else tensor

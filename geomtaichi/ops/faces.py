@@ -1,0 +1,104 @@
+"""Distances between points and triangles."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from geomtaichi_kernels.search.probes import FROM_TRIANGLE, TO_TRIANGLES
+from torch import Tensor
+
+from geomtaichi._checks import as_floats, as_long, check_shape
+from geomtaichi._ranges import checked_cells
+from geomtaichi.autograd.entry import call
+from geomtaichi.mesh.rows import take_rows
+from geomtaichi.ops.arguments import align, align_kept, optional_long
+
+
+class ClosestPoint(NamedTuple):
+    """Where there is no face: distance inf, face -1, and NaN for the rest."""
+
+    point: Tensor  # (..., P, 3)
+    distance: Tensor  # (..., P)
+    face: Tensor  # (..., P) int64
+    barycentric: Tensor  # (..., P, 3), the weights of that face's corners in `point`
+
+
+class FaceHits(NamedTuple):
+    """A finished search, and its arguments in the form that the Functions take."""
+
+    hits: Tensor
+    face: Tensor
+    points: Tensor
+    verts: Tensor
+    faces: Tensor
+
+    def distance(self, squared: bool = False) -> Tensor:
+        return call("faces", (int(squared), 0), self.hits, self.points, self.verts)[0]
+
+    def closest_point(self) -> ClosestPoint:
+        distance, point, barycentric = call("faces", (0, 1), self.hits, self.points, self.verts)
+        return ClosestPoint(point, distance, self.face, barycentric)
+
+
+def check_mesh(verts: Tensor, faces: Tensor) -> Tensor:
+    """Check shapes, and return `faces` as int64. The build checks their values."""
+    check_shape("verts", verts, "V", 3)
+    check_shape("faces", faces, "F", 3)
+    return as_long("faces", faces, verts.device)
+
+
+def find_faces(
+    points: Tensor, verts: Tensor, faces: Tensor, signed: bool = False, kept: Sequence[Tensor] = ()
+) -> FaceHits:
+    check_shape("points", points, "P", 3)
+    faces = check_mesh(verts, faces)
+    points, verts = as_floats(points=points, verts=verts)
+    points, verts, faces = align(points=points, verts=verts, faces=faces)
+    options = TO_TRIANGLES, 1, math.inf, int(signed)
+    hits, face = call("find", options, points, verts, faces, None, *align_kept(kept, verts))
+    return FaceHits(hits, face, points, verts, faces)
+
+
+def closest_point(points: Tensor, verts: Tensor, faces: Tensor) -> ClosestPoint:
+    """The nearest point of a mesh to each of `points` (..., P, 3).
+
+    `verts` is (..., V, 3) and `faces` (F, 3) or (..., F, 3); leading dimensions broadcast, and rows of
+    -1 in `faces` are padding. The point, the distance and the weights are all differentiable.
+    """
+    return find_faces(points, verts, faces).closest_point()
+
+
+def point_face_distance(points: Tensor, verts: Tensor, faces: Tensor, *, squared: bool = False) -> Tensor:
+    """The distance (..., P) from each point to the mesh. Shapes are as for `closest_point`."""
+    return find_faces(points, verts, faces).distance(squared)
+
+
+def signed_distance(points: Tensor, verts: Tensor, faces: Tensor) -> Tensor:
+    """The distance (..., P) from each point to the mesh, negative inside.
+
+    Inside means a generalised winding number above one half in absolute value, so the mesh may be
+    open, unwelded, overlapping or inside out. Shapes are as for `closest_point`.
+    """
+    return find_faces(points, verts, faces, signed=True).distance()
+
+
+def contains(points: Tensor, verts: Tensor, faces: Tensor) -> Tensor:
+    """Whether each point's `signed_distance` is negative: bool (..., P)."""
+    return signed_distance(points, verts, faces) < 0
+
+
+def face_point_distance(
+    points: Tensor, verts: Tensor, faces: Tensor, *, lengths: Tensor | None = None, squared: bool = False
+) -> Tensor:
+    """The distance (..., F) from each face to the nearest of `points` (..., P, 3).
+
+    `lengths` (...) says how many leading points of each cloud count. A padding face, or any face
+    against an empty cloud, has distance inf.
+    """
+    check_shape("points", points, "P", 3)
+    faces = checked_cells("faces", check_mesh(verts, faces), 3, verts)
+    points, verts = as_floats(points=points, verts=verts)
+    lengths = optional_long("lengths", lengths, points)
+    points, verts, faces, lengths = align(points=points, verts=verts, faces=faces, lengths=lengths)
+    hits, index = call("find", (FROM_TRIANGLE, 1, math.inf, 0), verts, points, faces, lengths)
+    return call("faces", (int(squared), 0), hits, take_rows(points, index), verts)[0]

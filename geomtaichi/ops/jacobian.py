@@ -1,0 +1,76 @@
+"""The Jacobian of the point-to-mesh distance, as one small block for each point."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from geomtaichi._checks import check_choice
+from geomtaichi.autograd.entry import call
+from geomtaichi.mesh.rows import take_rows
+from geomtaichi.ops.faces import FaceHits, find_faces
+
+
+class _Blocks(NamedTuple):
+    distance: Tensor  # (..., P)
+    d_points: Tensor  # (..., P, 3), the gradient of each distance in its own point
+    d_corners: Tensor  # (..., P, 3, 3), and in the coordinates of each corner of its nearest face
+    corners: Tensor  # (..., P, 3) int64, those corners' vertex indices, or -1 without a face
+
+
+class DistanceJacobian(_Blocks):
+    """The named tuple (distance, d_points, d_corners, corners)."""
+
+    num_verts: int | None = None
+
+    def sparse(self, wrt: str = "verts", *, num_verts: int | None = None) -> Tensor:
+        """The whole Jacobian as a coalesced COO tensor, with columns x, y, z for each point or vertex.
+
+        Its shape is (..., P, 3 P) for `wrt="points"` and (..., P, 3 V) for `wrt="verts"`. A result
+        that vmap has rebuilt no longer knows V, and needs `num_verts`.
+        """
+        check_choice("wrt", wrt, "points", "verts")
+        rows = self.distance.shape
+        if wrt == "points":
+            count: int | None = rows[-1]
+            owners = torch.arange(rows[-1], device=self.corners.device)[:, None].expand(*rows, 1)
+            values = self.d_points[..., None, :]
+        else:
+            count, owners, values = (
+                self.num_verts if num_verts is None else num_verts,
+                self.corners,
+                self.d_corners,
+            )
+        if count is None:
+            raise ValueError("this result does not know its number of vertices; pass num_verts")
+        present = (owners >= 0)[..., None].expand_as(values)
+        *row, owner, axis = present.nonzero(as_tuple=True)
+        indices = torch.stack([*row, 3 * owners[(*row, owner)] + axis])
+        return torch.sparse_coo_tensor(
+            indices, values[present], (*rows, 3 * count), check_invariants=True
+        ).coalesce()
+
+
+def point_face_jacobian(
+    points: Tensor, verts: Tensor, faces: Tensor, *, signed: bool = False
+) -> DistanceJacobian:
+    """The distance from each point to the mesh, and its derivatives in that point and its face's corners.
+
+    These are the non-zero parts of what `jacrev` gives, from one search and in memory proportional
+    to P. They can be differentiated in turn. Shapes are as for `closest_point`.
+    """
+    return jacobian_at(find_faces(points, verts, faces, signed))
+
+
+def jacobian_at(found: FaceHits) -> DistanceJacobian:
+    closest = found.closest_point()
+    distance, has_face = closest.distance, found.face[..., None] >= 0
+    points = found.points.expand(*distance.shape, 3)
+    (d_points,) = call("face_gradient", (0, 0), found.hits, points, found.verts, torch.ones_like(distance))
+    d_corners = closest.barycentric.where(has_face, 0)[..., None] * -d_points[..., None, :]
+    result = DistanceJacobian(
+        distance, d_points, d_corners, take_rows(found.faces, found.face).where(has_face, -1)
+    )
+    if not torch.compiler.is_compiling():
+        result.num_verts = found.verts.shape[-2]
+    return result

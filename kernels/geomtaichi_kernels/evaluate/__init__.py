@@ -1,0 +1,1 @@
+"""Forward, adjoint and tangent kernels, at the integers that a search found."""

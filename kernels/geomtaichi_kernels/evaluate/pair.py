@@ -1,0 +1,86 @@
+"""The distance between two points and its derivative, shared by the paired and neighbour kernels."""
+
+from typing import Any
+
+import taichi as ti
+
+from geomtaichi_kernels.lanes import (
+    NAN,
+    Bundle,
+    at,
+    finite,
+    inline,
+    let,
+    power_of_two,
+    power_to,
+    real,
+    upper,
+    where,
+)
+from geomtaichi_kernels.runtime.arguments import Int, Static
+
+
+@inline
+def dimensions(three: bool, array: Any) -> Any:
+    """Known when compiling for the usual three, so that loops over them unroll."""
+    return 3 if three else array.shape[2]
+
+
+@inline
+class Pair(Bundle):
+    """Row i of x and row j of y. Call `measure` before `value` or `slope`."""
+
+    def __init__(
+        self, three: bool, manhattan: bool, x: Any, x_slot: Any, i: Any, y: Any, y_slot: Any, j: Any
+    ):
+        self.manhattan, self.size = manhattan, dimensions(three, x)
+        self.ends = (x, x_slot, i), (y, y_slot, j)
+        self.value, self.scale, self.factor = let(0.0), let(1.0), let(0.0)
+
+    @inline
+    def offset(self, axis: Any) -> Any:
+        return let(at(*self.ends[0], axis) - at(*self.ends[1], axis))
+
+    @inline
+    def residue(self, axis: Any) -> Any:
+        return at(*self.ends[0], axis) * 0.0 + at(*self.ends[1], axis) * 0.0
+
+    @inline
+    def slope(self, axis: Any) -> Any:
+        """The derivative of `value` in this coordinate of x; in y it is the opposite."""
+        offset = self.offset(axis)
+        if self.manhattan:
+            return (where(offset > 0.0, 1.0, 0.0) - where(offset < 0.0, 1.0, 0.0)) * self.factor
+        return offset * self.scale * self.factor
+
+
+@ti.func
+def measure(pair: Static, squared: Int):
+    total = 0.0
+    for axis in range(pair.size):
+        offset = pair.offset(axis)
+        total += abs(offset) if ti.static(pair.manhattan) else offset * offset
+    length, unit = total, 1.0
+    if ti.static(not pair.manhattan):
+        length = unit = ti.sqrt(total)
+    if not finite(total) or total < ti.static(real().tiny / real().eps ** 2):
+        # Squares overflowed or underflowed, or the input is not finite.
+        reach, check, total = 0.0, 0.0, 0.0
+        for axis in range(pair.size):
+            reach, check = upper(abs(pair.offset(axis)), reach), check + pair.residue(axis)
+        if ti.static(not pair.manhattan):
+            pair.scale = power_of_two(power_to(0, reach))
+            for axis in range(pair.size):
+                offset = pair.offset(axis) * pair.scale
+                total += offset * offset
+            unit = ti.sqrt(total)
+            length, total = unit / pair.scale, total / pair.scale / pair.scale
+        if not finite(check):
+            length, total, pair.scale = NAN, NAN, NAN
+    if ti.static(pair.manhattan):
+        pair.value = where(squared != 0, length * length, length)
+        pair.factor = where(squared != 0, 2.0 * length, 1.0) * pair.scale
+    elif squared != 0:
+        pair.value, pair.factor = total, 2.0 / pair.scale
+    else:
+        pair.value, pair.factor = length, where(unit > 0.0, 1.0 / unit, 0.0)

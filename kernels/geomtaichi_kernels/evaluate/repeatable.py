@@ -1,0 +1,43 @@
+"""Repeatable gradients on a GPU, where atomic additions come in any order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.batch import empty, leading
+
+
+def wanted(backend: Backend, gradient: Tensor) -> bool:
+    """CPU tensors are promised repeatable gradients even when a GPU does the work."""
+    on_behalf = backend.cuda and not gradient.is_cuda
+    return not backend.shape.wide and (on_behalf or torch.are_deterministic_algorithms_enabled())
+
+
+def adjoint(
+    run: Callable[[list[Any], Tensor], None], inputs: list[Any], gradient: Tensor, scattered: int
+) -> None:
+    """Let every row write to a place of its own, and leave the sums to torch's deterministic ops.
+
+    If `scattered` is not zero, the gradient is that of the targets, inputs[2], and that many columns
+    of the hits, inputs[0], index them.
+    """
+    batch = leading(gradient.ndim - 2, *inputs, gradient)
+    total = empty(gradient, *batch, *gradient.shape[-2:])
+    if scattered:
+        hits, targets = inputs[0].expand(*batch, -1, -1).clone(), inputs[2].expand(*batch, -1, -1)
+        found = hits[..., :scattered]
+        rows = rearrange(found.clamp(min=0).long(), "... p k -> ... (p k) 1").expand(
+            *batch, -1, total.shape[-1]
+        )
+        private = empty(gradient, *rows.shape)
+        own = torch.arange(rows.shape[-2], dtype=torch.int32, device=hits.device).view(found.shape[-2:])
+        found.copy_(own.where(found >= 0, found))
+        run([hits.contiguous(), inputs[1], targets.gather(-2, rows), *inputs[3:]], private)
+        total.zero_().scatter_add_(-2, rows, private)
+    else:
+        run(inputs, total)
+    gradient.copy_(total.sum_to_size(gradient.shape))

@@ -1,0 +1,45 @@
+"""What a face search hands to the evaluation: a row of four int32 for each point.
+
+The first three are the face's vertex indices, nearest part first: a vertex is the first, an edge
+runs from the first to the second, and for the inside they are the base and the apex. The fourth
+holds the flags below. A row with no face starts with MISSING or BROKEN.
+"""
+
+from typing import Any
+
+import taichi as ti
+
+from geomtaichi_kernels import triangle
+from geomtaichi_kernels.lanes import at, inline, let, put, where
+
+MISSING, BROKEN = -1, -2  # Nothing was found; the input was not finite. Neighbour searches use them too.
+
+DIMENSION = 3  # 0 for a vertex, 1 for an edge, 2 for the inside.
+FIRST_SHIFT, SECOND_SHIFT = 2, 4  # Which of the face's corners come first and second.
+REVERSED = 1 << 6  # The three are against the face's winding.
+NEGATIVE = 1 << 7  # The point is inside the mesh, and its distance is signed.
+
+
+@inline
+def _wrap(corner: Any) -> Any:
+    return where(corner >= 3, corner - 3, corner)
+
+
+@inline
+def write(hits: Any, item: Any, row: Any, faces: Any, slot: Any, face: Any, turn: Any, feature: Any) -> None:
+    """Record a `triangle.feature` of a face that `triangle.prepare` turned by `turn`."""
+    inside = let(feature == triangle.INSIDE)
+    first, second = let(feature & 3), let(feature >> 2)
+    dimension = where(inside, 2, where(first == second, 0, 1))
+    second = where(dimension == 1, second, first + 1)
+    first, second = _wrap(first + turn), _wrap(second + turn)
+    for place, corner in enumerate((first, second, 3 - first - second)):
+        put(at(hits, item, row, place), ti.cast(at(faces, slot, face, corner), ti.i32))
+    reverse = where(_wrap(first + 1) == second, 0, REVERSED)
+    put(at(hits, item, row, 3), dimension | first << FIRST_SHIFT | second << SECOND_SHIFT | reverse)
+
+
+@inline
+def write_nothing(hits: Any, item: Any, row: Any, why: Any) -> None:
+    for place, value in enumerate((why, why, why, 0)):
+        put(at(hits, item, row, place), value)

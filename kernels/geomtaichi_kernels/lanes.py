@@ -1,0 +1,293 @@
+"""Arithmetic that reads the same on scalars and on SIMD vectors ("lanes").
+
+Straight-line code here and elsewhere is plain Python marked `@inline`. It builds Taichi expressions
+directly, which compiles several times faster than `@ti.func`; that is kept for control flow.
+Never negate a float vector (write `0.0 - v`): with real vectors that aborts the process.
+"""
+
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
+
+import taichi as ti
+from taichi.lang import impl
+
+F = TypeVar("F")
+NO_ID = 0x7FFFFFFF
+INF, NAN = float("inf"), float("nan")
+
+
+def inline(function: F) -> F:
+    """Mark plain Python as meant for Taichi scope, where calling it would otherwise warn."""
+    function._is_wrapped_kernel = True  # type: ignore[attr-defined]
+    return function
+
+
+class Format(NamedTuple):
+    """A floating-point format, and the powers of two at which squares are safe in it."""
+
+    bits: Any
+    mantissa: int
+    bias: int
+    home: int  # Geometry is scaled so that its largest coordinate is about 2^home.
+    far: int  # Seen from 2^far, all of that geometry is one point, to rounding.
+
+    @property
+    def eps(self) -> float:
+        return 2.0**-self.mantissa
+
+    @property
+    def tiny(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def huge(self) -> float:
+        return 2.0 ** (self.bias - 1)
+
+
+SINGLE, DOUBLE = Format(ti.i32, 23, 127, 28, 56), Format(ti.i64, 52, 1023, 400, 480)
+
+
+@inline
+def real() -> Format:
+    """The format of the kernel that is being compiled."""
+    return SINGLE if impl.get_runtime().default_fp == ti.f32 else DOUBLE
+
+
+@inline
+def let(value: Any) -> Any:
+    """A Taichi variable. A bare expression would be computed again wherever it is used."""
+    return impl.expr_init(value)
+
+
+@inline
+class Bundle(SimpleNamespace):
+    """Named variables and arrays, passed around by reference."""
+
+    _data_oriented = True
+
+
+def is_vector(value: Any) -> bool:
+    return isinstance(value, ti.lang.expr.Expr) and value.is_tensor()
+
+
+@inline
+def lane(vector: Any, index: Any) -> Any:
+    return impl.subscript(None, vector, index)
+
+
+@inline
+def at(array: Any, *index: Any) -> Any:
+    """`array[index]`, which plain Python cannot write."""
+    return impl.subscript(None, array, *index)
+
+
+@inline
+def put(target: Any, value: Any) -> None:
+    """`target = value`, for a variable or an array element."""
+    target._assign(value)
+
+
+@inline
+def vector(values: list[Any]) -> Any:
+    return let(ti.Vector(values))
+
+
+@inline
+def split(value: Any) -> list[Any]:
+    value = let(value)
+    return [lane(value, i) for i in range(value.n)]
+
+
+@inline
+def spread(value: Any, width: int) -> Any:
+    return vector([let(value)] * width)
+
+
+@inline
+def each(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a scalar-only operation to every lane; LLVM joins them up again."""
+    return vector([function(x) for x in split(value)]) if is_vector(value) else let(function(value))
+
+
+@inline
+def where(mask: Any, a: Any, b: Any) -> Any:
+    width = next((x.n for x in (mask, a, b) if is_vector(x)), 0)
+    if width:
+        mask, a, b = (x if is_vector(x) else spread(x, width) for x in (mask, a, b))
+    return let(ti.select(mask, a, b))
+
+
+@inline
+def lower(a: Any, b: Any) -> Any:
+    """The minimum, or b if either is NaN. Unlike ti.min, this is one instruction."""
+    a, b = let(a), let(b)
+    return where(a < b, a, b)
+
+
+@inline
+def upper(a: Any, b: Any) -> Any:
+    """The maximum, or b if either is NaN."""
+    a, b = let(a), let(b)
+    return where(a > b, a, b)
+
+
+@inline
+def clamp(value: Any, low: Any, high: Any) -> Any:
+    return lower(upper(value, low), high)
+
+
+@inline
+def magnitude(value: Any) -> Any:
+    return each(ti.abs, value)
+
+
+@inline
+def root(value: Any) -> Any:
+    return each(ti.sqrt, value)
+
+
+@inline
+def across(combine: Callable[[Any, Any], Any], value: Any) -> Any:
+    """Reduce the lanes to a scalar, by halves."""
+    parts = split(value)
+    while len(parts) > 2:
+        half = len(parts) // 2
+        parts = split(combine(vector(parts[:half]), vector(parts[half:])))
+    return let(combine(*parts))
+
+
+@inline
+def add(a: Any, b: Any) -> Any:
+    return a + b
+
+
+@inline
+def exponent(value: Any) -> Any:
+    """The biased exponent of a scalar."""
+    form = real()
+    return let(ti.cast(ti.bit_cast(value, form.bits) >> form.mantissa, ti.i32) & (2 * form.bias + 1))
+
+
+@inline
+def finite(value: Any) -> Any:
+    """Read from the bits, because Taichi's comparisons do not see NaN."""
+    return exponent(value) <= 2 * real().bias
+
+
+@inline
+def power_of_two(power: Any) -> Any:
+    form = real()
+    return let(
+        ti.bit_cast(ti.cast(power + form.bias, form.bits) << form.mantissa, impl.get_runtime().default_fp)
+    )
+
+
+@inline
+def power_to(target: int, size: Any) -> Any:
+    """The power of two that brings `size` to about 2^target. Scaling by it rounds nothing."""
+    bias = real().bias
+    return clamp(target + bias - exponent(size), 1 - bias, bias - 1)
+
+
+@inline
+def order_key(value: Any) -> Any:
+    """The top 32 bits of non-negative floats, which sort as the floats do."""
+    if real() is SINGLE:
+        return each(lambda x: ti.bit_cast(x, ti.i32), value)
+    return each(lambda x: ti.cast(ti.bit_cast(x, ti.i64) >> 32, ti.i32), value)
+
+
+@inline
+def id_as_real(ids: Any) -> Any:
+    """Integers in a form that a row of floats holds exactly."""
+    return each(lambda x: ti.bit_cast(x, ti.f32) if real() is SINGLE else ti.cast(x, ti.f64), ids)
+
+
+@inline
+def real_as_id(row: Any) -> Any:
+    return each(lambda x: ti.bit_cast(x, ti.i32) if real() is SINGLE else ti.cast(x, ti.i32), row)
+
+
+@inline
+class V3:
+    """A 3-D vector whose coordinates are scalars or lanes. Scalars multiply from the right."""
+
+    _data_oriented = True
+
+    def __init__(self, x: Any, y: Any, z: Any) -> None:
+        self.x, self.y, self.z = let(x), let(y), let(z)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.x, self.y, self.z))
+
+    def __getitem__(self, axis: int) -> Any:
+        return (self.x, self.y, self.z)[axis]
+
+    def __add__(self, other: "V3") -> "V3":
+        return V3(*(a + b for a, b in zip(self, other)))
+
+    def __sub__(self, other: "V3") -> "V3":
+        return V3(*(a - b for a, b in zip(self, other)))
+
+    def __mul__(self, factor: Any) -> "V3":
+        factor = let(factor)
+        return V3(*(a * factor for a in self))
+
+    @inline
+    def set(self, other: "V3") -> None:
+        for a, b in zip(self, other):
+            put(a, b)
+
+
+@inline
+def dot(a: V3, b: V3) -> Any:
+    return let(a.x * b.x + a.y * b.y + a.z * b.z)
+
+
+@inline
+def cross(a: V3, b: V3) -> V3:
+    return V3(a.y * b.z - a.z * b.y, a.z * b.x - a.x * b.z, a.x * b.y - a.y * b.x)
+
+
+@inline
+def choose(mask: Any, a: V3, b: V3) -> V3:
+    mask = let(mask)
+    return V3(*(where(mask, x, y) for x, y in zip(a, b)))
+
+
+@inline
+def pairwise(combine: Callable[[Any, Any], Any], a: V3, b: V3) -> V3:
+    return V3(*map(combine, a, b))
+
+
+@inline
+def largest(a: V3) -> Any:
+    """The largest absolute coordinate."""
+    return upper(upper(magnitude(a.x), magnitude(a.y)), magnitude(a.z))
+
+
+@inline
+def residue(a: V3) -> Any:
+    """Zero if every coordinate is finite, else NaN."""
+    return dot(a - a, V3(1.0, 1.0, 1.0))
+
+
+@inline
+def read3(array: Any, slot: Any, row: Any) -> V3:
+    row = let(row)
+    return V3(*(at(array, slot, row, axis) for axis in range(3)))
+
+
+@inline
+def write3(array: Any, slot: Any, row: Any, value: V3) -> None:
+    for axis in range(3):
+        put(at(array, slot, row, axis), value[axis])
+
+
+@inline
+def read_padded(array: Any, slot: Any, row: Any) -> V3:
+    """A point of one to three dimensions, with zeros for the rest."""
+    size, row = array.shape[2], let(row)
+    rest = (where(size > axis, at(array, slot, row, lower(size - 1, axis)), 0.0) for axis in (1, 2))
+    return V3(at(array, slot, row, 0), *rest)

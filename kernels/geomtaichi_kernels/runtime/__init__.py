@@ -1,0 +1,1 @@
+"""Starting Taichi, launching kernels, and handing tensors to them."""

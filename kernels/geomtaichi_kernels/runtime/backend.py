@@ -1,0 +1,179 @@
+"""Taichi's one program per process: when we start it, on which back end, and how kernels are shaped."""
+
+import atexit
+import contextlib
+import io
+import os
+import threading
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import taichi as ti
+import torch
+from taichi.lang import impl
+
+from geomtaichi_kernels.runtime import quiet
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """The compile-time choice between the CPU's and the GPU's form of the same kernels."""
+
+    wide: bool  # Few tasks in vector code, or one scalar thread for each query.
+    lanes32: int
+    lanes64: int
+
+    def lanes(self, dtype: torch.dtype) -> int:
+        """Children of a node, and primitives in a leaf."""
+        return self.lanes32 if dtype == torch.float32 else self.lanes64
+
+
+WIDE = Shape(True, 16, 8)
+NARROW = Shape(False, 4, 4)
+
+# Compiling is not thread-safe, and a launch holds the interpreter lock anyway.
+lock = threading.RLock()
+
+
+class Backend:
+    """What we know about one Taichi program. A `ti.init` or `ti.reset` makes it obsolete."""
+
+    def __init__(self, program: Any, ours: bool) -> None:
+        arch = program.config().arch
+        if arch not in (ti.cpu, ti.cuda):
+            raise RuntimeError(
+                f"Taichi is running on {arch.name}, but geomtaichi needs ti.cpu or ti.cuda; "
+                "pass one of them to ti.init"
+            )
+        self.program = program
+        self.ours = ours
+        self.cuda = arch == ti.cuda
+        self.pool = program.config().cpu_max_num_threads
+        self.shape = NARROW if self.cuda else WIDE
+        self.threads = self.pool
+        self.compiled: dict[tuple[Any, ...], Any] = {}
+        ti.sync()  # Otherwise the first launch has to come from the thread that called ti.init.
+
+    def replaceable(self) -> bool:
+        """Whether we started this program and the user has put nothing in it."""
+        runtime = impl.get_runtime()
+        return (
+            self.ours
+            and not runtime.global_vars
+            and impl.root.empty
+            and self.program.get_snode_tree_size() <= 1
+            and all(
+                k.func.__module__.startswith(__name__.split(".")[0])
+                for k in runtime.kernels
+                if k.compiled_kernels
+            )
+        )
+
+
+_backend: Backend | None = None
+_forked = False
+# Tests set this to run the GPU's shape of the kernels on the CPU.
+forced_shape: Shape | None = None
+
+
+def active(device: torch.device) -> Backend:
+    """The back end on which to run tensors of this device, started if need be. Hold `lock`."""
+    global _backend
+    if _forked:
+        raise RuntimeError(
+            "geomtaichi cannot run in a process forked after Taichi started, as its threads are not "
+            "copied. Use the 'spawn' start method, for example DataLoader(multiprocessing_context='spawn')"
+        )
+    cuda = device.type != "cpu" and _check_gpu(device)
+    program, threads = impl.pytaichi.prog, torch.get_num_threads()
+    if program is None:
+        _backend = None
+        _backend = _start(cuda)
+    elif _backend is None or _backend.program is not program:
+        _backend = Backend(program, ours=False)
+    if not _backend.cuda and (cuda or threads > _backend.pool):
+        if _backend.replaceable():
+            _backend = program = None
+            _backend = _start(cuda)
+        elif cuda:
+            raise RuntimeError(
+                f"got a tensor on {device}, but Taichi is running on the CPU; call ti.init(ti.cuda) "
+                "instead, or set GEOMTAICHI_BACKEND=cuda if you never call ti.init"
+            )
+    _backend.threads = min(threads, _backend.pool)
+    _backend.shape = forced_shape or (NARROW if _backend.cuda else WIDE)
+    return _backend
+
+
+def _check_gpu(device: torch.device) -> bool:
+    if device.type != "cuda":
+        raise ValueError(f"tensors must be on the CPU or a CUDA device, got {device}")
+    if device.index != 0:
+        raise ValueError(
+            f"got a tensor on {device}, but Taichi can use only the first visible GPU; run one process "
+            f"per GPU, with CUDA_VISIBLE_DEVICES set so that its GPU is cuda:0"
+        )
+    return True
+
+
+def _start(cuda: bool) -> Backend:
+    choice = os.environ.get("GEOMTAICHI_BACKEND", "auto")
+    if choice not in ("auto", "cpu", "cuda"):
+        raise ValueError(f"GEOMTAICHI_BACKEND must be auto, cpu or cuda; got {choice!r}")
+    if cuda and choice == "cpu":
+        raise RuntimeError("got a CUDA tensor, but GEOMTAICHI_BACKEND=cpu; unset it or move the tensor")
+    cuda = cuda or choice == "cuda"
+    folder = os.environ.get("TI_OFFLINE_CACHE_FILE_PATH") or os.path.join(
+        quiet.cache_home(), "taichi", "ticache"
+    )
+    if not quiet.writable(Path(folder)):
+        folder = quiet.spare_folder()
+    flushing = _flushes_denormals()
+    variables = quiet.taichi_environment(
+        TI_ARCH=None, TI_CPU_MAX_NUM_THREADS=None, TI_OFFLINE_CACHE_FILE_PATH=None
+    )
+    try:
+        with variables, warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore", DeprecationWarning)
+            ti.init(
+                ti.cuda if cuda else ti.cpu,
+                enable_fallback=False,
+                cpu_max_num_threads=torch.get_num_threads(),
+                offline_cache_file_path=folder,
+            )
+    except RuntimeError as error:
+        if not cuda:
+            raise
+        raise RuntimeError(
+            "Taichi could not start on CUDA. It loads the driver as libcuda.so: if only libcuda.so.1 "
+            "exists, link that name to it in a folder on LD_LIBRARY_PATH"
+        ) from error
+    finally:
+        torch.set_flush_denormal(flushing)  # ti.init turns it on, which changes torch's results.
+    atexit.unregister(_save_cache)
+    atexit.register(_save_cache)
+    return Backend(impl.pytaichi.prog, ours=True)
+
+
+def _flushes_denormals() -> bool:
+    smallest = 5e-324
+    return smallest * 2 == 0
+
+
+def _save_cache() -> None:
+    """Taichi writes its disk cache only when its program ends."""
+    if not _forked and _backend is not None and _backend.ours and _backend.program is impl.pytaichi.prog:
+        with lock:
+            ti.reset()
+
+
+def _after_fork() -> None:
+    global _forked
+    lock._at_fork_reinit()  # type: ignore[attr-defined]
+    _forked = impl.pytaichi.prog is not None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

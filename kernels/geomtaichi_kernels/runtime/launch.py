@@ -1,0 +1,150 @@
+"""The one launcher. It goes round `Kernel.__call__`, which costs ten times as much, gives its
+inputs a `.grad`, and is recorded by a user's `ti.ad.Tape`."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import taichi as ti
+import torch
+from taichi.lang import impl
+
+from geomtaichi_kernels.runtime.arguments import Array, Int
+from geomtaichi_kernels.runtime.backend import Backend
+
+LIMIT = 2**31 - 1  # Taichi indexes with int32, and wraps silently.
+TYPES = {torch.float32: ti.f32, torch.float64: ti.f64, torch.int32: ti.i32, torch.int64: ti.i64}
+
+# Launches and compilations so far, by kernel name.
+launches: Counter[str] = Counter()
+compiles: Counter[str] = Counter()
+
+
+def check_size(shape: tuple[int, ...]) -> None:
+    if prod(shape) > LIMIT:
+        raise ValueError(
+            f"this call needs an array of shape {tuple(shape)}, over the limit of 2^31 - 1 elements; "
+            "split the points or the batch, or pass chunk_size to vmap or jacrev"
+        )
+
+
+def launch(backend: Backend, kernel: Any, real: torch.dtype, statics: tuple[Any, ...], *values: Any) -> None:
+    """Run `kernel(*statics, *values)`, in which `float` and float literals have the dtype `real`."""
+    key = (kernel, real, backend.threads, statics)
+    entry = backend.compiled.get(key)
+    if entry is None:
+        entry = backend.compiled[key] = _compile(backend, kernel._primal, real, statics, values)
+    source, binary, parameters = entry
+    context = source.make_launch_context()
+    for (place, kind, dtype), value in zip(parameters, values, strict=True):
+        if value is None:
+            continue
+        if dtype is None:
+            (context.set_arg_int if kind is Int else context.set_arg_float)(place, value)
+            continue
+        assert value.dtype is dtype and value.is_contiguous()
+        shape = value.shape
+        if len(shape) != kind.axes or kind.vector:
+            shape = _folded(shape, kind)
+        context.set_arg_external_array_with_shape(place, value.data_ptr(), value.nbytes, shape, 0)
+    launches[kernel.__name__] += 1
+    if backend.cuda:
+        with _null_stream(values):
+            backend.program.launch_kernel(binary, context)
+    else:
+        backend.program.launch_kernel(binary, context)
+
+
+def _folded(shape: tuple[int, ...], kind: Array) -> tuple[int, ...]:
+    shape = tuple(shape)
+    if kind.vector:
+        return (prod(shape[:-1]),)
+    keep = len(shape) - kind.axes + 1
+    return (prod(shape[:keep]), *shape[keep:])
+
+
+@contextlib.contextmanager
+def _null_stream(values: tuple[Any, ...]) -> Iterator[None]:
+    """Taichi launches on the null stream. If torch is on another, each waits for the other."""
+    if not any(isinstance(value, torch.Tensor) and value.is_cuda for value in values):
+        yield
+        return
+    current, null = torch.cuda.current_stream(0), torch.cuda.default_stream(0)
+    if current == null:
+        yield
+        return
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "geomtaichi cannot be captured in a CUDA graph: Taichi launches on the null stream"
+        )
+    null.wait_stream(current)
+    yield
+    current.wait_stream(null)
+
+
+def _compile(
+    backend: Backend, kernel: Any, real: torch.dtype, statics: tuple[Any, ...], values: tuple[Any, ...]
+) -> tuple[Any, Any, list[Any]]:
+    features: list[Any] = list(statics)
+    parameters = []
+    for place, (argument, value) in enumerate(zip(kernel.arguments[len(statics) :], values, strict=True)):
+        kind, dtype, feature = argument.annotation, None, None
+        if isinstance(kind, Array):
+            dtype = kind.of or real
+            element = TYPES[dtype]
+            if kind.vector:
+                lanes = backend.shape.lanes(real) if value is None else value.shape[-1]
+                element = ti.types.vector(lanes, element).tensor_type
+            feature = (element, kind.axes, False, kind.boundary)
+        features.append(feature)
+        parameters.append(((place,), kind, dtype))
+    key = (kernel.func, len(kernel.compiled_kernels), kernel.autodiff_mode)
+    program = backend.program
+    with _our_settings(backend, TYPES[real]):
+        kernel.materialize(key=key, args=(*statics, *values), arg_features=features)
+        source = kernel.compiled_kernels[key]
+        binary = program.compile_kernel(program.config(), program.get_device_caps(), source)
+    compiles[kernel.func.__name__] += 1
+    return source, binary, parameters
+
+
+@contextlib.contextmanager
+def _our_settings(backend: Backend, real: Any) -> Iterator[None]:
+    """Compile the same code whatever the user passed to ti.init, and leave their settings alone."""
+    config, runtime = backend.program.config(), impl.get_runtime()
+    changes: list[tuple[Any, str, Any]] = [
+        (config, "fast_math", False),
+        (config, "default_fp", real),
+        (config, "default_ip", ti.i32),
+        (runtime, "default_fp", real),
+        (runtime, "default_ip", ti.i32),
+        (runtime, "short_circuit_operators", True),
+        (runtime, "unrolling_limit", 0),
+        # Keep ti.Vector as LLVM vectors, so that they become SIMD registers.
+        (config, "real_matrix_scalarize", backend.cuda),
+        # LLVM does this work again, and much sooner.
+        (config, "advanced_optimization", False),
+        (config, "cfg_optimization", False),
+        (config, "cache_loop_invariant_global_vars", False),
+        (config, "make_thread_local", False),
+        # CPU threads pull iterations one by one and in order, not 512 or more each up front.
+        (config, "make_cpu_multithreading_loop", False),
+        (config, "cpu_block_dim_adaptive", False),
+        (config, "default_cpu_block_dim", 1),
+        (config, "cpu_max_num_threads", backend.threads),
+    ]
+    saved = [(owner, name, _copy(getattr(owner, name))) for owner, name, _ in changes]
+    try:
+        for owner, name, value in changes:
+            setattr(owner, name, value)
+        yield
+    finally:
+        for owner, name, value in saved:
+            setattr(owner, name, value)
+
+
+def _copy(setting: Any) -> Any:
+    """A dtype read from the config is a reference into it, and would change along with it."""
+    return next((t for t in (ti.f16, *TYPES.values()) if type(setting) is type(t) and setting == t), setting)

@@ -1,0 +1,64 @@
+"""Import Taichi without its banner, its version check or its need for a home folder."""
+
+import atexit
+import contextlib
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def environment(**values: str | None) -> Iterator[None]:
+    """Set environment variables (None removes one), and put the user's back afterwards."""
+
+    def assign(changes: dict[str, str | None]) -> None:
+        for name, value in changes.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    saved = {name: os.environ.get(name) for name in values}
+    assign(values)
+    try:
+        yield
+    finally:
+        assign(saved)
+
+
+@cache
+def spare_folder() -> str:
+    folder, owner = tempfile.mkdtemp(prefix="geomtaichi-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    return folder
+
+
+def writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
+def cache_home() -> str:
+    """Taichi aborts if it finds no such folder, and crashes at exit if it cannot write there."""
+    home = os.environ.get("HOME")
+    folder = os.environ.get("XDG_CACHE_HOME") or (home and os.path.join(home, ".cache"))
+    return folder if folder and writable(Path(folder, "taichi")) else spare_folder()
+
+
+def taichi_environment(**more: str | None) -> contextlib.AbstractContextManager[None]:
+    return environment(
+        ENABLE_TAICHI_HEADER_PRINT="0", TI_SKIP_VERSION_CHECK="ON", XDG_CACHE_HOME=cache_home(), **more
+    )
+
+
+with taichi_environment(), warnings.catch_warnings():
+    warnings.simplefilter("ignore", DeprecationWarning)  # Taichi calls locale.getdefaultlocale.
+    import taichi  # noqa: F401

@@ -1,0 +1,1 @@
+"""Searches. They return integers, and are never differentiated."""

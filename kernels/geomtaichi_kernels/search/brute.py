@@ -1,0 +1,189 @@
+"""Neighbours above three dimensions, where a tree prunes too little: every query meets every point."""
+
+from math import prod
+from typing import Any
+
+import taichi as ti
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from geomtaichi_kernels.hits import BROKEN, MISSING
+from geomtaichi_kernels.lanes import (
+    INF,
+    at,
+    finite,
+    inline,
+    lane,
+    let,
+    lower,
+    magnitude,
+    put,
+    spread,
+    upper,
+    vector,
+    where,
+)
+from geomtaichi_kernels.runtime.arguments import (
+    Int,
+    IntRows,
+    Ints2,
+    Ints3,
+    Longs2,
+    Real,
+    RealRows,
+    Reals3,
+    Static,
+)
+from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.batch import (
+    count_tasks,
+    empty,
+    grain,
+    leading,
+    slot_table,
+    slots_of,
+    span,
+    tasks,
+)
+from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.search.candidates import Candidates, candidate_rows, offer, write_neighbors
+from geomtaichi_kernels.search.probes import MANHATTAN, as_rank, distance_limit, query_scale
+from geomtaichi_kernels.search.walk import worker, workers
+from geomtaichi_kernels.tree.build import IndexOutOfRange
+from geomtaichi_kernels.tree.device import power_for
+
+# Queries that share each load of a row. That many independent sums also keep the adders busy.
+GROUP = 4
+
+
+@inline
+def _accumulate(metric: int, sums: list[Any], row: Any, scaled: Any, share: Any, axis: Any) -> None:
+    row = let(row)
+    for member, total in enumerate(sums):
+        offset = let(row - at(scaled, share, axis, member))
+        put(total, total + (magnitude(offset) if metric == MANHATTAN else offset * offset))
+
+
+@ti.kernel
+def search_all(
+    metric: Static,
+    many: Static,
+    wide: Static,
+    queries: Reals3,
+    rows: RealRows,
+    info: Ints2,
+    slots: Ints2,
+    scaled: Reals3,
+    best_distances: RealRows,
+    best_ids: IntRows,
+    hits: Ints3,
+    index: Longs2,
+    leaves: Int,
+    block: Int,
+    radius: Real,
+):
+    for task in range(count_tasks(hits, block)):
+        item, begin, end = span(task, hits.shape[1], block)
+        query_slot, cloud = slots_of(slots, item, 2)
+        lanes, group = ti.static(rows.element_shape()[0], GROUP if wide else 1)
+        share, size, k = worker(wide, task), queries.shape[2], hits.shape[2]
+        count, power, sound = info[cloud, 0], info[cloud, 1], info[cloud, 2] != 0
+        for turn in range((end - begin - 1) // group + 1):
+            first = begin + turn * group
+            limits, usable = spread(0.0, GROUP), spread(0, GROUP)
+            for member in range(group):
+                row, reach, check = lower(first + member, end - 1), 0.0, 0.0
+                for axis in range(size):
+                    reach = upper(abs(queries[query_slot, row, axis]), reach)
+                    check += queries[query_slot, row, axis] * 0.0
+                scale = query_scale(power, reach)
+                limits[member], usable[member] = (
+                    distance_limit(metric, radius, scale),
+                    sound and finite(check),
+                )
+                for axis in range(size):
+                    scaled[share, axis, member] = where(
+                        finite(check), queries[query_slot, row, axis] * scale, INF
+                    )
+            lists = _lists(many, group, limits, k, best_distances, best_ids, share, lanes)
+            for leaf in range((count + lanes - 1) // lanes):
+                sums, start = [spread(0.0, lanes) for _ in range(group)], (cloud * leaves + leaf) * size
+                for axis in range(size):
+                    _accumulate(metric, sums, rows[start + axis], scaled, share, axis)
+                ids = leaf_ids(leaf, lanes)
+                for member in ti.static(range(group)):
+                    distances = where(ids < count, as_rank(metric, sums[member], limits[member]), INF)
+                    offer(lists[member], distances, ids)
+            for member in ti.static(range(group)):
+                if first + member < end:
+                    why = where(usable[member] != 0, MISSING, BROKEN)
+                    write_neighbors(lists[member], why, hits, index, item, first + member)
+
+
+@inline
+def _lists(
+    many: bool, group: int, limits: Any, k: Any, distances: Any, ids: Any, share: Any, lanes: int
+) -> Any:
+    return [
+        Candidates(many, lane(limits, i), k, distances, ids, share * group + i, group > 1, lanes)
+        for i in range(group)
+    ]
+
+
+@inline
+def leaf_ids(leaf: Any, lanes: int) -> Any:
+    return let(vector(list(range(lanes))) + leaf * lanes)
+
+
+def pack(points: Tensor, lengths: Tensor | None, lanes: int) -> tuple[Tensor, Tensor]:
+    """Scaled rows (..., leaves, D, lanes), and each cloud's count, power of two and soundness."""
+    size = points.shape[-2]
+    if lengths is None:
+        lengths = points.new_full(points.shape[:-2], size, dtype=torch.int64)
+    elif ((lengths < 0) | (lengths > size)).any():
+        raise IndexOutOfRange
+    batch, leaves = leading(points.ndim - 2, points, lengths), size // lanes + 1
+    rows = empty(points, *batch, leaves, points.shape[-1], lanes)
+    points = torch.nn.functional.pad(points, (0, 0, 0, leaves * lanes - size))
+    points = points.where(
+        (torch.arange(leaves * lanes, device=points.device) < lengths[..., None])[..., None], 0
+    )
+    reach = points.abs().amax((-2, -1))
+    sound, power = reach.isfinite(), power_for(reach)
+    scale = torch.exp2(power.to(points.dtype))[..., None, None, None]
+    torch.mul(rearrange(points, "... (leaf lane) d -> ... leaf d lane", lane=lanes), scale, out=rows)
+    return rows, torch.stack([lengths * sound, power, sound], -1).int()
+
+
+def search(
+    backend: Backend,
+    metric: int,
+    queries: Tensor,
+    points: Tensor,
+    lengths: Tensor | None,
+    radius: float,
+    hits: Tensor,
+    index: Tensor,
+) -> None:
+    batch, (count, k) = hits.shape[:-2], hits.shape[-2:]
+    rows, info = pack(points, lengths, backend.shape.lanes(points.dtype))
+    block, group = grain(backend, prod(batch), count, GROUP), GROUP if backend.shape.wide else 1
+    shares = workers(backend, tasks(prod(batch), count, block))
+    launch(
+        backend,
+        search_all,
+        queries.dtype,
+        (metric, k > 1, backend.shape.wide),
+        queries,
+        rows,
+        info,
+        slot_table(batch, queries, info),
+        empty(queries, shares, queries.shape[-1] + 4 * backend.shape.wide, group),
+        *candidate_rows(backend, queries, shares * group, k),
+        hits,
+        index.flatten(-2),
+        rows.shape[-3],
+        block,
+        radius,
+    )

@@ -1,0 +1,88 @@
+"""The order in which a CPU task takes its queries.
+
+Taking them cell by cell along a Morton curve halves the time of a large search: neighbours read the
+same nodes and take the same branches.
+"""
+
+from typing import Any
+
+import taichi as ti
+import torch
+from torch import Tensor
+
+from geomtaichi_kernels.lanes import (
+    V3,
+    Bundle,
+    across,
+    clamp,
+    inline,
+    largest,
+    let,
+    lower,
+    power_of_two,
+    read_padded,
+    real,
+    upper,
+)
+from geomtaichi_kernels.runtime.arguments import Int, Static
+from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.batch import empty, grain
+from geomtaichi_kernels.search.walk import STACK_ROWS
+from geomtaichi_kernels.tree.layout import POWER, View
+
+LONGEST_BLOCK = 1 << 16
+
+
+def plan(backend: Backend, like: Tensor, items: int, rows: int) -> tuple[int, Tensor | None, Tensor | None]:
+    """Queries per task; scratch for `sort_block`; scratch for a `Stack`."""
+    block = min(grain(backend, items, rows, 128), LONGEST_BLOCK)
+    if not backend.shape.wide:
+        return block, None, None
+    order = empty(like, backend.threads, 3 * block + 32, dtype=torch.int32)
+    stack = empty(like, backend.threads * STACK_ROWS, backend.shape.lanes(like.dtype), dtype=torch.int32)
+    return block, order, stack
+
+
+@inline
+def _grid(tree: View) -> Bundle:
+    """64 cells a side over the tree's box, in the queries' own units."""
+    low, high = tree.boxes(0)
+    low, high = V3(*(across(lower, x) for x in low)), V3(*(across(upper, x) for x in high))
+    scale = power_of_two(tree.note(POWER))
+    per_cell = let(64.0 / upper(largest(high - low), real().tiny))
+    return Bundle(low=low * (1.0 / scale), per_cell=let(per_cell * scale))
+
+
+@inline
+def _morton(grid: Bundle, point: V3) -> Any:
+    code = let(0)
+    for axis, x in enumerate((point - grid.low) * grid.per_cell):
+        bits = let(ti.cast(clamp(x, 0.0, 63.0), ti.i32) & 63)
+        for shift, mask in (8, 0x300F), (4, 0x30C3), (2, 0x9249):
+            bits = let((bits | bits << shift) & mask)
+        code = let(code | bits << axis)
+    return code
+
+
+@ti.func
+def sort_block(tree: Static, queries: Static, slot: Int, begin: Int, end: Int, order: Static, share: Int):
+    """A counting sort. It leaves the rows from `begin` to `end` at the start of `order[share]`."""
+    count, shift, grid = end - begin, 18, _grid(tree)
+    while shift > 0 and 1 << (19 - shift) <= count:
+        shift -= 1
+    codes, bins, cells = count, 2 * count, 1 << (18 - shift)
+    for cell in range(cells + 1):
+        order[share, bins + cell] = 0
+    for i in range(count):
+        cell = _morton(grid, read_padded(queries, slot, begin + i)) >> shift
+        order[share, codes + i] = cell
+        order[share, bins + cell + 1] = order[share, bins + cell + 1] + 1  # `+=` would be an atomic.
+    total = 0
+    for cell in range(cells):
+        total += order[share, bins + cell]
+        order[share, bins + cell] = total
+    for i in range(count):
+        cell = bins + order[share, codes + i]
+        place = order[share, cell]
+        order[share, place] = begin + i
+        order[share, cell] = place + 1

@@ -1,0 +1,101 @@
+"""The one walk down the tree: nearest child first, within a radius that shrinks."""
+
+from typing import Any
+
+import taichi as ti
+
+from geomtaichi_kernels.lanes import (
+    NO_ID,
+    Bundle,
+    across,
+    at,
+    inline,
+    lane,
+    let,
+    lower,
+    put,
+    real_as_id,
+    split,
+    spread,
+    vector,
+    where,
+)
+from geomtaichi_kernels.runtime.arguments import Static
+from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.search.candidates import lane_keys, offer
+
+# Rows in a stack: enough for the deepest tree, which has four lanes and 2^29 points.
+STACK_ROWS = 16
+
+
+@inline
+def worker(wide: bool, task: Any) -> Any:
+    """Which share of the scratch arrays is this task's: its CPU thread's, or on a GPU its own."""
+    return let(ti.lang.impl.call_internal("linear_thread_idx") if wide else task)
+
+
+def workers(backend: Backend, tasks: int) -> int:
+    return backend.threads if backend.shape.wide else tasks
+
+
+@inline
+class Stack(Bundle):
+    """For each level, the keys of the children still to visit. Taichi has no local array of vectors,
+    so the CPU uses scratch rows, and a GPU thread uses local scalars."""
+
+    def __init__(self, wide: bool, scratch: Any, share: Any, lanes: int) -> None:
+        self.wide, self.lanes = wide, lanes
+        self.cells = scratch if wide else spread(0, STACK_ROWS * lanes)
+        self.first = let(share * STACK_ROWS) if wide else 0
+
+    @inline
+    def get(self, level: Any) -> Any:
+        if self.wide:
+            return let(at(self.cells, self.first + level))
+        return vector([lane(self.cells, level * self.lanes + i) for i in range(self.lanes)])
+
+    @inline
+    def set(self, level: Any, keys: Any) -> None:
+        if self.wide:
+            put(at(self.cells, self.first + level), keys)
+            return
+        for i, key in enumerate(split(keys)):
+            put(lane(self.cells, level * self.lanes + i), key)
+
+
+@inline
+def _leaf(tree: Any, probe: Any, node: Any) -> tuple[Any, Any]:
+    leaf = tree.leaf(node)
+    found = probe.test(leaf)
+    return found.distance, probe.ids(leaf, found)
+
+
+@inline
+def _lowest_ids(tree: Any, node: Any) -> Any:
+    return real_as_id(tree.node(node)[-1])
+
+
+@ti.func
+def walk(tree: Static, probe: Static, best: Static, stack: Static):
+    node, level, key = 0, -1, 0
+    while True:
+        keys = spread(0, tree.lanes)
+        if node < tree.first_leaf:
+            level += 1
+            bounds = probe.bound(*tree.boxes(node))
+            keys = lane_keys(bounds)
+            if key >= best.bound - 2 * tree.lanes - 8:
+                # Perhaps a tie, which only a lower id can win. Without this, duplicates cost O(n) each.
+                keys = where((bounds == best.distance) & (_lowest_ids(tree, node) > best.id), NO_ID, keys)
+        else:
+            offer(best, *_leaf(tree, probe, node))
+            node, keys = tree.parent(node), stack.get(level)
+        key = across(lower, keys)
+        while key > best.bound and level > 0:
+            level -= 1
+            node, keys = tree.parent(node), stack.get(level)
+            key = across(lower, keys)
+        if key > best.bound:
+            break
+        stack.set(level, where(keys == key, NO_ID, keys))
+        node = tree.child(node, key & (tree.lanes - 1))

@@ -1,0 +1,246 @@
+"""Inside or outside, from the generalised winding number.
+
+A distant node counts as one dipole, and near leaves add exact solid angles. A sum that is too close
+to one half to trust is done again with nodes opened from further away, in the end all of them.
+"""
+
+from math import pi, prod
+from typing import Any
+
+import taichi as ti
+import torch
+from torch import Tensor
+
+from geomtaichi_kernels import hits as hit_rows
+from geomtaichi_kernels import triangle
+from geomtaichi_kernels.evaluate.projection import Projection
+from geomtaichi_kernels.lanes import (
+    NO_ID,
+    V3,
+    across,
+    add,
+    choose,
+    cross,
+    dot,
+    inline,
+    lane,
+    largest,
+    let,
+    lower,
+    magnitude,
+    put,
+    read3,
+    real,
+    root,
+    spread,
+    upper,
+    vector,
+    where,
+)
+from geomtaichi_kernels.runtime.arguments import Int, IntRows, Ints2, Ints3, RealRows, Reals3, Static, Value
+from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.batch import count_tasks, slot_table, slots_of, span
+from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.search import schedule
+from geomtaichi_kernels.search.probes import query_scale
+from geomtaichi_kernels.search.walk import Stack, worker
+from geomtaichi_kernels.tree.layout import COUNT, HAS_MOMENTS, POWER, Tree, View, layout
+
+# A node is a dipole beyond REACH times its radius, and the sum is then trusted if it is further than
+# DOUBT from one half. The error falls with the square of the reach.
+REACH, DOUBT, ROUNDS = 2.0, 0.3, 5
+
+
+@inline
+def _lanes_under(tree: View, count: Any) -> Any:
+    return let(vector(list(range(tree.lanes))) < count)
+
+
+@inline
+def _leaf_corners(tree: View, node: Any) -> tuple[list[V3], Any]:
+    rows = tree.leaf(node)
+    used = _lanes_under(tree, tree.note(COUNT) - ((node - tree.first_leaf) << tree.shift))
+    return [V3(*rows[i : i + 3]) for i in (0, 3, 6)], used
+
+
+@inline
+def _write_moments(
+    tree: View, node: Any, used: Any, centres: V3, areas: V3, balls: list[tuple[V3, Any]]
+) -> None:
+    """Merge lanes into the node's lane of its parent: centre, summed area vector, and bounding radius."""
+    zero = V3(0.0, 0.0, 0.0)
+    areas = choose(used, areas, zero)
+    size = magnitude(areas.x) + magnitude(areas.y) + magnitude(areas.z)
+    weights = where(used, size + real().tiny / real().eps, 0.0)
+    weights = let(weights / across(add, weights))
+    centre = V3(*(across(add, x) for x in choose(used, centres, zero) * weights))
+    reach = spread(0.0, tree.lanes)
+    for point, radius in balls:
+        reach = upper(where(used, root(dot(point - centre, point - centre)) + radius, 0.0), reach)
+    values = [*centre, *(across(add, x) for x in areas), across(upper, reach)]
+    for row, value in zip(tree.moments(tree.parent(node)), values):
+        put(lane(row, tree.place(node)), value)
+
+
+@inline
+def _leaf_moments(tree: View, node: Any) -> None:
+    (a, b, c), used = _leaf_corners(tree, node)
+    _write_moments(
+        tree, node, used, (a + b + c) * (1 / 3), cross(b - a, c - a) * 0.5, [(a, 0.0), (b, 0.0), (c, 0.0)]
+    )
+
+
+@inline
+def _node_moments(tree: View, node: Any, children: Any) -> None:
+    rows = tree.moments(node)
+    centres = V3(*rows[:3])
+    _write_moments(tree, node, _lanes_under(tree, children), centres, V3(*rows[3:6]), [(centres, rows[6])])
+
+
+@ti.kernel
+def level_moments(
+    rows: RealRows,
+    info: Ints2,
+    first_leaf: Int,
+    leaves_at: Int,
+    size: Int,
+    height: Int,
+    width: Int,
+    block: Int,
+):
+    for task in range(info.shape[0] * ((width - 1) // block + 1)):
+        item, begin, end = span(task, width, block)
+        tree = View(True, rows, info, item, first_leaf, leaves_at, size)
+        start, nodes, below = tree.level(height)
+        for i in range(begin, lower(end, nodes)):
+            if height == 0:
+                _leaf_moments(tree, start + i)
+            else:
+                _node_moments(tree, start + i, below - (i << tree.shift))
+
+
+@inline
+def _angle(y: Any, x: Any) -> Any:
+    """atan2, which Taichi has only for scalars. Two halvings leave an angle small enough for a short series."""
+    size = root(x * x + y * y)
+    behind = let(x < 0.0)
+    t = let(y / upper(size + magnitude(x), real().tiny))
+    t = let(t / (1.0 + root(1.0 + t * t)))
+    t2, series = let(t * t), 1 / 13
+    for odd in 11, 9, 7, 5, 3, 1:
+        series = let(1 / odd - t2 * series)
+    angle = let(4.0 * t * series)
+    return where(behind, where(y < 0.0, -pi, pi) - angle, angle)
+
+
+@inline
+def _solid_angles(tree: View, node: Any, point: V3, nudge: V3) -> Any:
+    corners, used = _leaf_corners(tree, node)
+    a, b, c = (ray * triangle.inverse(root(dot(ray, ray))) for ray in (x - point - nudge for x in corners))
+    angles = _angle(dot(a, cross(b - a, c - a)), let(1.0 + dot(a, b) + dot(b, c) + dot(c, a)))
+    return where(used, 2.0 * angles, 0.0)
+
+
+@inline
+def _dipoles(tree: View, node: Any, point: V3, reach: Any) -> tuple[Any, Any]:
+    """The far children's solid angles, and stack keys for the near ones."""
+    rows, boxes = tree.moments(node), tree.node(node)
+    used = let(boxes[0] <= boxes[3])
+    ray = V3(*rows[:3]) - point
+    length2 = dot(ray, ray)
+    length = root(length2)
+    far = let(length > rows[6] * reach)
+    angles = dot(ray, V3(*rows[3:6])) / length / length2
+    return where(used & far, angles, 0.0), where(
+        used, where(far, NO_ID, vector(list(range(tree.lanes)))), NO_ID
+    )
+
+
+@ti.func
+def _winding_number(tree: Static, stack: Static, point: Static, nudge: Static, reach: Value):
+    total, node, level = spread(0.0, tree.lanes), 0, -1
+    while True:
+        keys = spread(0, tree.lanes)
+        if node < tree.first_leaf:
+            level += 1
+            angles, keys = _dipoles(tree, node, point, reach)
+            total += angles
+        else:
+            total += _solid_angles(tree, node, point, nudge)
+            node, keys = tree.parent(node), stack.get(level)
+        key = across(lower, keys)
+        while key == NO_ID and level > 0:
+            level -= 1
+            node, keys = tree.parent(node), stack.get(level)
+            key = across(lower, keys)
+        if key == NO_ID:
+            break
+        stack.set(level, where(keys == key, NO_ID, keys))
+        node = tree.child(node, key)
+    return across(add, total) / (4 * pi)
+
+
+@inline
+def _nudge(found: Projection, scale: Any) -> V3:
+    """A step off the surface for a point within rounding of it, so that its sign agrees with its gradient."""
+    clearance = upper(largest(found.base), largest(found.side)) * (64 * real().eps)
+    return found.outward() * (upper(clearance - found.length, 0.0) * (found.unit * scale))
+
+
+@ti.kernel
+def mark_inside(
+    wide: Static,
+    points: Reals3,
+    verts: Reals3,
+    slots: Ints2,
+    rows: RealRows,
+    info: Ints2,
+    order: Ints2,
+    stack_rows: IntRows,
+    hits: Ints3,
+    first_leaf: Int,
+    leaves_at: Int,
+    size: Int,
+    block: Int,
+):
+    for task in range(count_tasks(hits, block)):
+        item, begin, end = span(task, hits.shape[1], block)
+        point_slot, verts_slot, tree_slot = slots_of(slots, item, 3)
+        tree, share = View(True, rows, info, tree_slot, first_leaf, leaves_at, size), worker(wide, task)
+        stack = Stack(wide, stack_rows, share, tree.lanes)
+        if ti.static(wide):
+            schedule.sort_block(tree, points, point_slot, begin, end, order, share)
+        for turn in range(end - begin):
+            row = order[share, turn] if ti.static(wide) else begin
+            if hits[item, row, 0] >= 0:
+                point = read3(points, point_slot, row)
+                scale = query_scale(tree.note(POWER), largest(point))
+                nudge = _nudge(Projection(hits, item, row, point, verts, verts_slot, 0), scale)
+                scaled, reach, doubt, margin = point * scale, REACH, DOUBT, 0.0
+                for attempt in range(ROUNDS):
+                    reach = where(attempt == ROUNDS - 1, real().huge, reach)
+                    margin = abs(_winding_number(tree, stack, scaled, nudge, reach)) - 0.5
+                    if abs(margin) > doubt:
+                        break
+                    reach, doubt = reach * 2.0, doubt / 3.0
+                hits[item, row, 3] = hits[item, row, 3] | where(margin > 0.0, hit_rows.NEGATIVE, 0)
+
+
+def add_signs(
+    backend: Backend, tree: Tree, points: Tensor, verts: Tensor, faces: Tensor, hits: Tensor
+) -> None:
+    """Flag the hits of the points that are inside."""
+    batch, lanes = hits.shape[:-2], tree.rows.shape[-1]
+    plan = layout(faces.shape[-2], lanes, True)
+    sizes = plan.first_leaf, plan.leaves_at, plan.size
+    if backend.cuda or not tree.info[..., HAS_MOMENTS].all():  # On a GPU, asking would cost a sync.
+        width = faces.shape[-2]
+        for height in range(plan.depth):
+            width = -(-width // lanes)
+            block = 256 if backend.shape.wide else 1
+            launch(backend, level_moments, points.dtype, (), *tree, *sizes, height, width, block)
+        with torch.inference_mode():  # The tree may have been made in that mode.
+            tree.info[..., HAS_MOMENTS] = 1
+    block, order, stack = schedule.plan(backend, points, prod(batch), hits.shape[-2])
+    arrays = points, verts, slot_table(batch, points, verts, tree.info), *tree, order, stack, hits
+    launch(backend, mark_inside, points.dtype, (backend.shape.wide,), *arrays, *sizes, block)

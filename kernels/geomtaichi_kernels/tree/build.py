@@ -1,0 +1,261 @@
+"""Build and refit trees."""
+
+from math import prod
+from typing import Any
+
+import taichi as ti
+import torch
+from torch import Tensor
+
+from geomtaichi_kernels.lanes import (
+    V3,
+    Bundle,
+    at,
+    finite,
+    id_as_real,
+    inline,
+    largest,
+    let,
+    lower,
+    pairwise,
+    power_to,
+    put,
+    real,
+    residue,
+    upper,
+    vector,
+    where,
+)
+from geomtaichi_kernels.runtime.arguments import Int, Ints2, Longs1, Longs3, RealRows, Reals3, Static
+from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.batch import empty, leading, slot, slot_table
+from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.tree import order
+from geomtaichi_kernels.tree.device import survey_on_device
+from geomtaichi_kernels.tree.fill import box_of, corners_of, fill_leaf, finish_node
+from geomtaichi_kernels.tree.layout import (
+    COUNT,
+    INFO_COLUMNS,
+    MAX_FACES,
+    NOT_FINITE,
+    OUT_OF_RANGE,
+    POWER,
+    PROGRESS,
+    SOUND,
+    STATE,
+    UNFIT,
+    Tree,
+    View,
+    layout,
+)
+
+
+class IndexOutOfRange(Exception):
+    """A face or a length is out of range. It was not followed."""
+
+
+@inline
+def _source(verts: Any, faces: Any, lengths: Any, slots: Any, item: Any, capacity: Any) -> Bundle:
+    return Bundle(
+        verts=verts,
+        faces=faces,
+        lengths=lengths,
+        verts_slot=let(slot(slots, item, 0)),
+        cells_slot=let(slot(slots, item, 1)),
+        records_at=let(item * capacity),
+    )
+
+
+@inline
+def _face_kind(source: Bundle, index: Any) -> tuple[Any, Any]:
+    """Whether all three indices are in range, and whether the row is padding."""
+    a, b, c = (let(at(source.faces, source.cells_slot, index, k)) for k in range(3))
+    return let(((a | b | c) >= 0) & (upper(upper(a, b), c) < source.verts.shape[1])), let((a & b & c) == -1)
+
+
+@ti.func
+def _survey(tree: Static, source: Static, records: Static, capacity: Int):
+    """Check the input, drop its padding, write its records and choose its scale."""
+    state, count, rows = SOUND, 0, capacity
+    reach, check = V3(0.0, 0.0, 0.0), V3(0.0, 0.0, 0.0)
+    if source.lengths.shape[0] > 0:
+        length = source.lengths[source.cells_slot]
+        rows = ti.i32(length)
+        if length < 0 or length > capacity:
+            state, rows = OUT_OF_RANGE, 0
+    for i in range(rows):
+        if ti.static(tree.triangles):
+            valid, padding = _face_kind(source, i)
+            if not valid:
+                state = where(padding, state, OUT_OF_RANGE)
+                continue
+        _record(tree, source, records, i, count, reach, check)
+        count += 1
+    if state == SOUND and not finite(residue(check)):
+        state = NOT_FINITE
+    tree.info[tree.slot, COUNT] = where(state == SOUND, count, 0)
+    tree.info[tree.slot, POWER] = power_to(real().home, largest(reach))
+    tree.info[tree.slot, STATE] = state
+
+
+@inline
+def _record(tree: View, source: Bundle, records: Any, index: Any, place: Any, reach: V3, check: V3) -> None:
+    corners = corners_of(source, tree.triangles, index)
+    low, high = box_of(corners)
+    centre = low * 0.5 + high * 0.5 if tree.triangles else low
+    put(at(records, source.records_at + place), vector([*centre, id_as_real(let(index))]))
+    reach.set(pairwise(upper, reach, pairwise(upper, high, low * -1.0)))
+    check.set(check + sum((corner * 0.0 for corner in corners[1:]), corners[0] * 0.0))
+
+
+@ti.kernel
+def build_wide(
+    triangles: Static,
+    verts: Reals3,
+    faces: Longs3,
+    lengths: Longs1,
+    slots: Ints2,
+    records: RealRows,
+    old_rows: RealRows,
+    rows: RealRows,
+    info: Ints2,
+    first_leaf: Int,
+    leaves_at: Int,
+    size: Int,
+    levels: Int,
+):
+    """All of a build in one launch. Each item has a binary heap of tasks, numbered from 1.
+
+    The first surveys; each of the top `levels` levels makes one split; the last level orders and
+    fills whole subtrees. Tasks start in order, so one that waits for the level above cannot deadlock.
+    A refit has the last level only.
+    """
+    first_part = where(old_rows.shape[0] > 0, 1 << levels, 1)
+    for task in range(info.shape[0] * ((2 << levels) - first_part)):
+        item, part = task % info.shape[0], task // info.shape[0] + first_part
+        capacity = faces.shape[1] if ti.static(triangles) else verts.shape[1]
+        tree = View(triangles, rows, info, item, first_leaf, leaves_at, size)
+        source = _source(verts, faces, lengths, slots, item, capacity)
+        level, refit = 0, old_rows.shape[0] > 0
+        while part >> (level + 1) > 0:
+            level += 1
+        if part == 1 and not refit:
+            _survey(tree, source, records, capacity)
+        while ti.atomic_max(info[item, PROGRESS], 0) < (1 << level) - first_part:
+            pass
+        count, run = tree.note(COUNT), tree.lanes << levels
+        while run < count:
+            run <<= 1
+        run >>= level
+        begin = (part - (1 << level)) * run
+        step, first = where(level == levels, tree.lanes, run), begin
+        while first < lower(begin + run, count):  # Depth first, to stay in the cache.
+            half = where(first == begin, run, first & -first) >> 1
+            while not refit and half >= where(level == levels, tree.lanes, run >> 1):
+                if first + half < count:
+                    low = source.records_at + first
+                    order.split(records, low, low + lower(2 * half, count - first), low + half)
+                half >>= 1
+            if level == levels:
+                fill_leaf(tree, source, records, old_rows, first >> tree.shift)
+            first += step
+        if ti.atomic_add(info[item, PROGRESS], 1) == (2 << levels) - first_part - 1:
+            height = 0
+            while first_leaf >> (height * tree.shift) > 0:
+                height += 1
+                start, nodes, below = tree.level(height)
+                for i in range(nodes):
+                    finish_node(tree, start + i, below - (i << tree.shift))
+
+
+@ti.kernel
+def fill_leaves(
+    triangles: Static,
+    verts: Reals3,
+    faces: Longs3,
+    slots: Ints2,
+    records: RealRows,
+    old_rows: RealRows,
+    rows: RealRows,
+    info: Ints2,
+    first_leaf: Int,
+    leaves_at: Int,
+    size: Int,
+    leaves: Int,
+):
+    for task in range(info.shape[0] * leaves):
+        item, leaf = task // leaves, task % leaves
+        tree = View(triangles, rows, info, item, first_leaf, leaves_at, size)
+        capacity = faces.shape[1] if ti.static(triangles) else verts.shape[1]
+        if leaf << tree.shift < tree.note(COUNT):
+            fill_leaf(tree, _source(verts, faces, None, slots, item, capacity), records, old_rows, leaf)
+
+
+@ti.kernel
+def finish_level(rows: RealRows, info: Ints2, first_leaf: Int, size: Int, height: Int, width: Int):
+    for task in range(info.shape[0] * width):
+        tree, i = View(False, rows, info, task // width, first_leaf, 0, size), task % width
+        start, nodes, below = tree.level(height)
+        if i < nodes:
+            finish_node(tree, start + i, below - (i << tree.shift))
+
+
+def allocate(lanes: int, verts: Tensor, faces: Tensor | None, lengths: Tensor | None) -> Tree:
+    """An unwritten tree for the broadcast of the arguments' batch axes."""
+    batch = leading(verts.ndim - 2, verts, faces, lengths)
+    capacity = (verts if faces is None else faces).shape[-2]
+    if faces is not None and capacity > MAX_FACES:
+        raise ValueError(f"a mesh may have at most {MAX_FACES:,} faces or edges, got {capacity:,}")
+    rows = empty(verts, *batch, layout(int(capacity), lanes, faces is not None).size, lanes)
+    return Tree(rows, verts.new_zeros((*batch, INFO_COLUMNS), dtype=torch.int32))
+
+
+def build(
+    backend: Backend,
+    verts: Tensor,
+    faces: Tensor | None,
+    lengths: Tensor | None,
+    old: Tree | None = None,
+    into: Tree | None = None,
+) -> Tree:
+    """A tree over `faces`, or else over the first `lengths` of `verts`; with `old`, in that tree's order."""
+    lanes, triangles = backend.shape.lanes(verts.dtype), faces is not None
+    tree = into or allocate(lanes, verts, faces, lengths)
+    batch, capacity = tree.info.shape[:-1], (verts if faces is None else faces).shape[-2]
+    items, plan = prod(batch), layout(capacity, lanes, triangles)
+    if old is not None and old.rows.shape != tree.rows.shape:
+        old = None
+    if old is not None:
+        tree.info[..., :UNFIT] = old.info[..., :UNFIT]
+    old_rows = old and old.rows
+    slots = slot_table(batch, verts, lengths if faces is None else faces)
+    sizes = plan.first_leaf, plan.leaves_at, plan.size
+    if backend.shape.wide:
+        records = None if old else empty(verts, items * capacity, 4)
+        parts = min(4 * backend.threads // max(items, 1), capacity // 512) if backend.threads > 1 else 1
+        arrays = verts, faces, lengths, slots, records, old_rows, *tree
+        launch(
+            backend, build_wide, verts.dtype, (triangles,), *arrays, *sizes, max(parts.bit_length() - 1, 0)
+        )
+    else:
+        records = None if old else survey_on_device(tree, verts, faces, lengths)
+        width = -(-capacity // lanes)
+        arrays = verts, faces, slots, records, old_rows, *tree
+        launch(backend, fill_leaves, verts.dtype, (triangles,), *arrays, *sizes, width)
+        for height in range(1, plan.depth + 1):
+            width = -(-width // lanes)
+            launch(backend, finish_level, verts.dtype, (), *tree, plan.first_leaf, plan.size, height, width)
+    if old is not None:
+        if any(_worst(tree)[STATE : UNFIT + 1]):
+            tree.info.zero_()
+            build(backend, verts, faces, lengths, into=tree)
+    elif (triangles or lengths is not None) and _worst(tree)[STATE] == OUT_OF_RANGE:
+        raise IndexOutOfRange
+    return tree
+
+
+def _worst(tree: Tree) -> list[int]:
+    """The largest value in each column of `info`. On a GPU this waits for the build."""
+    if tree.info.ndim == 1:
+        return tree.info.tolist()
+    return tree.info.cpu().numpy().reshape(-1, INFO_COLUMNS).max(0, initial=0).tolist()

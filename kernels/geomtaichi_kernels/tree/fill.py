@@ -1,0 +1,144 @@
+"""Write the leaves and boxes of a tree whose primitives are in order."""
+
+from typing import Any
+
+import taichi as ti
+
+from geomtaichi_kernels import triangle
+from geomtaichi_kernels.lanes import (
+    INF,
+    NO_ID,
+    V3,
+    Bundle,
+    across,
+    add,
+    at,
+    finite,
+    id_as_real,
+    inline,
+    lane,
+    let,
+    lower,
+    pairwise,
+    power_of_two,
+    power_to,
+    put,
+    read3,
+    read_padded,
+    real,
+    real_as_id,
+    residue,
+    spread,
+    upper,
+    vector,
+    where,
+)
+from geomtaichi_kernels.runtime.arguments import Int, Static
+from geomtaichi_kernels.tree.layout import COUNT, ID_SHIFT, POWER, UNFIT, View
+
+
+@inline
+def corners_of(source: Bundle, triangles: bool, index: Any) -> list[V3]:
+    """The point, or the three corners of the face, with this index."""
+    if not triangles:
+        return [read_padded(source.verts, source.verts_slot, index)]
+    corners = (ti.cast(at(source.faces, source.cells_slot, index, k), ti.i32) for k in range(3))
+    return [read3(source.verts, source.verts_slot, corner) for corner in corners]
+
+
+@inline
+def box_of(corners: list[V3]) -> tuple[V3, V3]:
+    low = high = corners[0]
+    for corner in corners[1:]:
+        low, high = pairwise(lower, low, corner), pairwise(upper, high, corner)
+    return low, high
+
+
+@inline
+def _blank(tree: View) -> list[V3]:
+    return [V3(*[spread(0.0, tree.lanes)] * 3) for _ in range(3 if tree.triangles else 1)]
+
+
+@inline
+def _set_lane(corners: list[V3], place: Any, values: list[V3]) -> None:
+    for corner, value in zip(corners, values):
+        for row, x in zip(corner, value):
+            put(lane(row, place), x)
+
+
+@inline
+def _report(tree: View, node: Any, low: V3, high: V3, ids: Any) -> None:
+    """Write the union of these lanes into the node's own lane of its parent."""
+    values = [
+        *(across(lower, x) for x in low),
+        *(across(upper, x) for x in high),
+        id_as_real(across(lower, ids)),
+    ]
+    place = let(tree.place(node))
+    for row, value in zip(tree.node(tree.parent(node)), values):
+        put(lane(row, place), value)
+
+
+@inline
+def _write_leaf(tree: View, node: Any, corners: list[V3], ids: Any, used: Any) -> None:
+    corners = [corner * power_of_two(tree.note(POWER)) for corner in corners]
+    if tree.triangles:  # Spare lanes repeat the last triangle.
+        fields, turn = triangle.prepare(*corners)
+        ids = let(ids << ID_SHIFT | turn << 4)
+    else:
+        fields = [where(vector(list(range(tree.lanes))) < used, x, INF) for x in corners[0]]
+    for row, value in zip(tree.leaf(node), [*fields, id_as_real(ids)]):
+        put(row, value)
+    _report(tree, node, *box_of(corners), ids)
+
+
+@inline
+def _all_finite(corners: list[V3]) -> Any:
+    return finite(across(add, residue(sum(corners[1:], corners[0]))))
+
+
+@ti.func
+def fill_leaf(tree: Static, source: Static, records: Static, old_rows: Static, leaf: Int):
+    """The order comes from `records`, or in a refit from the rows of the tree as it was."""
+    node, first = tree.first_leaf + leaf, leaf << tree.shift
+    used = lower(tree.note(COUNT) - first, tree.lanes)
+    ids = spread(0, tree.lanes)
+    if old_rows.shape[0] > 0:
+        ids = real_as_id(old_rows[tree.ids_row(node)]) >> (ID_SHIFT if ti.static(tree.triangles) else 0)
+    else:
+        for place in range(tree.lanes):
+            ids[place] = real_as_id(records[source.records_at + first + lower(place, used - 1)][3])
+    corners = _blank(tree)
+    for place in range(tree.lanes):
+        _set_lane(corners, place, corners_of(source, tree.triangles, ids[place]))
+    _write_leaf(tree, node, corners, ids, used)
+    if old_rows.shape[0] > 0 and not _all_finite(corners):
+        tree.info[tree.slot, UNFIT] = 1
+
+
+@inline
+def _close(tree: View, node: Any, children: Any) -> tuple[V3, V3, Any]:
+    """Empty the lanes past a node's last child, and return all its lanes."""
+    used = let(vector(list(range(tree.lanes))) < children)
+    rows = tree.node(node)
+    for row, blank in zip(rows, [INF] * 3 + [-INF] * 3 + [id_as_real(let(NO_ID))]):
+        put(row, where(used, row, blank))
+    return V3(*rows[:3]), V3(*rows[3:6]), real_as_id(rows[6])
+
+
+@ti.func
+def finish_node(tree: Static, node: Int, children: Int):
+    """Run once all children have written their lanes."""
+    low, high, ids = _close(tree, node, children)
+    if node > 0:
+        _report(tree, node, low, high, ids)
+    elif _scale_drifted(low, high):
+        tree.info[tree.slot, UNFIT] = 1
+
+
+@inline
+def _scale_drifted(low: V3, high: V3) -> Any:
+    """A refit keeps the old scale, which is safe only near the size that it was chosen for."""
+    reach = pairwise(upper, high, low * -1.0)
+    change = power_to(real().home, across(upper, upper(upper(reach.x, reach.y), reach.z)))
+    return (change < -2) | (change > 8)

@@ -1,0 +1,128 @@
+"""Where everything lies in a tree.
+
+A tree is implicit: the children of node n are n * W + 1 + lane, and leaves follow the inner nodes.
+Everything is stored in rows of W lanes, one row per coordinate, so that one vector operation tests
+all children of a node or all primitives of a leaf. Each batch item has, in this order:
+
+- for each inner node, its children's boxes (low x, y, z, high x, y, z) and their lowest ids;
+- for each leaf, its primitives' fields and their ids;
+- for triangles, room for each inner node's winding moments, filled on first use.
+
+Coordinates are scaled by a power of two. Unused lanes hold empty boxes or points at infinity.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from geomtaichi_kernels import triangle
+from geomtaichi_kernels.lanes import V3, Bundle, at, inline, let
+
+NODE_ROWS, MOMENT_ROWS = 7, 7
+# A triangle's id is its face << ID_SHIFT | its turn << 4, leaving room for a search's feature.
+ID_SHIFT = 6
+MAX_FACES = 1 << (31 - ID_SHIFT)
+
+# Columns of `Tree.info`. UNFIT says that a refit has to give way to a build.
+COUNT, POWER, STATE, UNFIT, PROGRESS, HAS_MOMENTS, INFO_COLUMNS = range(7)
+# Values of STATE.
+SOUND, NOT_FINITE, OUT_OF_RANGE = range(3)
+
+
+class Tree(NamedTuple):
+    rows: Tensor  # (..., rows, W)
+    info: Tensor  # (..., INFO_COLUMNS) int32
+
+
+class Layout(NamedTuple):
+    depth: int  # Levels of inner nodes.
+    first_leaf: int  # The node number of leaf 0.
+    leaves_at: int
+    moments_at: int
+    size: int
+
+
+def leaf_rows(triangles: bool) -> int:
+    return (triangle.FIELDS if triangles else 3) + 1
+
+
+@lru_cache(maxsize=64)
+def layout(capacity: int, lanes: int, triangles: bool) -> Layout:
+    leaves = max(1, -(-capacity // lanes))
+    depth = 1
+    while lanes**depth < leaves:
+        depth += 1
+    first_leaf = (lanes**depth - 1) // (lanes - 1)
+    nodes = (first_leaf + leaves - 2) // lanes + 1
+    moments_at = nodes * NODE_ROWS + leaves * leaf_rows(triangles)
+    return Layout(
+        depth, first_leaf, nodes * NODE_ROWS, moments_at, moments_at + triangles * nodes * MOMENT_ROWS
+    )
+
+
+@inline
+class View(Bundle):
+    """In a kernel: one batch item's tree."""
+
+    def __init__(
+        self, triangles: bool, rows: Any, info: Any, slot: Any, first_leaf: Any, leaves_at: Any, size: Any
+    ) -> None:
+        self.triangles, self.rows, self.info, self.slot = triangles, rows, info, let(slot)
+        self.lanes = rows.element_shape()[0]
+        self.shift = self.lanes.bit_length() - 1
+        self.first_leaf, self.size = let(first_leaf), size
+        self.start = let(self.slot * size)
+        self.leaves_at = let(self.start + leaves_at)
+
+    @inline
+    def note(self, column: int) -> Any:
+        return at(self.info, self.slot, column)
+
+    @inline
+    def parent(self, node: Any) -> Any:
+        return (node - 1) >> self.shift
+
+    @inline
+    def child(self, node: Any, lane: Any) -> Any:
+        return (node << self.shift) + 1 + lane
+
+    @inline
+    def place(self, node: Any) -> Any:
+        """The lane that a node has in its parent."""
+        return (node - 1) & (self.lanes - 1)
+
+    @inline
+    def block(self, first: Any, count: int) -> list[Any]:
+        first = let(first)
+        return [at(self.rows, first + i) for i in range(count)]
+
+    @inline
+    def node(self, node: Any) -> list[Any]:
+        return self.block(self.start + node * NODE_ROWS, NODE_ROWS)
+
+    @inline
+    def boxes(self, node: Any) -> tuple[V3, V3]:
+        rows = self.node(node)
+        return V3(*rows[:3]), V3(*rows[3:6])
+
+    @inline
+    def leaf(self, node: Any) -> list[Any]:
+        count = leaf_rows(self.triangles)
+        return self.block(self.leaves_at + (node - self.first_leaf) * count, count)
+
+    @inline
+    def ids_row(self, node: Any) -> Any:
+        return self.leaves_at + (node - self.first_leaf + 1) * leaf_rows(self.triangles) - 1
+
+    @inline
+    def level(self, height: Any) -> tuple[Any, Any, Any]:
+        """The first node `height` levels above the leaves, the nodes in use there, and one level down."""
+        last, bits = let(self.note(COUNT) - 1), let(height * self.shift)
+        below = let(last >> bits)
+        return let(self.first_leaf >> bits), let((below >> self.shift) + 1), let(below + 1)
+
+    @inline
+    def moments(self, node: Any) -> list[Any]:
+        """Counted from the end, which saves passing one more offset."""
+        return self.block(self.start + self.size - (node + 1) * MOMENT_ROWS, MOMENT_ROWS)
