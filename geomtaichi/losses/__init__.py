@@ -1,0 +1,13 @@
+"""Losses for fitting meshes and point clouds."""
+
+from geomtaichi.losses.distances import chamfer_loss, point_mesh_loss
+from geomtaichi.losses.regularizers import arap_loss, edge_loss, laplacian_loss, normal_consistency_loss
+
+__all__ = [
+    "arap_loss",
+    "chamfer_loss",
+    "edge_loss",
+    "laplacian_loss",
+    "normal_consistency_loss",
+    "point_mesh_loss",
+]
