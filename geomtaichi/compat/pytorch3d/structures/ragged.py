@@ -1,0 +1,167 @@
+"""Batches of tensors of unequal length, and what `Meshes` and `Pointclouds` have in common."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from geomtaichi._checks import check_count, check_shape
+from geomtaichi.mesh.rows import leading_rows
+
+B = TypeVar("B", bound="Batch")
+
+
+def first_rows(counts: Tensor) -> Tensor:
+    """Where each item starts, once items of `counts` (N,) rows are packed."""
+    return counts.cumsum(0) - counts
+
+
+class Ragged:
+    """N tensors (P_n, C), seen as a list, packed end to end, or padded.
+
+    It keeps what it was given and derives the other views on each call, so none goes stale.
+    """
+
+    def __init__(self, name: str, data: Any, width: int | str, sizes: list[int] | None = None) -> None:
+        self.data: Tensor | list[Tensor]
+        if isinstance(data, list | tuple):
+            self.data = [self._item(f"{name}[{n}]", item, width) for n, item in enumerate(data)]
+            self.sizes = [item.shape[0] for item in self.data]
+            if len({item.device for item in self.data}) > 1:
+                raise ValueError(f"all of {name} must be on the same device")
+            if not data:
+                self.data = torch.zeros(0, 0, width if isinstance(width, int) else 0)
+        else:
+            check_shape(name, data, "N", "P", width, batched=False)
+            self.data = data
+            self.sizes = [data.shape[1]] * data.shape[0]
+            if sizes is not None and len(sizes) == len(data) and max(sizes, default=0) == data.shape[1]:
+                self.sizes = sizes
+        if sizes is not None and sizes != self.sizes:
+            raise ValueError(f"{name} must have {sizes} rows in its batch items, got {self.sizes}")
+
+    @staticmethod
+    def _item(name: str, item: Tensor, width: int | str) -> Tensor:
+        if isinstance(item, Tensor) and item.shape == (0,) and isinstance(width, int):
+            return item.reshape(0, width)
+        check_shape(name, item, "P", width, batched=False)
+        return item
+
+    @property
+    def device(self) -> torch.device:
+        return (self.data if isinstance(self.data, Tensor) else self.data[0]).device
+
+    @property
+    def even(self) -> bool:
+        return all(size == self.sizes[0] for size in self.sizes)
+
+    def counts(self) -> Tensor:
+        return torch.tensor(self.sizes, dtype=torch.int64, device=self.device)
+
+    def real(self) -> Tensor:
+        """A mask (N, P) of the padded view's real rows."""
+        return leading_rows(self.counts(), max(self.sizes, default=0))
+
+    def items(self) -> list[Tensor]:
+        if isinstance(self.data, Tensor):
+            return [item[:size] for item, size in zip(self.data, self.sizes)]
+        return list(self.data)
+
+    def packed(self) -> Tensor:
+        if isinstance(self.data, Tensor) and self.even:
+            return self.data.flatten(0, 1)
+        items = self.items()
+        return items[0] if len(items) == 1 else torch.cat(items)
+
+    def padded(self, fill: int = 0) -> Tensor:
+        if isinstance(self.data, Tensor):
+            return self.data
+        if len(self.data) == 1:
+            return self.data[0][None]
+        most = max(self.sizes)
+        return torch.stack([pad(item, (0, 0, 0, most - len(item)), value=fill) for item in self.data])
+
+    def holding(self, data: Tensor | list[Tensor]) -> "Ragged":
+        """Other values with the same sizes."""
+        other = copy.copy(self)
+        other.data = data if self.sizes else self.data
+        return other
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Ragged":
+        return self.holding(change(self.data) if isinstance(self.data, Tensor) else [*map(change, self.data)])
+
+    def offset(self, offsets: Tensor) -> "Ragged":
+        packed = self.packed()
+        if offsets.shape not in (packed.shape, (3,)):
+            raise ValueError(
+                f"offsets must have shape {tuple(packed.shape)} or (3,), got {tuple(offsets.shape)}"
+            )
+        moved = packed + offsets
+        return self.holding([moved] if len(self.sizes) == 1 else list(moved.split(self.sizes)))
+
+    def scaled(self, scale: float | Tensor) -> "Ragged":
+        if not isinstance(scale, Tensor) or scale.ndim == 0:
+            return self.map(lambda rows: rows * scale)
+        if len(scale) != len(self.sizes):
+            raise ValueError(f"scale must be a number or have {len(self.sizes)} rows, got {len(scale)}")
+        return self.holding([item * factor for item, factor in zip(self.items(), scale)])
+
+    def bounds(self) -> Tensor:
+        return torch.stack([torch.stack([item.amin(0), item.amax(0)], 1) for item in self.items()])
+
+
+class Batch:
+    """Indexing, copying and moving, for a structure whose coordinates are `_coords`."""
+
+    _coords: Ragged
+
+    def _map(self: B, change: Callable[[Tensor], Tensor]) -> B:
+        """A copy with `change` applied to every tensor."""
+        raise NotImplementedError
+
+    def _select(self: B, items: Sequence[int]) -> B:
+        """A new batch of these items."""
+        raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        return self._coords.device
+
+    def __len__(self) -> int:
+        return len(self._coords.sizes)
+
+    def __getitem__(self: B, index: int | slice | list[int] | Tensor) -> B:
+        chosen = torch.arange(len(self))[index.cpu() if isinstance(index, Tensor) else index]
+        return self._select(chosen.reshape(-1).tolist())
+
+    def extend(self: B, N: int) -> B:
+        """Each item repeated N times."""
+        check_count("N", N, 1)
+        return self._select([n for n in range(len(self)) for _ in range(N)]).clone()
+
+    def split(self: B, split_sizes: list[int]) -> list[B]:
+        return [self[part] for part in torch.arange(len(self)).split(split_sizes)]
+
+    def get_bounding_boxes(self) -> Tensor:
+        """(N, 3, 2): the least and greatest value of each coordinate."""
+        return self._coords.bounds()
+
+    def clone(self: B) -> B:
+        return self._map(Tensor.clone)
+
+    def detach(self: B) -> B:
+        return self._map(Tensor.detach)
+
+    def to(self: B, device: torch.device | str, copy: bool = False) -> B:
+        if not copy and torch.device(device) == self.device:
+            return self
+        return self._map(lambda tensor: tensor.to(device, copy=copy))
+
+    def cpu(self: B) -> B:
+        return self.to("cpu")
+
+    def cuda(self: B) -> B:
+        return self.to("cuda")
