@@ -57,5 +57,5 @@ def sample_surface(
         torch.rand(shape, generator=generator, dtype=torch.float64, device=verts.device) for _ in range(3)
     )
     usable = total.isfinite() & (total > 0)
-    face = torch.where(usable, torch.searchsorted(running / total, pick, right=True), -1)
+    face = torch.where(usable, torch.searchsorted(running, pick * total, right=True), -1)
     return place_on_faces(verts, faces, face, torch.where(usable, u, torch.nan), v)

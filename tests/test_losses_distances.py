@@ -146,6 +146,7 @@ def test_empty_clouds_and_perfect_matches(name, shapes):
     one_way = "x_to_y" if name == "chamfer" else "points_to_mesh"
     assert LOSSES[name](points[:0], verts, direction=one_way) == 0
     assert LOSSES[name](points[:0], verts) == torch.inf
+    assert LOSSES[name](points[:0], verts, robust="welsch", scale=1.0) == torch.inf
     assert grad(LOSSES[name])(verts.clone(), verts, squared=False).isfinite().all()
 
 

@@ -50,7 +50,8 @@ class Penalty:
             weights = real if weights is None else torch.where(real, weights, 0)
         if self.robust is not None and self.scale is not None:
             unit = self.scale**2 if self.squared else self.scale
-            values = unit * _ROBUST[self.robust](values / unit)
+            # An empty target stays infinitely far, even under a bounded penalty.
+            values = torch.where(values.isinf(), values, unit * _ROBUST[self.robust](values / unit))
         if weights is None:
             if self.point_reduction == "mean":
                 return values.mean(-1)
