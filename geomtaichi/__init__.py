@@ -1,5 +1,8 @@
 """Fast, exact, differentiable distance and neighbour queries for PyTorch."""
 
+import importlib as _importlib
+import types as _types
+
 from geomtaichi import plot, samples
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.io import load_mesh, load_points, save_mesh
@@ -70,3 +73,9 @@ __all__ = [
     "signed_distance",
     "vertex_normals",
 ]
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    if name in ("compat", "theseus"):  # Loaded on demand: theseus need not be installed.
+        return _importlib.import_module(f"geomtaichi.{name}")
+    raise AttributeError(f"module 'geomtaichi' has no attribute {name!r}")

@@ -5,11 +5,6 @@ import math
 import torch
 
 
-def gather(rows, index):
-    """(..., *index's own axes, C) from rows (..., N, C); `index` has no batch axes of its own."""
-    return rows[..., index, :]
-
-
 def dot(a, b):
     return (a * b).sum(-1)
 
@@ -27,7 +22,7 @@ def on_segments(p, a, b):
 def all_pairs(points, verts, faces):
     """Squared distances (..., P, F) and barycentric weights (..., P, F, 3)."""
     p = points[..., :, None, :]
-    a, b, c = (verts[..., None, faces[:, k], :] for k in range(3))
+    a, b, c = (verts.index_select(-2, faces[:, k]).unsqueeze(-3) for k in range(3))
     ab, bc, ca = on_segments(p, a, b), on_segments(p, b, c), on_segments(p, c, a)
     normal = cross(b - a, c - a)
     ends = [(b - p, c - p), (c - p, a - p), (a - p, b - p)]
@@ -49,7 +44,7 @@ def closest_point(points, verts, faces):
     squared, weights = all_pairs(points, verts, faces)
     face = squared.argmin(-1)
     weights = weights.take_along_dim(face[..., None, None], -2)[..., 0, :]
-    point = (weights[..., None] * verts[faces[face]]).sum(-2)
+    point = (weights[..., None] * verts.index_select(0, faces[face].flatten()).view(-1, 3, 3)).sum(-2)
     return point, squared.gather(-1, face[..., None])[..., 0].sqrt(), face, weights
 
 

@@ -3,19 +3,19 @@
 import shutil
 
 import pytest
-import reference as ref
 import torch
 from torch import func
 from torch.autograd import forward_ad, functional
 from torch.utils.checkpoint import checkpoint
 
 import geomtaichi as gt
+import reference as ref
 
 
 def scene():
     """A tetrahedron, and points nearest to a vertex, an edge, and a face from outside and inside."""
     verts = torch.tensor([[0, 0, 0], [2, 0.1, 0], [0.2, 1.7, 0.1], [0.1, 0.3, 1.9]], dtype=torch.float64)
-    points = [[-0.5, -0.6, -0.4], [1.1, -0.7, -0.5], [0.5, 0.6, -0.8], [0.45, 0.5, 0.2], [1.2, 1.1, 1.0]]
+    points = [[-0.5, -0.6, -0.4], [1.1, -0.7, -0.5], [0.53, 0.61, -0.8], [0.45, 0.52, 0.2], [1.23, 1.17, 1.02]]
     return torch.tensor(points, dtype=torch.float64), verts
 
 
@@ -180,7 +180,14 @@ def nested_vmap(f, p, v):
 
 
 def second_order(outer, inner):
-    return lambda f, p, v: outer(inner(f, BOTH), BOTH)(p, v)
+    def run(f, p, v):
+        def two_sums(p, v):  # The cost grows with the square of the number of outputs.
+            y = f(p, v)
+            return torch.stack([y.sum(), (y * direction(y)).sum()])
+
+        return outer(inner(two_sums, BOTH), BOTH)(p, v)
+
+    return run
 
 
 def checkpointed(reentrant):

@@ -5,14 +5,14 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from geomtaichi_kernels.evaluate import repeatable
-from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, leading
 from torch import Tensor
 
 from geomtaichi.autograd.batching import apply
 from geomtaichi.autograd.derivatives import Derivative, Formula, Rule, adjoint_of, tangent_of
 from geomtaichi.autograd.operator import Operator
+from geomtaichi_kernels.evaluate import repeatable
+from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.batch import empty, leading
 
 
 class Family:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import torch
 from einops import rearrange
-from geomtaichi_kernels import hits as flags
 from torch import Tensor
 
 from geomtaichi.mesh.rows import take_corners
 from geomtaichi.mesh.vectors import cross, length, unit
+from geomtaichi_kernels import hits as flags
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def faces(options: Sequence[int], hits: Tensor, points: Tensor, verts: Tensor) -
         distance = _dot(offset, offset)
     else:
         gap = _polar(offset)[0]
-        noise = from_first.abs().amax(-1, keepdim=True) * (4 * torch.finfo(verts.dtype).eps)
+        noise = torch.maximum((b - a).abs(), side.abs()).amax(-1, keepdim=True) * (4 * torch.finfo(verts.dtype).eps)
         on_face = inside | ((gap <= noise) & (height > 0))
         distance = torch.where(on_face, torch.where(above < 0, -above, above), gap)
         distance = torch.where(code & flags.NEGATIVE > 0, -distance, distance)

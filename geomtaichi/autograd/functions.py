@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from geomtaichi_kernels.evaluate import faces, neighbors, paired
 from torch import Tensor
 
 from geomtaichi.autograd import formulas
 from geomtaichi.autograd.batching import vmap_rule
 from geomtaichi.autograd.derivatives import Recording
 from geomtaichi.autograd.family import Family
+from geomtaichi_kernels.evaluate import faces, neighbors, paired
 
 
 def _face_outputs(options: tuple[int, int], hits: Tensor) -> list[tuple[int, ...]]:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.batch import compact
-from torch import Tensor
 
 _LIBRARY = torch.library.Library("geomtaichi", "FRAGMENT")
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}

@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from geomtaichi._ranges import checked_cells, checked_lengths
+from geomtaichi.autograd.batching import vmap_rule
+from geomtaichi.autograd.operator import Operator
 from geomtaichi_kernels.runtime import backend as backends
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, leading
@@ -12,11 +17,6 @@ from geomtaichi_kernels.search.probes import FROM_TRIANGLE, TO_TRIANGLES
 from geomtaichi_kernels.tree import reuse
 from geomtaichi_kernels.tree.build import IndexOutOfRange, allocate, build
 from geomtaichi_kernels.tree.layout import Tree
-from torch import Tensor
-
-from geomtaichi._ranges import checked_cells, checked_lengths
-from geomtaichi.autograd.batching import vmap_rule
-from geomtaichi.autograd.operator import Operator
 
 
 class Search(torch.autograd.Function):

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi._checks import as_floats, batch_shape, check_choice, check_shape
-from geomtaichi._ranges import checked_lengths
-from geomtaichi._require import require
+from geomtaichi._ranges import checked_lengths, require
 from geomtaichi.losses.penalty import Penalty
 from geomtaichi.losses.reductions import reduce_batch
 from geomtaichi.mesh.rows import leading_rows

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from geomtaichi_kernels.search.probes import FROM_TRIANGLE, TO_TRIANGLES
 from torch import Tensor
 
 from geomtaichi._checks import as_floats, as_long, check_shape
@@ -12,6 +11,8 @@ from geomtaichi._ranges import checked_cells
 from geomtaichi.autograd.entry import call
 from geomtaichi.mesh.rows import take_rows
 from geomtaichi.ops.arguments import align, align_kept, optional_long
+from geomtaichi_kernels.search.probes import FROM_TRIANGLE, TO_TRIANGLES
+from geomtaichi_kernels.tree.layout import MAX_FACES
 
 
 class ClosestPoint(NamedTuple):
@@ -44,6 +45,8 @@ def check_mesh(verts: Tensor, faces: Tensor) -> Tensor:
     """Check shapes, and return `faces` as int64. The build checks their values."""
     check_shape("verts", verts, "V", 3)
     check_shape("faces", faces, "F", 3)
+    if faces.shape[-2] > MAX_FACES:
+        raise ValueError(f"a mesh may have at most {MAX_FACES:,} faces or edges, got {faces.shape[-2]:,}")
     return as_long("faces", faces, verts.device)
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import NamedTuple
 
-from geomtaichi_kernels.search.probes import EUCLIDEAN, MANHATTAN, WITHIN
 from torch import Tensor
 
 from geomtaichi._checks import as_floats, check_choice, check_count, check_shape
 from geomtaichi.autograd.entry import call
 from geomtaichi.ops.arguments import align, align_kept, optional_long
+from geomtaichi_kernels.search.probes import EUCLIDEAN, MANHATTAN, WITHIN
 
 
 class Neighbors(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import taichi as ti
 from taichi.lang import impl
+from taichi.lang.matrix import make_matrix
 
 F = TypeVar("F")
 NO_ID = 0x7FFFFFFF
@@ -90,7 +91,7 @@ def put(target: Any, value: Any) -> None:
 
 @inline
 def vector(values: list[Any]) -> Any:
-    return let(ti.Vector(values))
+    return let(make_matrix(values))
 
 
 @inline

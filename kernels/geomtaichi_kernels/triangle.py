@@ -48,10 +48,13 @@ def frame(base: V3, side: V3) -> Bundle:
     height2 = dot(rise, rise)
     per_height = where(height2 * 4.0 > dot(rough, rough), inverse(root(height2)), 0.0)
     up = rise * per_height
+    # Dividing makes the normal of an axis-aligned face exact, and with it the distance.
+    normal = cross(along, up)
+    size = upper(root(dot(normal, normal)), 0.5)
     return Bundle(
         along=along,
         up=up,
-        normal=cross(along, up),
+        normal=V3(*(x / size for x in normal)),
         foot=let(reach * per_length),
         per_length=per_length,
         per_height=per_height,

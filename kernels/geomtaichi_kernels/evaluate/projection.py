@@ -80,11 +80,16 @@ class Projection(Bundle):
         return self.origin + (self.base * self.weights[1] + self.side * self.weights[2]) * self.unit
 
     @inline
+    def size(self) -> Any:
+        """The face's extent in scaled units, which sets the level of rounding noise."""
+        return upper(largest(self.base), largest(self.side))
+
+    @inline
     def outward(self) -> V3:
         """The unit vector from the face towards the point. On the face the offset is rounding noise
         and the normal takes its place; with no normal and no offset, it is zero."""
         normal = self.axes.normal * where(self.flags & hits.REVERSED != 0, -1.0, 1.0)
-        touching = (self.length <= largest(self.from_first) * (4 * real().eps)) & (self.axes.per_height > 0.0)
+        touching = (self.length <= self.size() * (4 * real().eps)) & (self.axes.per_height > 0.0)
         facing = normal * where(dot(self.scaled_offset, normal) < 0.0, -1.0, 1.0)
         return choose(self.inside | touching, facing, self.scaled_offset * triangle.inverse(self.length))
 

@@ -7,7 +7,6 @@ import os
 import threading
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import taichi as ti
@@ -89,13 +88,11 @@ def active(device: torch.device) -> Backend:
     cuda = device.type != "cpu" and _check_gpu(device)
     program, threads = impl.pytaichi.prog, torch.get_num_threads()
     if program is None:
-        _backend = None
         _backend = _start(cuda)
     elif _backend is None or _backend.program is not program:
         _backend = Backend(program, ours=False)
     if not _backend.cuda and (cuda or threads > _backend.pool):
         if _backend.replaceable():
-            _backend = program = None
             _backend = _start(cuda)
         elif cuda:
             raise RuntimeError(
@@ -125,11 +122,7 @@ def _start(cuda: bool) -> Backend:
     if cuda and choice == "cpu":
         raise RuntimeError("got a CUDA tensor, but GEOMTAICHI_BACKEND=cpu; unset it or move the tensor")
     cuda = cuda or choice == "cuda"
-    folder = os.environ.get("TI_OFFLINE_CACHE_FILE_PATH") or os.path.join(
-        quiet.cache_home(), "taichi", "ticache"
-    )
-    if not quiet.writable(Path(folder)):
-        folder = quiet.spare_folder()
+    folder = quiet.cache_folder()
     flushing = _flushes_denormals()
     variables = quiet.taichi_environment(
         TI_ARCH=None, TI_CPU_MAX_NUM_THREADS=None, TI_OFFLINE_CACHE_FILE_PATH=None
@@ -142,6 +135,7 @@ def _start(cuda: bool) -> Backend:
                 enable_fallback=False,
                 cpu_max_num_threads=torch.get_num_threads(),
                 offline_cache_file_path=folder,
+                max_block_dim=128,  # Taichi keeps a random state for every GPU thread it might run.
             )
     except RuntimeError as error:
         if not cuda:
@@ -165,7 +159,7 @@ def _flushes_denormals() -> bool:
 def _save_cache() -> None:
     """Taichi writes its disk cache only when its program ends."""
     if not _forked and _backend is not None and _backend.ours and _backend.program is impl.pytaichi.prog:
-        with lock:
+        with lock, quiet.no_warnings():
             ti.reset()
 
 

@@ -11,6 +11,7 @@ import taichi as ti
 import torch
 from taichi.lang import impl
 
+from geomtaichi_kernels.runtime import quiet
 from geomtaichi_kernels.runtime.arguments import Array, Int
 from geomtaichi_kernels.runtime.backend import Backend
 
@@ -32,7 +33,7 @@ def check_size(shape: tuple[int, ...]) -> None:
 
 def launch(backend: Backend, kernel: Any, real: torch.dtype, statics: tuple[Any, ...], *values: Any) -> None:
     """Run `kernel(*statics, *values)`, in which `float` and float literals have the dtype `real`."""
-    key = (kernel, real, backend.threads, statics)
+    key = (kernel, real, backend.shape, backend.threads, statics)
     entry = backend.compiled.get(key)
     if entry is None:
         entry = backend.compiled[key] = _compile(backend, kernel._primal, real, statics, values)
@@ -68,7 +69,7 @@ def _folded(shape: tuple[int, ...], kind: Array) -> tuple[int, ...]:
 @contextlib.contextmanager
 def _null_stream(values: tuple[Any, ...]) -> Iterator[None]:
     """Taichi launches on the null stream. If torch is on another, each waits for the other."""
-    if not any(isinstance(value, torch.Tensor) and value.is_cuda for value in values):
+    if not any(getattr(value, "is_cuda", False) for value in values):
         yield
         return
     current, null = torch.cuda.current_stream(0), torch.cuda.default_stream(0)
@@ -102,7 +103,7 @@ def _compile(
         parameters.append(((place,), kind, dtype))
     key = (kernel.func, len(kernel.compiled_kernels), kernel.autodiff_mode)
     program = backend.program
-    with _our_settings(backend, TYPES[real]):
+    with _our_settings(backend, TYPES[real]), quiet.no_warnings():
         kernel.materialize(key=key, args=(*statics, *values), arg_features=features)
         source = kernel.compiled_kernels[key]
         binary = program.compile_kernel(program.config(), program.get_device_caps(), source)

@@ -5,6 +5,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
 from functools import cache
@@ -59,6 +60,32 @@ def taichi_environment(**more: str | None) -> contextlib.AbstractContextManager[
     )
 
 
+def cache_folder() -> str:
+    """A writable folder for compiled kernels, without the lock that a killed process may have left."""
+    folder = Path(os.environ.get("TI_OFFLINE_CACHE_FILE_PATH") or Path(cache_home(), "taichi", "geomtaichi"))
+    if not writable(folder):
+        return spare_folder()
+    lock = folder / "ticache.lock"
+    with contextlib.suppress(OSError):
+        if time.time() - lock.stat().st_mtime > 60:
+            lock.unlink()
+    return str(folder)
+
+
+@contextlib.contextmanager
+def no_warnings() -> Iterator[None]:
+    """Taichi warns when another process is using the disk cache, which costs only a compilation."""
+    level = next((name for name in ("trace", "debug", "info", "warn") if taichi.is_logging_effective(name)), None)
+    if level not in ("info", "warn"):
+        yield
+        return
+    taichi.set_logging_level("error")
+    try:
+        yield
+    finally:
+        taichi.set_logging_level(level)
+
+
 with taichi_environment(), warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # Taichi calls locale.getdefaultlocale.
-    import taichi  # noqa: F401
+    import taichi

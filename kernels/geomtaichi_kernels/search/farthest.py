@@ -31,7 +31,8 @@ def _update(rows: Static, gaps: Static, first_leaf: Int, leaf: Int, size: Int, c
 @ti.kernel
 def farthest_wide(rows: RealRows, gaps: RealRows, info: Ints2, chosen: Longs2, leaves: Int, size: Int):
     for item in range(chosen.shape[0]):
-        lanes, count = ti.static(rows.element_shape()[0]), info[item, 0]
+        lanes = ti.static(rows.element_shape()[0])
+        count = info[item, 0]
         for step in range(1, lower(chosen.shape[1], count)):
             widest, owners, latest = spread(-1.0, lanes), spread(0, lanes), ti.i32(chosen[item, step - 1])
             for leaf in range((count + lanes - 1) // lanes):

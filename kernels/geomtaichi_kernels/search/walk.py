@@ -44,23 +44,23 @@ class Stack(Bundle):
     so the CPU uses scratch rows, and a GPU thread uses local scalars."""
 
     def __init__(self, wide: bool, scratch: Any, share: Any, lanes: int) -> None:
-        self.wide, self.lanes = wide, lanes
-        self.cells = scratch if wide else spread(0, STACK_ROWS * lanes)
+        self.wide = wide
+        self.cells = scratch if wide else [spread(0, STACK_ROWS) for _ in range(lanes)]
         self.first = let(share * STACK_ROWS) if wide else 0
 
     @inline
     def get(self, level: Any) -> Any:
         if self.wide:
             return let(at(self.cells, self.first + level))
-        return vector([lane(self.cells, level * self.lanes + i) for i in range(self.lanes)])
+        return vector([let(lane(column, level)) for column in self.cells])
 
     @inline
     def set(self, level: Any, keys: Any) -> None:
         if self.wide:
             put(at(self.cells, self.first + level), keys)
             return
-        for i, key in enumerate(split(keys)):
-            put(lane(self.cells, level * self.lanes + i), key)
+        for column, key in zip(self.cells, split(keys)):
+            put(lane(column, level), key)
 
 
 @inline

@@ -183,7 +183,7 @@ def _winding_number(tree: Static, stack: Static, point: Static, nudge: Static, r
 @inline
 def _nudge(found: Projection, scale: Any) -> V3:
     """A step off the surface for a point within rounding of it, so that its sign agrees with its gradient."""
-    clearance = upper(largest(found.base), largest(found.side)) * (64 * real().eps)
+    clearance = found.size() * (64 * real().eps)
     return found.outward() * (upper(clearance - found.length, 0.0) * (found.unit * scale))
 
 

@@ -36,7 +36,6 @@ from geomtaichi_kernels.tree.fill import box_of, corners_of, fill_leaf, finish_n
 from geomtaichi_kernels.tree.layout import (
     COUNT,
     INFO_COLUMNS,
-    MAX_FACES,
     NOT_FINITE,
     OUT_OF_RANGE,
     POWER,
@@ -204,8 +203,6 @@ def allocate(lanes: int, verts: Tensor, faces: Tensor | None, lengths: Tensor | 
     """An unwritten tree for the broadcast of the arguments' batch axes."""
     batch = leading(verts.ndim - 2, verts, faces, lengths)
     capacity = (verts if faces is None else faces).shape[-2]
-    if faces is not None and capacity > MAX_FACES:
-        raise ValueError(f"a mesh may have at most {MAX_FACES:,} faces or edges, got {capacity:,}")
     rows = empty(verts, *batch, layout(int(capacity), lanes, faces is not None).size, lanes)
     return Tree(rows, verts.new_zeros((*batch, INFO_COLUMNS), dtype=torch.int32))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from geomtaichi._checks import check_choice, check_shape
-from geomtaichi._require import require
+from geomtaichi._ranges import require
 from geomtaichi.compat.pytorch3d.ops.knn import zero_missing
 from geomtaichi.compat.pytorch3d.structures.pointclouds import padded_cloud
 from geomtaichi.losses.distances import without_padding

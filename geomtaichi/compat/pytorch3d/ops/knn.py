@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi._checks import as_long, check_shape
-from geomtaichi._ranges import checked_lengths
-from geomtaichi._require import require
+from geomtaichi._ranges import checked_lengths, require
 from geomtaichi.losses.distances import without_padding
 from geomtaichi.mesh.rows import leading_rows, take_corners
 from geomtaichi.ops import knn

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi._checks import check_count, check_shape
-from geomtaichi._require import require
+from geomtaichi._ranges import require
 from geomtaichi.compat.pytorch3d.structures.meshes import padded_mesh
 from geomtaichi.mesh import face_normals
 from geomtaichi.mesh.normals import checked_mesh

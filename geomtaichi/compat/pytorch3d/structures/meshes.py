@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi._require import require
+from geomtaichi._ranges import require
 from geomtaichi.compat.pytorch3d.structures.pointclouds import Rows
 from geomtaichi.compat.pytorch3d.structures.ragged import Batch, Ragged, first_rows
 from geomtaichi.mesh import MeshTopology, face_normals, vertex_normals

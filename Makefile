@@ -1,0 +1,59 @@
+# Every target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+export TI_SKIP_VERSION_CHECK := ON
+
+.PHONY: test demo lint check-cuda check-wheel bench notebooks clean
+
+$(VENV)/.core: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "$(TORCH)"
+	$(PIP) --editable ".[plot]"
+	# theseus needs torch while it builds, and its CHOLMOD solver would need a system library.
+	$(PIP) setuptools wheel scipy torchlie torchkin semantic-version
+	THESEUS_FORCE_CUDA=0 $(PIP) --no-deps --no-build-isolation theseus-ai
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(PIP) --editable ".[dev]"
+	touch $@
+
+$(VENV)/.ptxas: $(VENV)/.core
+	$(PIP) nvidia-cuda-nvcc-cu12
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.core
+	for peer in open3d fcpw warp-lang libigl pykdtree pynanoflann; do $(PIP) $$peer || echo "no $$peer here"; done
+	touch $@
+
+# Taichi has one back end per process, so the tests on a GPU get their own.
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -m cuda
+	$(BIN)/pytest -q -m "not cuda" --numprocesses 2 --dist loadfile
+
+demo: $(VENV)/.core
+	$(BIN)/python examples/demo.py $(if $(MESH),"$(MESH)")
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-cuda: $(VENV)/.ptxas
+	$(BIN)/python tools/check_cuda.py
+
+check-wheel: $(VENV)/.dev
+	$(BIN)/python tools/check_wheel.py
+
+bench: $(VENV)/.peers
+	$(BIN)/python benchmarks/run.py $(if $(MESH),--large "$(MESH)") $(if $(SMALL),--small "$(SMALL)") $(ARGS)
+
+notebooks: $(VENV)/.dev
+	$(BIN)/python tools/run_notebooks.py
+
+clean:
+	rm -rf $(VENV) out dist

@@ -1,0 +1,231 @@
+"""Life inside real programs. Each runs in a fresh process, where it must finish and print nothing."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+PRELUDE = """
+import torch
+
+def check():
+    import geomtaichi as gt
+    points = torch.tensor([[0.25, 0.25, 2.0]] * 3000, requires_grad=True)
+    verts = torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 1, 0]])
+    distance = gt.point_face_distance(points, verts, torch.tensor([[0, 1, 2]]))
+    distance.sum().backward()
+    assert distance.eq(2).all() and points.grad.eq(torch.tensor([0, 0, 1])).all()
+    return 1
+
+def own_init(**options):
+    import contextlib, io
+    with contextlib.redirect_stdout(io.StringIO()):
+        import taichi as ti
+        ti.init(ti.cpu, **{"log_level": "error", **options})
+    return ti
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(program, **variables):
+        script = tmp_path / "program.py"
+        script.write_text(PRELUDE + textwrap.dedent(program))
+        env = {name: value for name, value in (os.environ | variables).items() if value is not None}
+        done = subprocess.run([sys.executable, script], env=env, cwd=tmp_path, capture_output=True, text=True, timeout=220)
+        assert (done.returncode, done.stdout, done.stderr) == (0, "", ""), done.stderr
+
+    return run
+
+
+def test_no_trace_is_left(run):
+    run("""
+        import os, sys, warnings
+        def no_network(event, arguments):
+            if event.startswith(("socket.connect", "socket.getaddrinfo", "urllib.")):
+                os._exit(3)
+        sys.addaudithook(no_network)
+        os.environ["TI_ARCH"] = "vulkan"
+        before = dict(os.environ), torch.get_rng_state().tolist(), torch.get_num_threads()
+        warnings.simplefilter("error")
+        check()
+        assert before == (dict(os.environ), torch.get_rng_state().tolist(), torch.get_num_threads())
+        assert torch.tensor(1e-40) * 2 > 0
+        assert not {"torch._dynamo", "theseus", "matplotlib"} & set(sys.modules)
+    """)
+
+
+def test_the_version_check_is_off_during_our_init(run):
+    run("""
+        import os, geomtaichi, taichi as ti
+        del os.environ["TI_SKIP_VERSION_CHECK"]
+        seen = []
+        ti._version_check.start_version_check_thread = lambda: seen.append(os.environ.get("TI_SKIP_VERSION_CHECK"))
+        torch.set_flush_denormal(True)
+        check()
+        assert seen == ["ON"] and "TI_SKIP_VERSION_CHECK" not in os.environ
+        assert torch.tensor(1e-30) * 1e-10 == 0
+    """)
+
+
+def test_with_the_users_own_taichi(run):
+    run("""
+        ti = own_init(default_fp=None, cpu_max_num_threads=1)
+        ti = own_init(default_fp=ti.f64, default_ip=ti.i64, short_circuit_operators=False)
+        field, loss = ti.field(float, 4, needs_grad=True), ti.field(float, (), needs_grad=True)
+        field.fill(3)
+        def settings():
+            return [str(getattr(ti.cfg, name)) for name in dir(ti.cfg) if name[0] != "_"]
+        before = settings()
+
+        @ti.kernel
+        def square():
+            loss[None] = field[0] ** 2 + 0.1
+
+        with ti.ad.Tape(loss):
+            check()
+            square()
+        assert settings() == before and (field[3], field.grad[0], loss[None]) == (3, 6, 9.1)
+        ti.reset()
+        check()
+        own_init()
+        check()
+    """)
+
+
+def test_thread_count_follows_torch_and_spares_the_users_fields(run):
+    run("""
+        torch.set_num_threads(1)
+        check()
+        import taichi as ti
+        assert ti.cfg.cpu_max_num_threads == 1
+        torch.set_num_threads(2)
+        check()
+        assert ti.cfg.cpu_max_num_threads == 2
+        field = ti.field(ti.f32, 2)
+        field[1] = 5
+        torch.set_num_threads(3)
+        check()
+        assert field[1] == 5
+    """)
+
+
+def test_many_threads_make_the_first_call(run):
+    run("""
+        import geomtaichi
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(6) as pool:
+            assert sum(pool.map(lambda _: check(), range(60))) == 60
+        check()
+    """)
+
+
+@pytest.mark.parametrize("home", [None, "/proc/nowhere"])
+def test_without_a_usable_home(run, home):
+    run("check()", HOME=home, XDG_CACHE_HOME=None, TI_OFFLINE_CACHE_FILE_PATH=home)
+
+
+def test_kernels_are_cached_on_disk_despite_a_lock(run, tmp_path):
+    cache = tmp_path / "cache"
+    cache.mkdir()
+    (cache / "ticache.lock").touch()
+    os.utime(cache / "ticache.lock", (0, 0))
+    run("check()", TI_OFFLINE_CACHE_FILE_PATH=str(cache))
+    stamps = {path: path.stat().st_mtime_ns for path in cache.glob("*.tic")}
+    run("check()", TI_OFFLINE_CACHE_FILE_PATH=str(cache))
+    assert len(stamps) >= 4 and stamps == {path: path.stat().st_mtime_ns for path in cache.glob("*.tic")}
+    (cache / "ticache.lock").touch()
+    os.utime(cache / "ticache.lock", (time.time() + 600,) * 2)  # As if another process held it.
+    run("check()", TI_OFFLINE_CACHE_FILE_PATH=str(cache))
+
+
+def test_data_loader_workers(run):
+    run("""
+        import warnings
+        import geomtaichi as gt
+
+        class Distances:
+            def __init__(self):
+                self.index = gt.PointIndex(torch.zeros(1, 3))
+            def __len__(self):
+                return 4
+            def __getitem__(self, i):
+                return self.index.knn(torch.tensor([[i, 0.0, 0]])).distance.item()
+
+        def load(data, method):
+            loader = torch.utils.data.DataLoader(data, num_workers=2, multiprocessing_context=method)
+            return [int(x) for x in loader]
+
+        class Checks(list):
+            def __getitems__(self, _):
+                return [check()]
+
+        if __name__ == "__main__":
+            warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about fork.
+            assert load(Checks([0, 0]), "fork") == [1, 1]
+            assert load(Distances(), "spawn") == [0, 1, 2, 3]
+            try:
+                load(Distances(), "fork")
+                raise SystemExit("a child forked after first use must refuse")
+            except RuntimeError as error:
+                assert "spawn" in str(error)
+    """)
+
+
+def test_a_forked_child_can_exit_normally(run):
+    run("""
+        import os, sys, warnings
+        check()
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if os.fork() == 0:
+            sys.exit(7)
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+        check()
+    """)
+
+
+def test_points_sharded_over_two_processes(run):
+    run(
+        """
+        import os, torch.distributed as dist
+        import geomtaichi as gt
+
+        def loss_and_gradient(rank, ranks):
+            verts, faces = gt.ico_sphere(2, dtype=torch.float64)
+            points = torch.randn(1001, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+            shard = points.tensor_split(ranks)[rank]
+            loss = gt.point_face_distance(shard, verts.requires_grad_(), faces, squared=True).sum() / len(points)
+            loss.backward()
+            return loss.detach(), verts.grad
+
+        def worker(rank, folder):
+            dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+            parts = loss_and_gradient(rank, 2)
+            for part in parts:
+                dist.all_reduce(part)
+            torch.testing.assert_close(parts, loss_and_gradient(0, 1), rtol=1e-12, atol=1e-15)
+            dist.destroy_process_group()
+
+        if __name__ == "__main__":
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # gloo announces itself.
+            torch.multiprocessing.spawn(worker, (os.getcwd(),), nprocs=2)
+        """,
+        GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
+    )
+
+
+@pytest.mark.parametrize("shape", ["WIDE", "NARROW"])
+def test_fuzzing_with_bounds_checks(run, shape):
+    run(f"""
+        import sys
+        sys.path.append({str(Path(__file__).parent)!r})
+        own_init(debug=True)
+        from geomtaichi_kernels.runtime import backend
+        import fuzz
+        backend.forced_shape = backend.{shape}
+        fuzz.run(range(120))
+    """)
