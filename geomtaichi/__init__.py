@@ -4,6 +4,7 @@ import importlib as _importlib
 import types as _types
 
 from geomtaichi import plot, samples
+from geomtaichi.fitting import FitStep, MeshFit, Registration, fit_mesh, register
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.io import load_mesh, load_points, save_mesh
 from geomtaichi.losses import (
@@ -39,11 +40,14 @@ __version__ = "0.1.0"
 __all__ = [
     "ClosestPoint",
     "DistanceJacobian",
+    "FitStep",
     "Mesh",
+    "MeshFit",
     "MeshIndex",
     "MeshTopology",
     "Neighbors",
     "PointIndex",
+    "Registration",
     "SurfaceSamples",
     "arap_loss",
     "chamfer_loss",
@@ -54,6 +58,7 @@ __all__ = [
     "face_normals",
     "face_point_distance",
     "farthest_points",
+    "fit_mesh",
     "ico_sphere",
     "knn",
     "laplacian_loss",
@@ -67,6 +72,7 @@ __all__ = [
     "point_face_distance",
     "point_face_jacobian",
     "point_mesh_loss",
+    "register",
     "sample_surface",
     "samples",
     "save_mesh",

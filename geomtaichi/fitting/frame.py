@@ -1,0 +1,51 @@
+"""Where a shape is and how large, so that the solvers can work in a frame without units."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from geomtaichi.mesh.rows import take_rows
+
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def spread_evenly(weights: Tensor, count: int) -> Tensor:
+    """Indices (..., count), each as frequent as its share of `weights` (..., N). Nothing is random."""
+    running = weights.double().cumsum(-1)
+    order = torch.arange(count, dtype=torch.float64, device=weights.device)
+    # One pick in each equal share. A fixed stride could fall in step with the rows of a scanner.
+    picks = (order + (0.5 + order * _GOLDEN) % 1) / count
+    return torch.searchsorted(running, picks * running[..., -1:], right=True)
+
+
+class Frame(NamedTuple):
+    """A `center` (..., 1, 3) and the `covariance` (..., 3, 3) about it, in float64."""
+
+    center: Tensor
+    covariance: Tensor
+
+    @property
+    def radius(self) -> Tensor:
+        """(..., 1, 1): the root mean square distance from the centre."""
+        return self.covariance.diagonal(dim1=-2, dim2=-1).sum(-1).sqrt()[..., None, None]
+
+    def enter(self, points: Tensor) -> Tensor:
+        return ((points.double() - self.center) / self.radius).to(points.dtype)
+
+    def leave(self, points: Tensor) -> Tensor:
+        return (points.double() * self.radius + self.center).to(points.dtype)
+
+
+def frame_of(name: str, points: Tensor, weights: Tensor) -> Frame:
+    """The frame of `points` (..., N, 3) with `weights` (..., N). Stray points far from the rest are ignored."""
+    if points.shape[-2] == 0 or not (weights > 0).any(-1).all():
+        raise ValueError(f"{name} is empty: there is nothing to fit")
+    points = take_rows(points, spread_evenly(weights, 2048)).double()
+    reach = (points - points.median(-2, keepdim=True).values).norm(dim=-1, keepdim=True)
+    share = (reach <= 3 * reach.quantile(0.75, -2, keepdim=True)).double()
+    share /= share.sum(-2, keepdim=True)
+    center = (share * points).sum(-2, keepdim=True)
+    if (reach * share == 0).all(-2).any():
+        raise ValueError(f"{name} has no extent: all or most of it lies at one point")
+    return Frame(center, (share * (points - center)).mT @ (points - center))

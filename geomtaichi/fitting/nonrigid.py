@@ -1,0 +1,193 @@
+"""Non-rigid fitting of a mesh to a mesh or a cloud."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from geomtaichi._checks import as_floats, as_long, check_choice, check_count, check_shape
+from geomtaichi._ranges import checked_cells
+from geomtaichi.fitting.arguments import check_positive, finite_rows, solving
+from geomtaichi.fitting.descent import AT_REST, Stride, descend
+from geomtaichi.fitting.levels import Level, levels_of, refine
+from geomtaichi.fitting.placing import place
+from geomtaichi.fitting.progress import Bar
+from geomtaichi.fitting.pulls import Goal
+from geomtaichi.fitting.quality import folded_edges, gaps
+from geomtaichi.fitting.regularizers import Rigid, Smooth, SmoothDisplacement
+from geomtaichi.fitting.robust import WEIGHTS
+from geomtaichi.fitting.surface import CloudSurface, MeshSurface, mesh_frame
+from geomtaichi.ops import knn
+
+# A fit has missed if more than this share of a surface is further off than this share of the diagonal.
+_MOST_MISSED, _MISS = 0.05, 0.02
+
+
+class FitStep(NamedTuple):
+    """One step of `fit_mesh`. Lengths are in the target's units."""
+
+    step: int  # from 0
+    stiffness: float  # the regulariser's weight
+    error: float  # the mean distance within pairs, before the step
+    movement: float  # how far the step moved the surface on average, not counting sliding
+
+
+class MeshFit(NamedTuple):
+    """What `fit_mesh` made."""
+
+    verts: Tensor  # (V, 3)
+    faces: Tensor  # (F, 3), as given
+    error: float  # the mean distance between the surfaces, over the directions that were fitted
+    relative_error: float  # the same over the diagonal of the target's bounding box
+    folded_edges: int  # how many edges have faces that meet at under 30 degrees
+    converged: bool  # whether the mesh came to rest, and on the target
+    message: str  # "converged", or why not
+    history: tuple[FitStep, ...]
+
+
+def fit_mesh(
+    verts: Tensor,
+    faces: Tensor,
+    target_verts: Tensor,
+    target_faces: Tensor | None = None,
+    *,
+    regularizer: str = "laplacian",
+    direction: str = "both",
+    stiffness: float = 1.0,
+    steps: int = 30,
+    align: bool = True,
+    landmarks: tuple[Tensor, Tensor] | None = None,
+    landmark_weight: float = 1.0,
+    robust: str | None = "cauchy",
+    scale: float | None = None,
+    callback: Callable[[FitStep, Tensor], bool | None] | None = None,
+    progress: bool = False,
+) -> MeshFit:
+    """Deform `verts` (V, 3), `faces` (F, 3) onto a mesh, or onto a cloud if `target_faces` is None.
+
+    Equal vertices move as one, and those that no face uses stay put. The result has no gradient.
+
+    Args:
+        regularizer: "laplacian" grows a plain shape, such as a sphere, into the target. "arap" bends a
+            template and keeps its details.
+        direction: "both"; "target_to_mesh" if the target is a partial scan; or "mesh_to_target" if the
+            mesh covers only part of the target. One way, "laplacian" smooths the displacement instead.
+        stiffness: multiplies the regulariser's final weight. Raise it for noisy targets.
+        steps: the number over which that weight is lowered. Up to half as many again let the mesh settle.
+        align: first lay the mesh over the target. One way, that takes three landmarks.
+        landmarks: vertex indices (L,), and the positions (L, 3) where they belong.
+        landmark_weight: of all landmarks together, against 1 for each direction of distance.
+        robust, scale: "huber", "cauchy", "welsch" or None, and the distance at which outliers begin by the
+            last step. By default that follows the mean distance.
+        callback: gets each `FitStep` and the vertices (V, 3) after it. Returning True stops the fit.
+        progress: draw a bar on standard error.
+    """
+    check_shape("verts", verts, "V", 3, batched=False)
+    check_shape("faces", faces, "F", 3, batched=False)
+    check_shape("target_verts", target_verts, "N", 3, batched=False)
+    if target_faces is not None:
+        check_shape("target_faces", target_faces, "F", 3, batched=False)
+    check_choice("regularizer", regularizer, "laplacian", "arap")
+    check_choice("direction", direction, "both", "target_to_mesh", "mesh_to_target")
+    check_choice("robust", robust, None, *WEIGHTS)
+    if robust is None and scale is not None:
+        raise ValueError(f"scale={scale} needs a robust weight, but robust is None")
+    check_positive(stiffness=stiffness, landmark_weight=landmark_weight, scale=scale)
+    steps, whole = check_count("steps", steps, 1), direction == "both"
+    verts, target_verts = as_floats(verts=verts, target_verts=target_verts)
+    kind = Rigid if regularizer == "arap" else Smooth if whole else SmoothDisplacement
+
+    with solving("fit_mesh", verts.device), Bar("fit", progress) as bar:
+        verts, cells = verts.detach(), checked_cells("faces", faces, 3, verts)
+        if target_faces is None:
+            target = CloudSurface("target_verts", target_verts)
+        else:
+            target = MeshSurface(
+                "target_verts", target_verts, checked_cells("target_faces", target_faces, 3, target_verts)
+            )
+        frame, own = target.frame, mesh_frame("verts", verts, cells)[1]
+        radius = float(frame.radius)
+        start, cells, rows = _welded(verts, cells)
+        marked, marks = _checked_landmarks(landmarks, verts, rows)
+        start = start.double()
+        if align:
+            start = place(start, own, frame, marked, marks, whole=whole, stretch=kind is Smooth)
+        levels = levels_of(frame.enter(start).to(verts.dtype), cells)
+        moves = (frame.enter(marks) - levels[0].rest[marked]).to(verts.dtype)
+        goal = Goal(target, direction, robust, scale and scale / radius, marked, moves, landmark_weight)
+
+        def finished(stride: Stride) -> Tensor:
+            return torch.where(rows[:, None] < 0, verts, frame.leave(_finest(levels, stride))[rows])
+
+        history: list[FitStep] = []
+        message = None
+        for stride in descend(goal, levels, kind, stiffness, steps):
+            history.append(
+                FitStep(len(history), stride.stiffness, stride.distance * radius, stride.movement * radius)
+            )
+            bar.update(stride.done, f"error {history[-1].error:.2e}")
+            if callback is not None and callback(history[-1], finished(stride)):
+                message = "stopped by the callback"
+                break
+
+        fitted = _finest(levels, stride)
+        found, diagonal = gaps(fitted, cells, target, direction), target.diagonal()
+        error = sum(float(gap.mean()) for gap in found.values()) / len(found)
+        if scale is not None:  # The caller expects outliers.
+            found.pop("target", None)
+        message = message or _fault(stride, found, diagonal)
+        return MeshFit(
+            finished(stride), faces, error * radius, error / diagonal, folded_edges(fitted, cells),
+            message is None, message or "converged", tuple(history),
+        )  # fmt: skip
+
+
+def _welded(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mesh without padding, unused vertices or seams, and each old vertex's row in it, or -1."""
+    faces = faces[faces[:, 0] >= 0]
+    used = faces.unique()
+    first, merged = knn(verts[used], verts[used]).index[:, 0].unique(return_inverse=True)
+    rows = torch.full((len(verts),), -1, device=verts.device).index_put((used,), merged)
+    return verts[used[first]], rows[faces], rows
+
+
+def _checked_landmarks(
+    landmarks: tuple[Tensor, Tensor] | None, verts: Tensor, rows: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Their rows in the welded mesh, and their positions in float64."""
+    if landmarks is None:
+        return rows[:0], verts[:0].double()
+    if not isinstance(landmarks, tuple | list) or len(landmarks) != 2:
+        raise TypeError("landmarks must be a pair: vertex indices (L,) and positions (L, 3)")
+    indices, positions = landmarks
+    check_shape("landmarks[0]", indices, "L", batched=False)
+    check_shape("landmarks[1]", positions, len(indices), 3, batched=False)
+    indices = as_long("landmarks[0]", indices, verts.device)
+    bad = (indices < 0) | (indices >= len(rows)) | (rows[indices.clamp(0, len(rows) - 1)] < 0)
+    if bad.any():
+        raise ValueError(
+            f"landmarks must name vertices in [0, {len(rows) - 1}] that a face uses; got {int(indices[bad][0])}"
+        )
+    positions = as_floats(verts=verts, landmarks=positions)[1]
+    return rows[indices], finite_rows("landmarks[1]", positions.double(), ~bad)
+
+
+def _finest(levels: list[Level], stride: Stride) -> Tensor:
+    verts = stride.verts
+    for index in reversed(range(stride.level)):
+        verts = refine(levels, index, verts)
+    return verts
+
+
+def _fault(last: Stride, found: dict[str, Tensor], diagonal: float) -> str | None:
+    if not last.movement < AT_REST:
+        return "the mesh was still moving at the last step; try more steps"
+    for name, gap in found.items():
+        missed = float((gap > _MISS * diagonal).float().mean())
+        if missed > _MOST_MISSED:
+            return (
+                f"{missed:.0%} of the {name} is still far from the other surface; "
+                "the two may differ in pose or topology, or one may be partial (see direction)"
+            )
+    return None

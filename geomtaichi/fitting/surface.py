@@ -1,0 +1,135 @@
+"""A mesh or a cloud as something to fit to: the nearest point of it, and the normal there."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from geomtaichi._checks import batch_shape
+from geomtaichi._ranges import checked_cells
+from geomtaichi.fitting.arguments import finite_rows
+from geomtaichi.fitting.frame import Frame, frame_of, spread_evenly
+from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.mesh.normals import area_vectors, face_normals
+from geomtaichi.mesh.rows import leading_rows, sum_corners, take_corners, take_rows
+from geomtaichi.mesh.vectors import length
+from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
+
+_NEIGHBORS = 12
+_STRAY = 3  # A point whose neighbours are this many times as far as is usual is on no surface.
+_CHUNK = 16_384  # Points whose normals are found at once, which bounds memory.
+
+
+class Match(NamedTuple):
+    offset: Tensor  # (..., P, 3), from the surface to the query
+    distance: Tensor  # (..., P)
+    normal: Tensor  # (..., P, 3)
+    direction: Tensor  # (..., P, 3), in which the distance changes fastest, with either sign
+
+
+def _match(offset: Tensor, normal: Tensor, beside: Tensor) -> Match:
+    """`beside` marks queries that are not straight above their piece of surface."""
+    distance = offset.norm(dim=-1, keepdim=True)
+    # In the unit frame, the direction of a shorter offset is rounding noise.
+    beside = beside & (distance > 64 * torch.finfo(offset.dtype).eps)
+    return Match(offset, distance[..., 0], normal, torch.where(beside, offset / distance, normal))
+
+
+def box_diagonal(points: Tensor) -> float:
+    return float((points.amax(0) - points.amin(0)).double().norm())
+
+
+def sample_evenly(verts: Tensor, faces: Tensor, count: int) -> SurfaceSamples:
+    """Like `sample_surface`, but repeatable, and each face gets its share to within about one point."""
+    generator = torch.Generator(verts.device).manual_seed(0)
+    u, v = torch.rand(2, count, generator=generator, dtype=torch.float64, device=verts.device)
+    return place_on_faces(verts, faces, spread_evenly(face_odds(verts, faces), count), u, v)
+
+
+def mesh_frame(name: str, verts: Tensor, faces: Tensor) -> tuple[Tensor, Frame]:
+    """Finite vertices, and the frame of the surface, whichever way it is cut into faces."""
+    uses = sum_corners(verts.new_ones(faces.shape[-2], 1, 1), faces, verts.shape[-2])
+    verts = finite_rows(name, verts, uses[..., 0] > 0)
+    corners = take_corners(verts.double(), faces)
+    areas = length(area_vectors(corners))
+    if not (areas > 0).any(-1).all():
+        raise ValueError(f"{name} has no face with an area; a cloud is given without faces")
+    # These three points have the same mean and covariance as the whole triangle.
+    points = (corners + corners.mean(-2, keepdim=True)) / 2
+    return verts, frame_of(name, points.flatten(-3, -2), areas.repeat_interleave(3, -1))
+
+
+class MeshSurface:
+    """`verts` (..., V, 3) and `faces` (..., F, 3), moved into their own `frame`."""
+
+    def __init__(self, name: str, verts: Tensor, faces: Tensor) -> None:
+        faces = checked_cells("faces", faces, 3, verts)
+        self.batch = batch_shape(verts=verts.shape[:-2], faces=faces.shape[:-2])
+        verts, self.frame = mesh_frame(name, verts, faces)
+        self.index = MeshIndex(self.frame.enter(verts), faces)
+        self.normals = face_normals(self.index.verts, faces)
+
+    def match(self, points: Tensor) -> Match:
+        found = self.index.closest_point(points)
+        on_edge = found.barycentric.prod(-1, keepdim=True) == 0
+        return _match(points - found.point, take_rows(self.normals, found.face), on_edge)
+
+    def sample(self, count: int) -> tuple[Tensor, Tensor]:
+        """Evenly spread points (count, 3), and their normals."""
+        samples = sample_evenly(self.index.verts, self.index.faces, count)
+        return samples.points, self.normals[samples.face]
+
+    def diagonal(self) -> float:
+        faces = self.index.faces
+        return box_diagonal(self.index.verts[faces[faces >= 0]])
+
+
+class CloudSurface:
+    """`points` (..., N, 3) in their own `frame`, each a small disc in the plane of its neighbours.
+
+    The discs close the gaps between points, so that a fit is not drawn to the places that were sampled.
+    """
+
+    def __init__(self, name: str, points: Tensor, lengths: Tensor | None = None) -> None:
+        self.batch = batch_shape(verts=points.shape[:-2], lengths=() if lengths is None else lengths.shape)
+        real = torch.ones_like(points[..., 0], dtype=torch.bool)
+        if lengths is not None:
+            real = leading_rows(lengths, points.shape[-2])
+        points = finite_rows(name, points, real)
+        self.frame = frame_of(name, points, real)
+        self.index = PointIndex(self.frame.enter(points), lengths=lengths)
+        normals, reach = zip(*map(self._planes, self.index.points.split(_CHUNK, -2)))
+        self.normals, self.reach = torch.cat(normals, -2), torch.cat(reach, -2)
+        usual = self.reach.where(real[..., None], torch.nan).nanmedian(-2, keepdim=True).values
+        self.stray = self.reach[..., 0] > _STRAY * usual[..., 0]
+        self.reach = 0.6 * self.reach.minimum(2 * usual)
+
+    def _planes(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The normal (..., P, 3) and the radius (..., P, 1) of each point's neighbourhood."""
+        near = self.index.knn(points, _NEIGHBORS).index
+        found = near[..., None] >= 0
+        offsets = (take_corners(self.index.points, near) - points[..., None, :]) * found
+        centered = (offsets - offsets.sum(-2, keepdim=True) / found.sum(-2, keepdim=True)) * found
+        return torch.linalg.eigh(centered.mT @ centered).eigenvectors[..., 0], offsets.norm(dim=-1).amax(
+            -1, True
+        )
+
+    def match(self, points: Tensor) -> Match:
+        nearest = self.index.knn(points).index[..., 0]
+        offset, normal = points - take_rows(self.index.points, nearest), take_rows(self.normals, nearest)
+        along = offset - (offset * normal).sum(-1, keepdim=True) * normal
+        span, reach = along.norm(dim=-1, keepdim=True), take_rows(self.reach, nearest)
+        return _match(offset - along * torch.where(span > reach, reach / span, 1), normal, span > reach)
+
+    def sample(self, count: int) -> tuple[Tensor, Tensor]:
+        """At most `count` of the points, and their normals, which may point either way."""
+        chosen = (~self.stray).nonzero()[:, 0]
+        if count < len(chosen):
+            chosen = spread_evenly(~self.stray, count)
+        return self.index.points[chosen], self.normals[chosen]
+
+    def diagonal(self) -> float:
+        return box_diagonal(self.index.points[~self.stray])
+
+
+Surface = MeshSurface | CloudSurface
