@@ -42,7 +42,7 @@ def descend(
             # Ten times as stiff as the coarser level ended, which irons out the marks of its faces.
             verts, first = refine(levels, index, verts), 10 * last * 4**tuning.power
         first = max(min(first, 4 * tuning.first), last)
-        pulls, regularizer = Pulls(goal, level, verts), kind(level.graph, level.rest)
+        pulls, regularizer = Pulls(goal, level, verts), kind(level)
         # The whole mesh gets further steps at the last stiffness, if it needs them to settle.
         for step in range(count + (count // 2 if index == 0 else 0)):
             progress = min((step + 1) / count, 1)

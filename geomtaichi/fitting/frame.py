@@ -38,7 +38,7 @@ class Frame(NamedTuple):
 
 
 def frame_of(name: str, points: Tensor, weights: Tensor) -> Frame:
-    """The frame of `points` (..., N, 3) with `weights` (..., N). Stray points far from the rest are ignored."""
+    """The frame of `points` (..., N, 3) with `weights` (..., N). Points far from the rest are ignored."""
     if points.shape[-2] == 0 or not (weights > 0).any(-1).all():
         raise ValueError(f"{name} is empty: there is nothing to fit")
     points = take_rows(points, spread_evenly(weights, 2048)).double()

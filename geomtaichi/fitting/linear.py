@@ -26,7 +26,7 @@ class Graph:
         self._starts = torch.searchsorted(rows, own)
 
     def laplacian(self, weights: Tensor) -> tuple[Product, Tensor]:
-        """The product x -> sum over neighbours of w (x_i - x_j) for `weights` (E,), and its diagonal (V, 1)."""
+        """x -> the sum over neighbours of w (x_i - x_j), for `weights` (E,); and its diagonal (V, 1)."""
         total = sum_corners(weights[:, None, None], self.edges, self.count)
         values = torch.cat([-weights, -weights, total[:, 0]])[self._order]
         return lambda x: embedding_bag(

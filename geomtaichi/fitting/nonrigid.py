@@ -167,7 +167,8 @@ def _checked_landmarks(
     bad = (indices < 0) | (indices >= len(rows)) | (rows[indices.clamp(0, len(rows) - 1)] < 0)
     if bad.any():
         raise ValueError(
-            f"landmarks must name vertices in [0, {len(rows) - 1}] that a face uses; got {int(indices[bad][0])}"
+            f"landmarks must name vertices in [0, {len(rows) - 1}] that a face uses; "
+            f"got {int(indices[bad][0])}"
         )
     positions = as_floats(verts=verts, landmarks=positions)[1]
     return rows[indices], finite_rows("landmarks[1]", positions.double(), ~bad)

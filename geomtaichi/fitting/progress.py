@@ -15,7 +15,7 @@ class Bar:
         if self.shown:
             filled = "#" * int(done * _WIDTH)
             print(
-                f"\r{self.label} [{filled:.<{_WIDTH}}] {done:4.0%} {note}",
+                f"\r{self.label} [{filled:.<{_WIDTH}}] {done:4.0%} {note:<16}",
                 end="",
                 file=sys.stderr,
                 flush=True,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.robust import robust_weight
-from geomtaichi.fitting.surface import MeshSurface, Surface
+from geomtaichi.fitting.surface import Surface
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.rows import sum_corners
 from geomtaichi.mesh.vectors import divide
@@ -64,7 +64,7 @@ class Pulls:
         if goal.direction != "mesh_to_target":
             found = self.index.refit(verts).closest_point(self.samples)
             trust = self._trust(
-                found.distance, _usual_scale(found.distance, _SAMPLE_SCALE, progress), progress
+                found.distance, self._usual_scale(found.distance, _SAMPLE_SCALE, progress), progress
             )
             weights = self.share * trust * self._facing(face_normals[found.face], self.normals)
             terms = _terms(found.point - self.samples, self.normals, weights, grip * _SAMPLE_GRIP)
@@ -74,7 +74,7 @@ class Pulls:
             means.append(found.distance.mean())
         if goal.direction != "target_to_mesh":
             match = goal.target.match(verts)
-            scale = _usual_scale(match.distance, _VERTEX_SCALE, progress)
+            scale = self._usual_scale(match.distance, _VERTEX_SCALE, progress)
             weights = self._trust(match.distance, scale, progress) * self._facing(normals, match.normal)
             sums += _terms(match.offset, match.direction, weights, grip * _VERTEX_GRIP)
             slack = (1 - robust_weight("cauchy", match.distance / scale)).square()
@@ -85,6 +85,11 @@ class Pulls:
             sums.index_add_(0, self.pinned, _terms(offsets, torch.zeros_like(offsets), weights, 1))
         return Pull(sums[:, :3], sums[:, 3:].reshape(-1, 3, 3), float(sum(means)) / len(means), slack)
 
+    def _usual_scale(self, distance: Tensor, multiple: float, progress: float) -> Tensor:
+        # The floor is about a fiftieth of an edge. Without it, the corners of a box would be outliers.
+        floor = 0.07 / len(self.index.verts) ** 0.5
+        return multiple * 6 ** (1 - progress) * distance.mean().clamp(min=floor)
+
     def _trust(self, distance: Tensor, usual_scale: Tensor, progress: float) -> Tensor:
         robust, last = self.goal.robust, self.goal.scale
         if robust is None:
@@ -94,17 +99,13 @@ class Pulls:
 
     def _facing(self, ours: Tensor, theirs: Tensor) -> Tensor | int:
         """Whether each pair faces the same way, where the target's normals can tell."""
-        if not isinstance(self.goal.target, MeshSurface):
+        if not self.goal.target.oriented:
             return 1
         agreement = (ours * theirs).sum(-1)
-        if self.sign is None:  # Either mesh may be inside out, or wound any which way.
+        if self.sign is None:  # Either mesh may be inside out, or be loose faces wound at random.
             vote = divide(agreement.sum(), agreement.abs().sum())
             self.sign = vote.sign() * (vote.abs() > 0.3)
         return self.sign * agreement >= 0
-
-
-def _usual_scale(distance: Tensor, multiple: float, progress: float) -> Tensor:
-    return (multiple * 6 ** (1 - progress) * distance.mean()).clamp(min=1e-4)
 
 
 def _terms(offset: Tensor, normal: Tensor, weights: Tensor, grip: float) -> Tensor:

@@ -1,5 +1,6 @@
 """A mesh or a cloud as something to fit to: the nearest point of it, and the normal there."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -79,6 +80,13 @@ class MeshSurface:
         samples = sample_evenly(self.index.verts, self.index.faces, count)
         return samples.points, self.normals[samples.face]
 
+    @cached_property
+    def oriented(self) -> bool:
+        """Whether neighbouring faces are wound alike: then next to no edge is run twice the same way."""
+        faces = self.index.faces[self.index.faces[:, 0] >= 0]
+        runs = faces * len(self.index.verts) + faces.roll(1, 1)
+        return len(runs.unique()) >= 0.999 * runs.numel()
+
     def diagonal(self) -> float:
         faces = self.index.faces
         return box_diagonal(self.index.verts[faces[faces >= 0]])
@@ -89,6 +97,8 @@ class CloudSurface:
 
     The discs close the gaps between points, so that a fit is not drawn to the places that were sampled.
     """
+
+    oriented = False
 
     def __init__(self, name: str, points: Tensor, lengths: Tensor | None = None) -> None:
         self.batch = batch_shape(verts=points.shape[:-2], lengths=() if lengths is None else lengths.shape)

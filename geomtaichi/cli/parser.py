@@ -1,0 +1,68 @@
+"""The command's arguments."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from geomtaichi import __version__
+from geomtaichi.cli import commands
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"geomtaichi: error: {message} (see {self.prog} --help)\n")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="geomtaichi", description="Fit, align and compare meshes and point clouds.")
+    parser.add_argument("--version", action="version", version=f"geomtaichi {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(run: Callable[[argparse.Namespace], commands.Report], source: str) -> Callable[..., object]:
+        sub = subparsers.add_parser(
+            run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        sub.set_defaults(run=run, output=None)
+        sub.add_argument("source", help=source)
+        sub.add_argument("target", help="a mesh or cloud file")
+        shared = sub.add_argument_group("reporting and device").add_argument
+        shared("--json", action="store_true", help="print the report as JSON")
+        shared("--plot", metavar="PICTURE", help="save a picture coloured by error, such as out.png")
+        shared("--up", choices="xyz", default="z", help="the axis that points up in it (default: z)")
+        shared("-q", "--quiet", action="store_true", help="show no progress")
+        shared("--device", default="cpu", help="such as cuda (default: cpu)")
+        return sub.add_argument
+
+    outliers = "the distance at which outliers begin (default: estimated)"
+
+    add = command(
+        commands.fit, "the mesh file to deform, or sphere, or sphere:LEVEL (the default level is 4)"
+    )
+    add("-o", "--output", metavar="FILE", required=True, help="where to save the fitted mesh")
+    add(
+        "--regularizer",
+        choices=["laplacian", "arap"],
+        help="(default: laplacian for sphere, arap for a file)",
+    )
+    add("--partial", choices=["source", "target"], help="which of the two covers only part of the other")
+    add("--stiffness", type=float, default=1.0, metavar="X", help="raise it for noisy targets (default: 1)")
+    add("--steps", type=int, default=30, metavar="N", help="annealing steps (default: 30)")
+    add("--scale", type=float, metavar="D", help=outliers)
+    add("--no-align", action="store_true", help="start from the source where it is")
+
+    add = command(commands.register, "the scan to move: a cloud or mesh file")
+    add("-o", "--output", metavar="FILE", help="where to save the moved scan")
+    add(
+        "--starts",
+        type=int,
+        default=1,
+        metavar="N",
+        help="poses to try; 64 finds any orientation (default: 1)",
+    )
+    add("--initial", metavar="FILE", help="a 4x4 transform to start from, as text or as the JSON report")
+    add("--similarity", action="store_true", help="find a uniform scaling too")
+    add("--scale", type=float, metavar="D", help=outliers)
+
+    add = command(commands.distance, "a mesh or cloud file")
+    add("--samples", type=int, default=100_000, metavar="N", help="points taken on a mesh (default: 100000)")
+    return parser.parse_args(argv)
