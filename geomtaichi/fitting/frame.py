@@ -7,6 +7,7 @@ from torch import Tensor
 
 from geomtaichi.mesh.rows import take_rows
 
+_PICKS = 2048
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -41,9 +42,9 @@ def frame_of(name: str, points: Tensor, weights: Tensor) -> Frame:
     """The frame of `points` (..., N, 3) with `weights` (..., N). Points far from the rest are ignored."""
     if points.shape[-2] == 0 or not (weights > 0).any(-1).all():
         raise ValueError(f"{name} is empty: there is nothing to fit")
-    points = take_rows(points, spread_evenly(weights, 2048)).double()
+    points = take_rows(points, spread_evenly(weights, _PICKS)).double()
     reach = (points - points.median(-2, keepdim=True).values).norm(dim=-1, keepdim=True)
-    share = (reach <= 3 * reach.quantile(0.75, -2, keepdim=True)).double()
+    share = (reach <= 3 * reach.kthvalue(3 * _PICKS // 4, -2, keepdim=True).values).double()
     share /= share.sum(-2, keepdim=True)
     center = (share * points).sum(-2, keepdim=True)
     if (reach * share == 0).all(-2).any():

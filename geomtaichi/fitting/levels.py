@@ -22,7 +22,8 @@ class Level(NamedTuple):
 
 def levels_of(rest: Tensor, faces: Tensor) -> list[Level]:
     """The mesh and its coarser copies, finest first. Each has about a quarter of the vertices."""
-    levels, owner = [], torch.arange(len(rest), device=rest.device)
+    levels: list[Level] = []
+    owner = torch.arange(len(rest), device=rest.device)
     while True:
         level = Level(rest, faces, Graph(mesh_edges(faces), len(rest)), owner)
         if len(rest) <= _SMALL_ENOUGH:

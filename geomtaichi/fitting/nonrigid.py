@@ -17,7 +17,7 @@ from geomtaichi.fitting.pulls import Goal
 from geomtaichi.fitting.quality import folded_edges, gaps
 from geomtaichi.fitting.regularizers import Rigid, Smooth, SmoothDisplacement
 from geomtaichi.fitting.robust import WEIGHTS
-from geomtaichi.fitting.surface import CloudSurface, MeshSurface, mesh_frame
+from geomtaichi.fitting.surface import CloudSurface, MeshSurface, Surface, mesh_frame
 from geomtaichi.ops import knn
 
 # A fit has missed if more than this share of a surface is further off than this share of the diagonal.
@@ -100,6 +100,7 @@ def fit_mesh(
 
     with solving("fit_mesh", verts.device), Bar("fit", progress) as bar:
         verts, cells = verts.detach(), checked_cells("faces", faces, 3, verts)
+        target: Surface
         if target_faces is None:
             target = CloudSurface("target_verts", target_verts)
         else:
@@ -182,13 +183,11 @@ def _finest(levels: list[Level], stride: Stride) -> Tensor:
 
 
 def _fault(last: Stride, found: dict[str, Tensor], diagonal: float) -> str | None:
-    if not last.movement < AT_REST:
-        return "the mesh was still moving at the last step; try more steps"
     for name, gap in found.items():
         missed = float((gap > _MISS * diagonal).float().mean())
         if missed > _MOST_MISSED:
             return (
                 f"{missed:.0%} of the {name} is still far from the other surface; "
-                "the two may differ in pose or topology, or one may be partial (see direction)"
+                "the two may differ in pose or topology, one may be partial, or the mesh too coarse"
             )
-    return None
+    return None if last.movement < AT_REST else "the mesh was still moving at the last step; try more steps"

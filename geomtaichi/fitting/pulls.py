@@ -7,7 +7,7 @@ from torch import Tensor
 
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.robust import robust_weight
-from geomtaichi.fitting.surface import Surface
+from geomtaichi.fitting.surface import CloudSurface, Surface
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.rows import sum_corners
 from geomtaichi.mesh.vectors import divide
@@ -15,8 +15,9 @@ from geomtaichi.mesh.vectors import divide
 # How firmly a pair is held along the surface, against 1 across it.
 _VERTEX_GRIP, _SAMPLE_GRIP = 0.03, 0.1
 # Where outliers begin, in mean distances. A vertex that ends far off spans a hole or a hollow, and folds
-# the mesh if it is pulled hard. A sample that is far off is more likely on a limb still to be reached.
-_VERTEX_SCALE, _SAMPLE_SCALE = 5, 30
+# the mesh if it is pulled hard. A sample that is far off, above all one of a mesh, is more likely on a limb
+# still to be reached.
+_VERTEX_SCALE, _CLOUD_SCALE, _MESH_SCALE = 5, 30, 200
 _WIDEST_SCALE = 0.5  # From which a scale that the caller gives is approached.
 
 
@@ -46,6 +47,7 @@ class Pulls:
         self.goal, self.faces, count = goal, level.faces, len(verts)
         self.samples, self.normals = goal.target.sample(max(2 * count, 2000))
         self.share = min(count / len(self.samples), 2)
+        self.multiple = _CLOUD_SCALE if isinstance(goal.target, CloudSurface) else _MESH_SCALE
         self.index = MeshIndex(verts, level.faces)
         self.pinned = level.owner[goal.landmarks]
         self.pins = level.rest[self.pinned] + goal.moves
@@ -64,7 +66,7 @@ class Pulls:
         if goal.direction != "mesh_to_target":
             found = self.index.refit(verts).closest_point(self.samples)
             trust = self._trust(
-                found.distance, self._usual_scale(found.distance, _SAMPLE_SCALE, progress), progress
+                found.distance, self._usual_scale(found.distance, self.multiple, progress), progress
             )
             weights = self.share * trust * self._facing(face_normals[found.face], self.normals)
             terms = _terms(found.point - self.samples, self.normals, weights, grip * _SAMPLE_GRIP)

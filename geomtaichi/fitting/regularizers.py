@@ -52,7 +52,7 @@ def _bending(level: Level, weights: Tensor, verts: Tensor, kept: Tensor | int, s
     from_neighbors = sum_corners(
         weights.square()[:, None, None] * scale[edges.flip(1), :1], edges, len(verts)
     )
-    diagonal = stiffness * (total > 0) + from_neighbors + tension * total
+    diagonal = stiffness * total.sign() + from_neighbors + tension * total
     return Quadratic(laplacian(scale * offsets) + tension * offsets, product, diagonal)
 
 
@@ -85,7 +85,7 @@ class Smooth:
 class SmoothDisplacement:
     """Smooths the move away from rest, so that what nothing pulls on keeps its shape."""
 
-    tuning = Tuning(first=1000, last=0.3, last_on_cloud=2, power=2, damping=1e-3, grip=1)
+    tuning = Tuning(first=1000, last=0.05, last_on_cloud=2, power=2, damping=1e-3, grip=1)
 
     def __init__(self, level: Level) -> None:
         self.level = level

@@ -17,6 +17,7 @@ from geomtaichi.mesh.rows import take_rows
 # Lengths are in units of the scan's radius.
 _FIRST_SCALE = 0.4
 _LEAST_SCALE = 1e-4
+_MOST_ERROR = 0.05  # More than this is a wrong pose, not noise.
 _SHRINK = 0.7
 _FINALISTS = 4
 
@@ -29,7 +30,7 @@ class Registration(NamedTuple):
     distance: Tensor  # (..., P), from each moved point to the target
     inliers: Tensor  # (..., P) bool, the points that ended close enough to count
     error: Tensor  # (...), the root mean square of their distances
-    converged: Tensor  # (...) bool, whether the pose came to rest
+    converged: Tensor  # (...) bool, whether the pose came to rest, and on the target
 
 
 class _State(NamedTuple):
@@ -97,10 +98,9 @@ def register(
         inliers = (distance <= state.scale * _size(state.pose)) & (weights > 0)
         distance = distance * target.frame.radius[..., 0]
         error = (distance.where(inliers, 0).square().sum(-1) / inliers.sum(-1)).sqrt()
+        close = error < _MOST_ERROR * _size(transform) * frame.radius[..., 0, 0]
         transform, moved, distance, error = (x.to(points.dtype) for x in (transform, moved, distance, error))
-        return Registration(
-            transform, moved, distance, inliers, error, state.settled[..., 0] & inliers.any(-1)
-        )
+        return Registration(transform, moved, distance, inliers, error, state.settled[..., 0] & close)
 
 
 def _target(verts: Tensor, faces: Tensor | None, lengths: Tensor | None) -> Surface:
@@ -255,6 +255,9 @@ class _Solver(NamedTuple):
         jacobian = torch.cat(columns, -1)
         weighted = (trust[..., None] * jacobian).mT
         # Damping holds still what the shape leaves free, such as a plane's slide, and fades with the error.
-        damping = 1e-6 + (trust * signed.square()).sum(-1)[..., None, None] * 0.1
-        hessian = weighted @ jacobian + damping * torch.eye(jacobian.shape[-1], device=jacobian.device)
+        # The shift's is capped, so that a distant scan comes over before it turns.
+        damping = 1e-6 + 0.1 * (trust * signed.square()).sum(-1, keepdim=True)
+        damping = damping.repeat_interleave(jacobian.shape[-1], -1)
+        damping[..., :3].clamp_(max=0.1)
+        hessian = weighted @ jacobian + damping.diag_embed()
         return -torch.linalg.solve(hessian, weighted @ signed[..., None])[..., 0]

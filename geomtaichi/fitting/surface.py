@@ -14,6 +14,7 @@ from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.mesh.normals import area_vectors, face_normals
 from geomtaichi.mesh.rows import leading_rows, sum_corners, take_corners, take_rows
 from geomtaichi.mesh.vectors import length
+from geomtaichi.ops import knn
 from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
 
 _NEIGHBORS = 12
@@ -92,6 +93,13 @@ class MeshSurface:
         return box_diagonal(self.index.verts[faces[faces >= 0]])
 
 
+def _distinct(points: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """A padded cloud and its lengths, without the repeats that would crowd out a point's neighbours."""
+    own = torch.arange(points.shape[-2], device=points.device)
+    first = real & (knn(points, points, lengths=real.sum(-1)).index[..., 0] == own)
+    return take_rows(points, (~first).byte().argsort(dim=-1, stable=True)), first.sum(-1)
+
+
 class CloudSurface:
     """`points` (..., N, 3) in their own `frame`, each a small disc in the plane of its neighbours.
 
@@ -107,11 +115,12 @@ class CloudSurface:
             real = leading_rows(lengths, points.shape[-2])
         points = finite_rows(name, points, real)
         self.frame = frame_of(name, points, real)
-        self.index = PointIndex(self.frame.enter(points), lengths=lengths)
+        points, lengths = _distinct(self.frame.enter(points), real)
+        self.index, real = PointIndex(points, lengths=lengths), leading_rows(lengths, points.shape[-2])
         normals, reach = zip(*map(self._planes, self.index.points.split(_CHUNK, -2)))
         self.normals, self.reach = torch.cat(normals, -2), torch.cat(reach, -2)
         usual = self.reach.where(real[..., None], torch.nan).nanmedian(-2, keepdim=True).values
-        self.stray = self.reach[..., 0] > _STRAY * usual[..., 0]
+        self.trusted = real & (self.reach[..., 0] <= _STRAY * usual[..., 0])
         self.reach = 0.6 * self.reach.minimum(2 * usual)
 
     def _planes(self, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,13 +142,13 @@ class CloudSurface:
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """At most `count` of the points, and their normals, which may point either way."""
-        chosen = (~self.stray).nonzero()[:, 0]
+        chosen = self.trusted.nonzero()[:, 0]
         if count < len(chosen):
-            chosen = spread_evenly(~self.stray, count)
+            chosen = spread_evenly(self.trusted, count)
         return self.index.points[chosen], self.normals[chosen]
 
     def diagonal(self) -> float:
-        return box_diagonal(self.index.points[~self.stray])
+        return box_diagonal(self.index.points[self.trusted])
 
 
 Surface = MeshSurface | CloudSurface
