@@ -22,10 +22,11 @@ def check():
     return 1
 
 def own_init(**options):
-    import contextlib, io
+    import contextlib, io, os
+    os.environ["ENABLE_TAICHI_HEADER_PRINT"] = "0"
+    import taichi as ti
     with contextlib.redirect_stdout(io.StringIO()):
-        import taichi as ti
-        ti.init(ti.cpu, **{"log_level": "error", **options})
+        ti.init(ti.cpu, **options)
     return ti
 """
 
@@ -44,7 +45,8 @@ def run(tmp_path):
 
 def test_no_trace_is_left(run):
     run("""
-        import os, sys, warnings
+        import io, os, sys, warnings
+        sys.stdout = io.StringIO()  # As in a notebook.
         def no_network(event, arguments):
             if event.startswith(("socket.connect", "socket.getaddrinfo", "urllib.")):
                 os._exit(3)
@@ -54,7 +56,7 @@ def test_no_trace_is_left(run):
         warnings.simplefilter("error")
         check()
         assert before == (dict(os.environ), torch.get_rng_state().tolist(), torch.get_num_threads())
-        assert torch.tensor(1e-40) * 2 > 0
+        assert torch.tensor(1e-40) * 2 > 0 and not sys.stdout.getvalue()
         assert not {"torch._dynamo", "theseus", "matplotlib"} & set(sys.modules)
     """)
 

@@ -43,14 +43,14 @@ def use_every_kernel(dtype: object) -> None:
 
 def emit() -> None:
     """Runs in a child process, which loads the fake driver."""
-    import taichi as ti
     import torch
 
     import geomtaichi  # noqa: F401
+    from geomtaichi_kernels.runtime.backend import impl
     from geomtaichi_kernels.runtime.launch import compiles
 
     torch.Tensor.new_empty = torch.Tensor.new_zeros  # No kernel will write them.
-    kernels = {k.func.__name__ for k in ti.lang.impl.get_runtime().kernels if "geomtaichi" in k.func.__module__}
+    kernels = {k.func.__name__ for k in impl.get_runtime().kernels if "geomtaichi" in k.func.__module__}
     for dtype in torch.float32, torch.float64:
         compiles.clear()
         use_every_kernel(dtype)

@@ -106,6 +106,11 @@ def spread(value: Any, width: int) -> Any:
 
 
 @inline
+def lane_numbers(width: int) -> Any:
+    return vector(list(range(width)))
+
+
+@inline
 def each(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply a scalar-only operation to every lane; LLVM joins them up again."""
     return vector([function(x) for x in split(value)]) if is_vector(value) else let(function(value))

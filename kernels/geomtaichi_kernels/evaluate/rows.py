@@ -11,7 +11,7 @@ from typing import Any
 import taichi as ti
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import Bundle, at, inline, let, put, real, where
+from geomtaichi_kernels.lanes import Bundle, at, inline, let, magnitude, put, real, where
 from geomtaichi_kernels.runtime.arguments import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import grain, slot_table, span
@@ -89,7 +89,7 @@ def clear(share: Static, width: Static):
 def matters(weight: Any) -> Any:
     """Whether a cotangent is not zero; read from the bits, so that NaN counts. Skipping the rest makes
     the one-hot rows of a Jacobian cheap, and keeps a NaN that the loss masks out of the gradient."""
-    return ti.bit_cast(weight, real().bits) << 1 != 0
+    return ti.bit_cast(magnitude(weight), real().bits) != 0
 
 
 @ti.func

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     Longs3: TypeAlias = Any
     RealRows: TypeAlias = Any
     IntRows: TypeAlias = Any
+    DoubleRows: TypeAlias = Any
 else:
     Static = ti.template()  # Known when compiling; in a ti.func, also anything passed by reference.
     Value = inspect.Parameter.empty  # A copy, scalar or vector: Taichi has no name for that.
@@ -41,4 +42,4 @@ else:
     Reals2, Reals3 = Array(None, 2), Array(None, 3)
     Ints1, Ints2, Ints3 = (Array(torch.int32, axes) for axes in (1, 2, 3))
     Longs1, Longs2, Longs3 = (Array(torch.int64, axes) for axes in (1, 2, 3))
-    RealRows, IntRows = Array(None, 1, vector=True), Array(torch.int32, 1, vector=True)
+    RealRows, IntRows, DoubleRows = (Array(of, 1, vector=True) for of in (None, torch.int32, torch.float64))

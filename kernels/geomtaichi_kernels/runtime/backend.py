@@ -146,8 +146,6 @@ def _start(cuda: bool) -> Backend:
         ) from error
     finally:
         torch.set_flush_denormal(flushing)  # ti.init turns it on, which changes torch's results.
-    atexit.unregister(_save_cache)
-    atexit.register(_save_cache)
     return Backend(impl.pytaichi.prog, ours=True)
 
 
@@ -156,10 +154,11 @@ def _flushes_denormals() -> bool:
     return smallest * 2 == 0
 
 
+@atexit.register
 def _save_cache() -> None:
-    """Taichi writes its disk cache only when its program ends."""
-    if not _forked and _backend is not None and _backend.ours and _backend.program is impl.pytaichi.prog:
-        with lock, quiet.no_warnings():
+    """Taichi writes its disk cache when its program ends, and our operators keep that alive too long."""
+    if not _forked and impl.pytaichi.prog is not None:
+        with lock, quiet.taichi_environment(), quiet.no_warnings():
             ti.reset()
 
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from geomtaichi_kernels.lanes import inline, let, where
 from geomtaichi_kernels.runtime.arguments import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.launch import check_size
+from geomtaichi_kernels.runtime.launch import LIMIT, check_size
 
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """A buffer for a kernel, refused before it is allocated if Taichi could not index it."""
     check_size(shape)
-    return like.new_empty(shape, dtype=dtype)
+    return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
 
 
 def leading(rank: int, *tensors: Tensor | None) -> tuple[int, ...]:
@@ -37,7 +37,8 @@ def compact(backend: Backend, rank: int, tensor: Any) -> Any:
         for axis in range(rank):
             if tensor.stride(axis) == 0 and tensor.shape[axis] > 1:
                 tensor = tensor.narrow(axis, 0, 1)
-    check_size(tensor.shape)
+    if tensor.numel() > LIMIT:
+        check_size(tensor.shape)
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
     if tensor._is_zerotensor() or (backend.cuda and not tensor.is_cuda):
@@ -48,7 +49,9 @@ def compact(backend: Backend, rank: int, tensor: Any) -> Any:
 
 def slot_table(batch: tuple[int, ...], *tensors: Tensor | None) -> Tensor | None:
     """(items, tensors): the slot that each item reads in each tensor. None if always its own."""
-    shapes = [batch if tensor is None else tensor.shape[: len(batch)] for tensor in tensors] if batch else []
+    if not batch:
+        return None
+    shapes = [batch if tensor is None else tensor.shape[: len(batch)] for tensor in tensors]
     if all(shape == batch for shape in shapes):
         return None
     check_size((*batch, len(tensors)))

@@ -4,6 +4,7 @@ inputs a `.grad`, and is recorded by a user's `ti.ad.Tape`."""
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -18,6 +19,8 @@ from geomtaichi_kernels.runtime.backend import Backend
 LIMIT = 2**31 - 1  # Taichi indexes with int32, and wraps silently.
 TYPES = {torch.float32: ti.f32, torch.float64: ti.f64, torch.int32: ti.i32, torch.int64: ti.i64}
 
+_SCALARS = {int, float, bool, type(None)}
+
 # Launches and compilations so far, by kernel name.
 launches: Counter[str] = Counter()
 compiles: Counter[str] = Counter()
@@ -31,35 +34,57 @@ def check_size(shape: tuple[int, ...]) -> None:
         )
 
 
+class Compiled:
+    """One variant of a kernel, and the arguments that its launch context holds."""
+
+    def __init__(self, source: Any, binary: Any, parameters: list[tuple[Any, Any]]) -> None:
+        self.source, self.binary, self.parameters = source, binary, parameters
+        self.clear()
+
+    def clear(self) -> None:
+        self.context = self.source.make_launch_context()
+        self.held: list[Any] = [None] * len(self.parameters)
+
+    def bind(self, values: tuple[Any, ...]) -> None:
+        """Setting an argument takes microseconds, and in a loop most are as they were: skip those."""
+        wanted = [(v.data_ptr(), v.shape) if type(v) not in _SCALARS else v for v in values]
+        if wanted == self.held:
+            return
+        held, context, self.held = self.held, self.context, [...] * len(wanted)  # Unknown, if interrupted.
+        for place, value in enumerate(wanted):
+            if value == held[place]:
+                continue
+            kind, dtype = self.parameters[place]
+            if dtype is None:
+                (context.set_arg_int if kind is Int else context.set_arg_float)((place,), value)
+            elif value is None:
+                context.set_arg_external_array_with_shape((place,), 0, 0, (0,) * kind.axes, 0)
+            else:
+                tensor, (address, shape) = values[place], value
+                assert tensor.dtype is dtype and tensor.is_contiguous()
+                context.set_arg_external_array_with_shape((place,), address, tensor.nbytes, _folded(shape, kind), 0)
+        self.held = wanted
+
+
 def launch(backend: Backend, kernel: Any, real: torch.dtype, statics: tuple[Any, ...], *values: Any) -> None:
     """Run `kernel(*statics, *values)`, in which `float` and float literals have the dtype `real`."""
     key = (kernel, real, backend.shape, backend.threads, statics)
-    entry = backend.compiled.get(key)
-    if entry is None:
-        entry = backend.compiled[key] = _compile(backend, kernel._primal, real, statics, values)
-    source, binary, parameters = entry
-    context = source.make_launch_context()
-    for (place, kind, dtype), value in zip(parameters, values, strict=True):
-        if value is None:
-            continue
-        if dtype is None:
-            (context.set_arg_int if kind is Int else context.set_arg_float)(place, value)
-            continue
-        assert value.dtype is dtype and value.is_contiguous()
-        shape = value.shape
-        if len(shape) != kind.axes or kind.vector:
-            shape = _folded(shape, kind)
-        context.set_arg_external_array_with_shape(place, value.data_ptr(), value.nbytes, shape, 0)
+    compiled = backend.compiled.get(key)
+    if compiled is None:
+        compiled = backend.compiled[key] = _compile(backend, kernel._primal, real, statics, values)
     launches[kernel.__name__] += 1
     if backend.cuda:
+        compiled.clear()  # A launch on the GPU uses up its context.
+        compiled.bind(values)
         with _null_stream(values):
-            backend.program.launch_kernel(binary, context)
+            backend.program.launch_kernel(compiled.binary, compiled.context)
     else:
-        backend.program.launch_kernel(binary, context)
+        compiled.bind(values)
+        backend.program.launch_kernel(compiled.binary, compiled.context)
 
 
+@lru_cache(maxsize=256)
 def _folded(shape: tuple[int, ...], kind: Array) -> tuple[int, ...]:
-    shape = tuple(shape)
     if kind.vector:
         return (prod(shape[:-1]),)
     keep = len(shape) - kind.axes + 1
@@ -87,10 +112,10 @@ def _null_stream(values: tuple[Any, ...]) -> Iterator[None]:
 
 def _compile(
     backend: Backend, kernel: Any, real: torch.dtype, statics: tuple[Any, ...], values: tuple[Any, ...]
-) -> tuple[Any, Any, list[Any]]:
+) -> Compiled:
     features: list[Any] = list(statics)
     parameters = []
-    for place, (argument, value) in enumerate(zip(kernel.arguments[len(statics) :], values, strict=True)):
+    for argument, value in zip(kernel.arguments[len(statics) :], values, strict=True):
         kind, dtype, feature = argument.annotation, None, None
         if isinstance(kind, Array):
             dtype = kind.of or real
@@ -100,7 +125,7 @@ def _compile(
                 element = ti.types.vector(lanes, element).tensor_type
             feature = (element, kind.axes, False, kind.boundary)
         features.append(feature)
-        parameters.append(((place,), kind, dtype))
+        parameters.append((kind, dtype))
     key = (kernel.func, len(kernel.compiled_kernels), kernel.autodiff_mode)
     program = backend.program
     with _our_settings(backend, TYPES[real]), quiet.no_warnings():
@@ -108,7 +133,7 @@ def _compile(
         source = kernel.compiled_kernels[key]
         binary = program.compile_kernel(program.config(), program.get_device_caps(), source)
     compiles[kernel.func.__name__] += 1
-    return source, binary, parameters
+    return Compiled(source, binary, parameters)
 
 
 @contextlib.contextmanager

@@ -2,8 +2,10 @@
 
 import atexit
 import contextlib
+import importlib
 import os
 import shutil
+import sys
 import tempfile
 import time
 import warnings
@@ -33,9 +35,13 @@ def environment(**values: str | None) -> Iterator[None]:
 
 @cache
 def spare_folder() -> str:
-    folder, owner = tempfile.mkdtemp(prefix="geomtaichi-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
-    return folder
+    return tempfile.mkdtemp(prefix="geomtaichi-")
+
+
+@atexit.register  # Before the handler that writes the cache is registered, so that this runs after it.
+def _remove_spare_folder(owner: int = os.getpid()) -> None:
+    if spare_folder.cache_info().currsize and os.getpid() == owner:
+        shutil.rmtree(spare_folder(), ignore_errors=True)
 
 
 def writable(folder: Path) -> bool:
@@ -86,6 +92,11 @@ def no_warnings() -> Iterator[None]:
         taichi.set_logging_level(level)
 
 
-with taichi_environment(), warnings.catch_warnings():
-    warnings.simplefilter("ignore", DeprecationWarning)  # Taichi calls locale.getdefaultlocale.
-    import taichi
+if "taichi" not in sys.modules:
+    _level = os.environ.get("TI_LOG_LEVEL")
+    # In a notebook, Taichi logs a line at the level "info" as it is imported.
+    with taichi_environment(TI_LOG_LEVEL=_level or "warn"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Taichi calls locale.getdefaultlocale.
+        importlib.import_module("taichi").set_logging_level(_level or "info")
+
+import taichi  # noqa: E402

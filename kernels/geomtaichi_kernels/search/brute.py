@@ -15,21 +15,21 @@ from geomtaichi_kernels.lanes import (
     finite,
     inline,
     lane,
+    lane_numbers,
     let,
     lower,
     magnitude,
     put,
     spread,
     upper,
-    vector,
     where,
 )
 from geomtaichi_kernels.runtime.arguments import (
+    DoubleRows,
     Int,
-    IntRows,
     Ints2,
     Ints3,
-    Longs2,
+    Longs3,
     Real,
     RealRows,
     Reals3,
@@ -75,10 +75,9 @@ def search_all(
     info: Ints2,
     slots: Ints2,
     scaled: Reals3,
-    best_distances: RealRows,
-    best_ids: IntRows,
+    best_rows: DoubleRows,
     hits: Ints3,
-    index: Longs2,
+    index: Longs3,
     leaves: Int,
     block: Int,
     radius: Real,
@@ -106,7 +105,7 @@ def search_all(
                     scaled[share, axis, member] = where(
                         finite(check), queries[query_slot, row, axis] * scale, INF
                     )
-            lists = _lists(many, group, limits, k, best_distances, best_ids, share, lanes)
+            lists = _lists(many, group, limits, k, best_rows, share, lanes)
             for leaf in range((count + lanes - 1) // lanes):
                 sums, start = [spread(0.0, lanes) for _ in range(group)], (cloud * leaves + leaf) * size
                 for axis in range(size):
@@ -123,17 +122,17 @@ def search_all(
 
 @inline
 def _lists(
-    many: bool, group: int, limits: Any, k: Any, distances: Any, ids: Any, share: Any, lanes: int
+    many: bool, group: int, limits: Any, k: Any, rows: Any, share: Any, lanes: int
 ) -> Any:
     return [
-        Candidates(many, lane(limits, i), k, distances, ids, share * group + i, group > 1, lanes)
+        Candidates(many, lane(limits, i), k, rows, share * group + i, group > 1, lanes)
         for i in range(group)
     ]
 
 
 @inline
 def leaf_ids(leaf: Any, lanes: int) -> Any:
-    return let(vector(list(range(lanes))) + leaf * lanes)
+    return let(lane_numbers(lanes) + leaf * lanes)
 
 
 def pack(points: Tensor, lengths: Tensor | None, lanes: int) -> tuple[Tensor, Tensor]:
@@ -180,9 +179,9 @@ def search(
         info,
         slot_table(batch, queries, info),
         empty(queries, shares, queries.shape[-1] + 4 * backend.shape.wide, group),
-        *candidate_rows(backend, queries, shares * group, k),
+        candidate_rows(backend, queries, shares * group, k),
         hits,
-        index.flatten(-2),
+        index,
         rows.shape[-3],
         block,
         radius,

@@ -17,6 +17,7 @@ from geomtaichi_kernels.lanes import (
     where,
 )
 from geomtaichi_kernels.runtime.arguments import (
+    DoubleRows,
     Int,
     IntRows,
     Ints2,
@@ -52,9 +53,9 @@ def search_tree(
     info: Ints2,
     order: Ints2,
     stack_rows: IntRows,
-    best_distances: RealRows,
-    best_ids: IntRows,
+    best_rows: DoubleRows,
     hits: Ints3,
+    neighbors: Longs3,
     index: Longs2,
     first_leaf: Int,
     leaves_at: Int,
@@ -86,12 +87,12 @@ def search_tree(
                     index[item, row] = -1
                     continue
             probe = Probe(metric, corners_of(source, metric == FROM_TRIANGLE, row), power, radius)
-            best = Candidates(many, probe.limit, k, best_distances, best_ids, share, wide, tree.lanes)
+            best = Candidates(many, probe.limit, k, best_rows, share, wide, tree.lanes)
             if filled and probe.finite:
                 walk(tree, probe, best, stack)
             why = where(sound & probe.finite, MISSING, BROKEN)
             if ti.static(metric < TO_TRIANGLES):
-                write_neighbors(best, why, hits, index, item, row)
+                write_neighbors(best, why, hits, neighbors, item, row)
             elif best.id == NO_ID:
                 hit_rows.write_nothing(hits, item, row, why)
                 index[item, row] = -1
@@ -137,9 +138,9 @@ def search(
         *tree,
         order,
         stack,
-        *candidate_rows(backend, queries, workers(backend, tasks(items, count, block)), k),
+        candidate_rows(backend, queries, workers(backend, tasks(items, count, block)), k),
         hits,
-        index.flatten(-2) if metric < TO_TRIANGLES else index,
+        *((index, None) if metric < TO_TRIANGLES else (None, index)),
         plan.first_leaf,
         plan.leaves_at,
         plan.size,

@@ -4,6 +4,7 @@ Taking them cell by cell along a Morton curve halves the time of a large search:
 same nodes and take the same branches.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import taichi as ti
@@ -26,11 +27,11 @@ from geomtaichi_kernels.lanes import (
 )
 from geomtaichi_kernels.runtime.arguments import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, grain
+from geomtaichi_kernels.runtime.batch import grain
 from geomtaichi_kernels.search.walk import STACK_ROWS
 from geomtaichi_kernels.tree.layout import POWER, View
 
-LONGEST_BLOCK = 1 << 16
+SHORT_BLOCK, LONGEST_BLOCK = 1 << 12, 1 << 16
 
 
 def plan(backend: Backend, like: Tensor, items: int, rows: int) -> tuple[int, Tensor | None, Tensor | None]:
@@ -38,9 +39,20 @@ def plan(backend: Backend, like: Tensor, items: int, rows: int) -> tuple[int, Te
     block = min(grain(backend, items, rows, 128), LONGEST_BLOCK)
     if not backend.shape.wide:
         return block, None, None
-    order = empty(like, backend.threads, 3 * block + 32, dtype=torch.int32)
-    stack = empty(like, backend.threads * STACK_ROWS, backend.shape.lanes(like.dtype), dtype=torch.int32)
-    return block, order, stack
+    lanes = backend.shape.lanes(like.dtype)
+    if block <= SHORT_BLOCK:
+        return block, *_short_scratch(backend.threads, lanes)
+    return block, *_scratch(backend.threads, lanes, block)
+
+
+def _scratch(threads: int, lanes: int, block: int = SHORT_BLOCK) -> tuple[Tensor, Tensor]:
+    shapes = (threads, 3 * block + 32), (threads * STACK_ROWS, lanes)
+    order, stack = (torch.empty(shape, dtype=torch.int32, device="cpu") for shape in shapes)
+    return order, stack
+
+
+# Small calls share theirs, as allocating it shows in their time. Launches never overlap.
+_short_scratch = lru_cache(maxsize=4)(_scratch)
 
 
 @inline

@@ -11,8 +11,10 @@ from geomtaichi_kernels.lanes import (
     at,
     inline,
     lane,
+    lane_numbers,
     let,
     lower,
+    order_key,
     put,
     real_as_id,
     split,
@@ -22,7 +24,7 @@ from geomtaichi_kernels.lanes import (
 )
 from geomtaichi_kernels.runtime.arguments import Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.search.candidates import lane_keys, offer
+from geomtaichi_kernels.search.candidates import SLACK, offer
 
 # Rows in a stack: enough for the deepest tree, which has four lanes and 2^29 points.
 STACK_ROWS = 16
@@ -64,6 +66,12 @@ class Stack(Bundle):
 
 
 @inline
+def _lane_keys(distances: Any) -> Any:
+    """Keys whose low bits are the lane, so that one minimum finds both. They round down, which is safe."""
+    return let(order_key(distances) & -distances.n | lane_numbers(distances.n))
+
+
+@inline
 def _leaf(tree: Any, probe: Any, node: Any) -> tuple[Any, Any]:
     leaf = tree.leaf(node)
     found = probe.test(leaf)
@@ -83,8 +91,8 @@ def walk(tree: Static, probe: Static, best: Static, stack: Static):
         if node < tree.first_leaf:
             level += 1
             bounds = probe.bound(*tree.boxes(node))
-            keys = lane_keys(bounds)
-            if key >= best.bound - 2 * tree.lanes - 8:
+            keys = _lane_keys(bounds)
+            if key >= best.bound - 2 * tree.lanes - SLACK:
                 # Perhaps a tie, which only a lower id can win. Without this, duplicates cost O(n) each.
                 keys = where((bounds == best.distance) & (_lowest_ids(tree, node) > best.id), NO_ID, keys)
         else:

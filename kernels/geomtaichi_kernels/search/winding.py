@@ -24,6 +24,7 @@ from geomtaichi_kernels.lanes import (
     dot,
     inline,
     lane,
+    lane_numbers,
     largest,
     let,
     lower,
@@ -34,7 +35,6 @@ from geomtaichi_kernels.lanes import (
     root,
     spread,
     upper,
-    vector,
     where,
 )
 from geomtaichi_kernels.runtime.arguments import Int, IntRows, Ints2, Ints3, RealRows, Reals3, Static, Value
@@ -53,7 +53,7 @@ REACH, DOUBT, ROUNDS = 2.0, 0.3, 5
 
 @inline
 def _lanes_under(tree: View, count: Any) -> Any:
-    return let(vector(list(range(tree.lanes))) < count)
+    return let(lane_numbers(tree.lanes) < count)
 
 
 @inline
@@ -152,7 +152,7 @@ def _dipoles(tree: View, node: Any, point: V3, reach: Any) -> tuple[Any, Any]:
     far = let(length > rows[6] * reach)
     angles = dot(ray, V3(*rows[3:6])) / length / length2
     return where(used & far, angles, 0.0), where(
-        used, where(far, NO_ID, vector(list(range(tree.lanes)))), NO_ID
+        used, where(far, NO_ID, lane_numbers(tree.lanes)), NO_ID
     )
 
 

@@ -17,6 +17,7 @@ from geomtaichi_kernels.lanes import (
     id_as_real,
     inline,
     lane,
+    lane_numbers,
     let,
     lower,
     pairwise,
@@ -30,7 +31,6 @@ from geomtaichi_kernels.lanes import (
     residue,
     spread,
     upper,
-    vector,
     where,
 )
 from geomtaichi_kernels.runtime.arguments import Int, Static
@@ -86,7 +86,7 @@ def _write_leaf(tree: View, node: Any, corners: list[V3], ids: Any, used: Any) -
         fields, turn = triangle.prepare(*corners)
         ids = let(ids << ID_SHIFT | turn << 4)
     else:
-        fields = [where(vector(list(range(tree.lanes))) < used, x, INF) for x in corners[0]]
+        fields = [where(lane_numbers(tree.lanes) < used, x, INF) for x in corners[0]]
     for row, value in zip(tree.leaf(node), [*fields, id_as_real(ids)]):
         put(row, value)
     _report(tree, node, *box_of(corners), ids)
@@ -119,7 +119,7 @@ def fill_leaf(tree: Static, source: Static, records: Static, old_rows: Static, l
 @inline
 def _close(tree: View, node: Any, children: Any) -> tuple[V3, V3, Any]:
     """Empty the lanes past a node's last child, and return all its lanes."""
-    used = let(vector(list(range(tree.lanes))) < children)
+    used = let(lane_numbers(tree.lanes) < children)
     rows = tree.node(node)
     for row, blank in zip(rows, [INF] * 3 + [-INF] * 3 + [id_as_real(let(NO_ID))]):
         put(row, where(used, row, blank))

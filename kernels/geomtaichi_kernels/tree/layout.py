@@ -24,6 +24,9 @@ NODE_ROWS, MOMENT_ROWS = 7, 7
 ID_SHIFT = 6
 MAX_FACES = 1 << (31 - ID_SHIFT)
 
+# No row number is above this. Masking tells LLVM so, and it then folds row offsets into addresses.
+ROW_MASK = (1 << 29) - 1
+
 # Columns of `Tree.info`. UNFIT says that a refit has to give way to a build.
 COUNT, POWER, STATE, UNFIT, PROGRESS, HAS_MOMENTS, INFO_COLUMNS = range(7)
 # Values of STATE.
@@ -94,7 +97,7 @@ class View(Bundle):
 
     @inline
     def block(self, first: Any, count: int) -> list[Any]:
-        first = let(first)
+        first = let(first & ROW_MASK)
         return [at(self.rows, first + i) for i in range(count)]
 
     @inline

@@ -4,10 +4,21 @@ A search visits half as many leaves in this order as in Hilbert order, and a qua
 Morton order. Primitives are records (x, y, z of the centre, id).
 """
 
+from typing import Any
+
 import taichi as ti
 
-from geomtaichi_kernels.lanes import INF, across, lower, spread, upper, where
-from geomtaichi_kernels.runtime.arguments import Int, Static
+from geomtaichi_kernels.lanes import (
+    INF,
+    across,
+    inline,
+    lower,
+    real,
+    spread,
+    upper,
+    where,
+)
+from geomtaichi_kernels.runtime.arguments import Int, Static, Value
 
 SAMPLE = 16
 
@@ -34,15 +45,20 @@ def _ranks(keys: Static):
 
 
 @ti.func
-def _partition(records: Static, begin: Int, end: Int, axis: Int, pivot: Static, ties_too: Static):
+def _partition(records: Static, begin: Int, end: Int, axis: Int, pivot: Value):
     """Move the records under the pivot to the front, without a branch, and return their end."""
     middle = begin
     for i in range(begin, end):
         key, record = records[i][axis], records[i]
         records[i] = records[middle]
         records[middle] = record
-        middle += where(key <= pivot if ti.static(ties_too) else key < pivot, 1, 0)
+        middle += where(key < pivot, 1, 0)
     return middle
+
+
+@inline
+def _next_up(value: Any) -> Any:
+    return value + upper(abs(value) * real().eps, real().tiny)
 
 
 @ti.func
@@ -54,16 +70,17 @@ def split(records: Static, begin: Int, end: Int, nth: Int):
         # The pivot is the matching quantile of a jittered sample, which is exact for a short run.
         count = end - begin
         step = upper(count >> 4, 1)
-        seed = seed * 1103515245 + 12345
-        first = begin + ti.i32((ti.i64((seed >> 8) & 0xFFFF) * upper(count - step * (SAMPLE - 1), 0)) >> 16)
+        seed = (seed * 25173 + 13849) & 0xFFFF
+        first = begin + ti.i32((ti.i64(seed) * upper(count - step * (SAMPLE - 1), 0)) >> 16)
         keys = spread(INF, SAMPLE)
         for j in range(lower(count, SAMPLE)):
             keys[j] = records[first + j * step][axis]
         rank = nth - begin
         if count > SAMPLE:
-            rank = ti.i32(ti.f32(rank) / ti.f32(count) * SAMPLE)
+            # Erring towards the middle leaves `nth` in the shorter part.
+            rank = ti.i32(ti.f32(rank) / ti.f32(count) * (SAMPLE - 3) + 1.5)
         pivot = across(upper, where(_ranks(keys) <= rank, keys, -INF))
-        middle = _partition(records, begin, end, axis, pivot, False)
+        middle = _partition(records, begin, end, axis, pivot)
         if middle == begin:  # The pivot is the minimum: peel it off with its ties.
-            middle = lower(upper(_partition(records, begin, end, axis, pivot, True), begin + 1), nth)
+            middle = lower(upper(_partition(records, begin, end, axis, _next_up(pivot)), begin + 1), nth)
         begin, end = where(middle <= nth, middle, begin), where(middle <= nth, end, middle)

@@ -1,0 +1,100 @@
+"""Race geomtaichi against other libraries. Tables and charts go to out/bench."""
+
+import argparse
+import platform
+import sys
+from pathlib import Path
+
+import contests
+import inputs
+import matplotlib.pyplot as plt
+import stages
+import torch
+from timing import ms, table
+
+import geomtaichi as gt
+
+SECTIONS = ["headline", "cliffs", "stages", "overhead", "accuracy", "compile", "theseus", "scaling"]
+
+
+def hardware(device: str) -> str:
+    if device != "cpu":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    name = next((line.split(":")[1].strip() for line in info if line.startswith("model name")), platform.processor())
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
+def chart_races(results: list[contests.Result], title: str, path: Path) -> None:
+    figure, ax = plt.subplots(figsize=(7, 0.32 * len(results) + 1.2), layout="constrained")
+    bars = ax.barh([result.case for result in results], [result.ratio for result in results], color="#2a7ab0")
+    ax.bar_label(bars, fmt="%.1f", padding=3)
+    ax.axvline(1, color="0.3", linewidth=1)
+    ax.invert_yaxis()
+    ax.margins(x=0.08)
+    ax.set(xlabel="Fastest peer's time over ours, build included", title=title)
+    gt.plot.save(path, figure, dpi=100)
+
+
+def scaling(path: Path) -> str:
+    figure, axes = plt.subplots(1, 2, figsize=(8, 3.2), layout="constrained")
+    rows = []
+    for name, series in zip(["queries", "faces"], stages.scaling()):
+        sizes, seconds, memory = torch.tensor(series, dtype=torch.float64).T
+        (line,) = axes[0].loglog(sizes, seconds, "o-", label=f"more {name}")
+        bound = sizes * sizes.log()
+        axes[0].loglog(sizes, bound * seconds[0] / bound[0], ":", color=line.get_color(), label="n log n")
+        axes[1].semilogx(sizes, memory / sizes, "o-", label=f"per {'query' if name == 'queries' else 'face'}")
+        rows += [[f"{n:,} {name}", ms(t), f"{m / 1e6:,.0f}", f"{m / n:.0f}"] for n, t, m in series]
+    axes[0].set(xlabel="n", ylabel="closest_point, s")
+    axes[1].set(xlabel="n", ylabel="Peak bytes", ylim=(0, None))
+    for ax in axes:
+        ax.legend()
+    gt.plot.save(path, figure, dpi=100)
+    return table(["closest_point, near", "ms", "Peak memory, MB", "Bytes for each"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--large", help="the mesh for 100,000 queries (default: the dolphin, subdivided twice)")
+    parser.add_argument("--small", help="the mesh for 5,000 queries (default: the dolphin)")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--out", type=Path, default=Path("out/bench"))
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    dolphin = gt.samples.dolphin()
+    large = gt.load_mesh(args.large, dtype=torch.float32) if args.large else inputs.subdivided(dolphin, 2)
+    small = gt.load_mesh(args.small, dtype=torch.float32) if args.small else dolphin
+    races: list[contests.Result] = []
+
+    def raced(results) -> str:
+        results = list(results)
+        races.extend(results)
+        return contests.as_table(results)
+
+    sections = {
+        "headline": lambda: raced(contests.headline(large, small, args.device)),
+        "cliffs": lambda: raced(contests.cliffs(large, args.device)),
+        "stages": lambda: stages.split(large, args.device),
+        "accuracy": lambda: stages.accuracy({"large": large, "small": small}),
+        "compile": stages.compiling,
+    }
+    if args.device == "cpu":
+        sections["overhead"] = lambda: f"{stages.small_calls(small)}\n\n{stages.cores()}"
+    if sys.platform == "linux":  # These read peak memory from /proc.
+        sections |= {"theseus": stages.theseus, "scaling": lambda: scaling(args.out / "scaling.png")}
+    report = [f"{hardware(args.device)}; meshes of {len(large.faces):,} and {len(small.faces):,} faces"]
+    print(report[0])
+    for name in (name for name in args.only if name in sections):
+        torch.manual_seed(0)
+        report.append(f"## {name.capitalize()}\n\n{sections[name]()}")
+        print(f"\n{report[-1]}\n", flush=True)
+    (args.out / "results.md").write_text("\n\n".join(report) + "\n")
+    if races:
+        chart_races(races, hardware(args.device), args.out / "speed.png")
+    print(f"Written to {args.out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""A dense Jacobian and a scan alignment in theseus, then a sphere fitted to the mesh."""
+
+import argparse
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import torch
+from torch import Tensor
+
+import geomtaichi as gt
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # theseus lists its optional solvers that are missing.
+    import theseus as th
+
+
+def timed(function: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return function(), time.perf_counter() - start
+
+
+def load(path: str | None) -> tuple[gt.Mesh, Tensor, Tensor]:
+    """A mesh within +-1, a noisy partial scan of it, and the pose (3, 4) that aligns the scan."""
+    pose = gt.samples.dolphin_scan_pose()[:3]
+    if path is None:
+        return gt.samples.dolphin(), gt.samples.dolphin_scan(), pose
+    verts, faces = gt.load_mesh(path, dtype=torch.float64)
+    low, high = verts[faces].flatten(0, 1).aminmax(dim=0)
+    mesh = gt.Mesh(((2 * verts - low - high) / (high - low).max()).float(), faces)
+    torch.manual_seed(0)
+    samples = gt.sample_surface(*mesh, 8000)
+    facing = gt.face_normals(*mesh)[samples.face] @ torch.tensor([0.4, -0.8, 0.4]) > -0.1
+    seen = samples.points[facing]
+    return mesh, (seen + 0.002 * torch.randn_like(seen) - pose[:, 3]) @ pose[:, :3], pose
+
+
+def dense_jacobian(mesh: gt.Mesh) -> None:
+    sphere = gt.ico_sphere(4).verts
+
+    def error(optim_vars: list[Any], aux_vars: list[Any]) -> Tensor:
+        return gt.point_face_distance(optim_vars[0].tensor.unflatten(-1, (-1, 3)), *mesh)
+
+    cost = th.AutoDiffCostFunction([th.Vector(tensor=sphere.view(1, -1))], error, len(sphere))
+    first = timed(cost.jacobians)[1]
+    ((jacobian,), _), seconds = timed(cost.jacobians)
+    found = gt.closest_point(sphere, *mesh)
+    clear = found.distance > 0.01
+    diagonal = jacobian.view(len(sphere), -1, 3).diagonal().T
+    difference = (diagonal - (sphere - found.point) / found.distance[:, None])[clear].abs().max()
+    print(f"Jacobian {tuple(jacobian.shape[1:])} from a sphere to {len(mesh.faces):,} faces: {seconds * 1e3:.0f} ms")
+    print(f"  the first call, which compiles, took {first:.1f} s; off the unit directions by {difference:.0e}")
+
+
+def align(index: gt.MeshIndex, scan: Tensor, truth: Tensor) -> Tensor:
+    points, steps = scan[:: max(1, len(scan) // 1000)], 12
+
+    def error(optim_vars: list[Any], aux_vars: list[Any]) -> Tensor:
+        pose = optim_vars[0].tensor
+        return index.distance(points @ pose[..., :3].mT + pose[..., None, :, 3])
+
+    objective = th.Objective()
+    objective.add(th.AutoDiffCostFunction([th.SE3(name="pose")], error, len(points)))
+    layer = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=steps))
+    with torch.no_grad():
+        (solution, _), seconds = timed(lambda: layer.forward({"pose": torch.eye(3, 4)[None]}))
+    pose = solution["pose"][0]
+    aligned = scan @ pose[:, :3].T + pose[:, 3]
+    before, after = (index.distance(x).square().mean().sqrt() for x in (scan, aligned))
+    degrees = torch.rad2deg(2 * torch.asin((pose - truth)[:, :3].norm() / 8**0.5))
+    print(f"Levenberg-Marquardt on {len(points):,} of the scan's {len(scan):,} points: {seconds:.2f} s")
+    print(f"  RMS distance {before:.4f} before and {after:.4f} after; {degrees:.3f} degrees from the true pose")
+    return aligned
+
+
+def fit(mesh: gt.Mesh) -> tuple[gt.Mesh, Tensor]:
+    sphere = gt.ico_sphere(4)
+    gt.fit_mesh(*gt.ico_sphere(1), *mesh)  # Compiles.
+    result, seconds = timed(lambda: gt.fit_mesh(*sphere, *mesh))
+    print(f"Sphere fitted to the mesh: {seconds:.2f} s")
+    print(f"  mean surface distance {result.error:.1e} of the diagonal; {result.folded_edges} folded edges")
+    return sphere, result.verts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mesh", nargs="?", help="a mesh file to use instead of the dolphin")
+    parser.add_argument("--out", type=Path, default=Path("out/demo.png"))
+    args = parser.parse_args()
+    try:
+        mesh, scan, truth = load(args.mesh)
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"error: {error}\n")
+    index = gt.MeshIndex(*mesh)
+    dense_jacobian(mesh)
+    aligned = align(index, scan, truth)
+    sphere, fitted = fit(mesh)
+
+    figure, (top, bottom) = plt.subplots(2, 2, figsize=(9, 6), layout="constrained")
+    for ax, title, points in zip(top, ["Scan, before", "Scan, after"], [scan, aligned]):
+        colours = {"point_values": index.distance(points), "limits": (0, 0.1), "colorbar": ax is top[1] and "distance"}
+        gt.plot.show(*mesh, points=points, ax=ax, title=title, **colours)
+    gt.plot.show(*sphere, ax=bottom[0], title="Sphere, before")
+    errors = index.distance(fitted)
+    gt.plot.show(fitted, sphere.faces, values=errors, ax=bottom[1], title="Sphere, after", colorbar="distance")
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    gt.plot.save(args.out, figure, dpi=100)
+    print(f"Saved {args.out}")
+
+
+if __name__ == "__main__":
+    main()
