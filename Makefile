@@ -30,9 +30,10 @@ $(VENV)/.peers: $(VENV)/.core
 	touch $@
 
 # Taichi has one back end per process, so the tests on a GPU get their own.
+# torch's threads would otherwise spin against the other test process.
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -m cuda
-	$(BIN)/pytest -q -m "not cuda" --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m "not cuda" --numprocesses 2 --dist loadfile
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py $(if $(MESH),"$(MESH)")

@@ -81,7 +81,7 @@ def fit(mesh: gt.Mesh) -> tuple[gt.Mesh, Tensor]:
     gt.fit_mesh(*gt.ico_sphere(1), *mesh)  # Compiles.
     result, seconds = timed(lambda: gt.fit_mesh(*sphere, *mesh))
     print(f"Sphere fitted to the mesh: {seconds:.2f} s")
-    print(f"  mean surface distance {result.error:.1e} of the diagonal; {result.folded_edges} folded edges")
+    print(f"  mean surface distance {result.relative_error:.1e} of the diagonal; {result.folded_edges} folded edges")
     return sphere, result.verts
 
 

@@ -1,0 +1,48 @@
+"""The examples in the README and the docs run, and the reference is complete."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import geomtaichi as gt
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.filterwarnings("ignore:Couldn't import skparse")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    names = {"__name__": "__main__"}
+    for block in blocks(page, "python"):
+        exec(compile(block, page.name, "exec"), names)
+
+
+def test_the_torchrun_recipe(tmp_path, monkeypatch):
+    (script,) = blocks(ROOT / "docs" / "devices.md", "py")
+    (tmp_path / "fit.py").write_text(script + "assert 0 < loss < 1 and verts.grad.any()\n")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1,-1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *loopback, "--nproc-per-node", "2", "fit.py"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=200)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_names_every_export():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in gt.__all__ if not re.search(rf"`{name}\b", reference)] == []

@@ -1,0 +1,19 @@
+"""Run the notebooks, and store their outputs in them."""
+
+import sys
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
+
+
+def run(path: Path) -> nbformat.NotebookNode:
+    return NotebookClient(nbformat.read(path, as_version=4), timeout=200, record_timing=False).execute()
+
+
+if __name__ == "__main__":
+    for path in map(Path, sys.argv[1:] or NOTEBOOKS):
+        nbformat.write(run(path), path)
+        print(f"{path.name}: {path.stat().st_size // 1024} kB")
