@@ -26,7 +26,7 @@ def check_shape(name: str, value: Any, *axes: int | str, batched: bool = True) -
 
 def check_count(name: str, value: Any, least: int = 0) -> int:
     """Require a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, int | Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")

@@ -18,7 +18,7 @@ _ROBUST: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # Not frozen, which the compiler of torch 2.6 cannot trace.
 class Penalty:
     squared: bool
     robust: str | None

@@ -87,7 +87,7 @@ def find_neighbors(
 def _checked_radius(radius: float | None) -> float:
     if radius is None:
         return math.inf
-    if not isinstance(radius, float | int | Real) and not (isinstance(radius, Tensor) and radius.ndim == 0):
+    if not isinstance(radius, (float, int, Real)) and not (isinstance(radius, Tensor) and radius.ndim == 0):
         raise TypeError(f"radius must be a number or None, got {type(radius).__name__}")
     if not radius >= 0:
         raise ValueError(f"radius must be at least 0, got {radius}")

@@ -96,7 +96,7 @@ if "taichi" not in sys.modules:
     _level = os.environ.get("TI_LOG_LEVEL")
     # In a notebook, Taichi logs a line at the level "info" as it is imported.
     with taichi_environment(TI_LOG_LEVEL=_level or "warn"), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # Taichi calls locale.getdefaultlocale.
+        warnings.simplefilter("ignore")  # Newer Pythons warn about its escapes and locale calls.
         importlib.import_module("taichi").set_logging_level(_level or "info")
 
 import taichi  # noqa: E402

@@ -87,7 +87,9 @@ def _merge(best: Static, distances: Value, ids: Value):
     """Sort a leaf and pass it up the list: each block keeps the lower half and hands on the rest."""
     carried = network.sort(network.pack(distances, ids))
     least, number = [part[0] for part in carried[0]], best.filled
-    while number > 0 and network.before(least, best.entry((number << best.shift) - 1)):
+    while number > 0:
+        if not network.before(least, best.entry((number << best.shift) - 1)):
+            break
         number -= 1
     while number < best.filled:
         low, high = network.halves(let(best.block(number)), carried)

@@ -12,11 +12,13 @@ import taichi as ti
 from geomtaichi_kernels.lanes import (
     SINGLE,
     each,
+    id_as_real,
     inline,
     let,
     lower,
     order_key,
     real,
+    real_as_id,
     split,
     upper,
     vector,
@@ -34,7 +36,7 @@ Block = list[Register]
 def pack(distances: Any, ids: Any) -> Register:
     """Entries, as scalars or as lanes."""
     if real() is not SINGLE:
-        return [let(distances), let(ti.cast(ids, ti.f64))]
+        return [let(distances), id_as_real(ids)]
     bits = ti.cast(order_key(distances) + _NORMAL, ti.i64) << 32 | ti.cast(ti.cast(ids, ti.u32), ti.i64)
     return [each(lambda x: ti.bit_cast(x, ti.f64), bits)]
 
@@ -42,7 +44,7 @@ def pack(distances: Any, ids: Any) -> Register:
 @inline
 def unpack(entry: list[Any]) -> tuple[Any, Any]:
     if real() is not SINGLE:
-        return let(entry[0]), let(ti.cast(entry[1], ti.i32))
+        return let(entry[0]), real_as_id(entry[1])
     bits = let(ti.bit_cast(entry[0], ti.i64))
     return let(ti.bit_cast(ti.cast(bits >> 32, ti.i32) - _NORMAL, ti.f32)), let(ti.cast(bits, ti.i32))
 
