@@ -10,7 +10,7 @@ from typing import Any
 import taichi as ti
 
 from geomtaichi_kernels import triangle
-from geomtaichi_kernels.lanes import at, inline, let, put, where
+from geomtaichi_kernels.lanes import at, cells, inline, let, put, where
 
 MISSING, BROKEN = -1, -2  # Nothing was found; the input was not finite. Neighbour searches use them too.
 
@@ -33,13 +33,21 @@ def write(hits: Any, item: Any, row: Any, faces: Any, slot: Any, face: Any, turn
     dimension = where(inside, 2, where(first == second, 0, 1))
     second = where(dimension == 1, second, first + 1)
     first, second = _wrap(first + turn), _wrap(second + turn)
-    for place, corner in enumerate((first, second, 3 - first - second)):
-        put(at(hits, item, row, place), ti.cast(at(faces, slot, face, corner), ti.i32))
+    ids = [let(ti.cast(at(faces, slot, face, k), ti.i32)) for k in (first, second, 3 - first - second)]
     reverse = where(_wrap(first + 1) == second, 0, REVERSED)
-    put(at(hits, item, row, 3), dimension | first << FIRST_SHIFT | second << SECOND_SHIFT | reverse)
+    _store(hits, item, row, [*ids, dimension | first << FIRST_SHIFT | second << SECOND_SHIFT | reverse])
 
 
 @inline
 def write_nothing(hits: Any, item: Any, row: Any, why: Any) -> None:
-    for place, value in enumerate((why, why, why, 0)):
-        put(at(hits, item, row, place), value)
+    _store(hits, item, row, [why, why, why, 0])
+
+
+def _store(hits: Any, item: Any, row: Any, values: list[Any]) -> None:
+    for cell, value in zip(cells(hits, item, row, 4), values):
+        put(cell, value)
+
+
+@inline
+def read(hits: Any, item: Any, row: Any) -> list[Any]:
+    return let(cells(hits, item, row, 4))

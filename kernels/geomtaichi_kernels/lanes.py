@@ -170,9 +170,12 @@ def add(a: Any, b: Any) -> Any:
 
 @inline
 def exponent(value: Any) -> Any:
-    """The biased exponent of a scalar."""
+    """The biased exponent."""
     form = real()
-    return let(ti.cast(ti.bit_cast(value, form.bits) >> form.mantissa, ti.i32) & (2 * form.bias + 1))
+    return let(
+        each(lambda x: ti.cast(ti.bit_cast(x, form.bits) >> form.mantissa, ti.i32), value)
+        & (2 * form.bias + 1)
+    )
 
 
 @inline
@@ -184,9 +187,8 @@ def finite(value: Any) -> Any:
 @inline
 def power_of_two(power: Any) -> Any:
     form = real()
-    return let(
-        ti.bit_cast(ti.cast(power + form.bias, form.bits) << form.mantissa, impl.get_runtime().default_fp)
-    )
+    dtype = impl.get_runtime().default_fp
+    return each(lambda x: ti.bit_cast(ti.cast(x, form.bits) << form.mantissa, dtype), power + form.bias)
 
 
 @inline
@@ -280,20 +282,30 @@ def residue(a: V3) -> Any:
 
 
 @inline
-def read3(array: Any, slot: Any, row: Any) -> V3:
+def cells(array: Any, slot: Any, row: Any, width: int) -> list[Any]:
+    """The elements of a row, in an array of shape (slots, rows, width)."""
     row = let(row)
-    return V3(*(at(array, slot, row, axis) for axis in range(3)))
+    if impl.current_cfg().check_out_of_bound:
+        return [at(array, slot, row, i) for i in range(width)]
+    # Taichi would load the shape again and redo the products for each element.
+    first = let((slot * array.shape[1] + row) * width)
+    return [at(array, 0, 0, first + i) for i in range(width)]
+
+
+@inline
+def read3(array: Any, slot: Any, row: Any) -> V3:
+    return V3(*cells(array, slot, row, 3))
 
 
 @inline
 def write3(array: Any, slot: Any, row: Any, value: V3) -> None:
-    for axis in range(3):
-        put(at(array, slot, row, axis), value[axis])
+    for cell, x in zip(cells(array, slot, row, 3), value):
+        put(cell, x)
 
 
 @inline
 def read_padded(array: Any, slot: Any, row: Any) -> V3:
     """A point of one to three dimensions, with zeros for the rest."""
-    size, row = array.shape[2], let(row)
-    rest = (where(size > axis, at(array, slot, row, lower(size - 1, axis)), 0.0) for axis in (1, 2))
-    return V3(at(array, slot, row, 0), *rest)
+    size, row = let(array.shape[2]), let(row)
+    values = [let(at(array, slot, row, lower(size - 1, axis) if axis else 0)) for axis in range(3)]
+    return V3(values[0], where(size > 1, values[1], 0.0), where(size > 2, values[2], 0.0))

@@ -1,14 +1,32 @@
-"""Point to face: the distance and, if wanted, the nearest point and its barycentric weights."""
+"""Point to face: the distance and, if wanted, the nearest point and its barycentric weights.
+
+Each kernel gathers the rows that need work into lanes, and projects those all at once.
+"""
 
 from typing import Any
 
 import taichi as ti
 from torch import Tensor
 
+from geomtaichi_kernels import hits as hit_rows
 from geomtaichi_kernels.evaluate.projection import Projection
 from geomtaichi_kernels.evaluate.rows import Share, clear, matters, optional, row_plan, sum_plan, sum_tasks
 from geomtaichi_kernels.hits import BROKEN
-from geomtaichi_kernels.lanes import INF, NAN, V3, at, inline, let, magnitude, put, read3, where, write3
+from geomtaichi_kernels.lanes import (
+    INF,
+    NAN,
+    V3,
+    Bundle,
+    inline,
+    lane,
+    let,
+    magnitude,
+    put,
+    read3,
+    spread,
+    where,
+    write3,
+)
 from geomtaichi_kernels.runtime.arguments import Int, Ints2, Ints3, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, leading, slots_of, span
@@ -16,24 +34,60 @@ from geomtaichi_kernels.runtime.launch import launch
 
 
 @inline
-def _optional3(array: Any, slot: Any, row: Any, axes: Any = range(3)) -> V3:
-    return V3(*(optional(array, slot, row, axis) for axis in axes))
+class Group(Bundle):
+    """`count` rows in lanes: their numbers, hits, points, corners, and `extra` more vectors each."""
+
+    def __init__(self, width: int, extra: int) -> None:
+        self.count, self.rows, *self.hit = let(0), *(spread(0, width) for _ in range(5))
+        self.point, *rest = (V3(*[spread(0.0, width)] * 3) for _ in range(4 + extra))
+        self.corners, self.extras = rest[:3], rest[3:]
+
+    @inline
+    def take(self, row: Any, hit: list[Any], point: V3, verts: Any, slot: Any, *extras: V3) -> None:
+        vectors = point, *(read3(verts, slot, i) for i in hit[:3]), *extras
+        pairs = zip((self.point, *self.corners, *self.extras), vectors, strict=True)
+        for lanes, value in [
+            (self.rows, row),
+            *zip(self.hit, hit),
+            *(p for a, b in pairs for p in zip(a, b)),
+        ]:
+            put(lane(lanes, self.count), value)
+        put(self.count, self.count + 1)
+
+    @inline
+    def project(self, squared: Any) -> Projection:
+        return Projection(self.hit[3], self.point, self.corners, squared)
 
 
 @inline
-def _write_weights(array: Any, item: Any, row: Any, projection: Projection, values: list[Any]) -> None:
-    for corner, value in zip(projection.corners, values):
-        put(at(array, item, row, corner), value)
+def _pick(vectors: V3, place: Any) -> V3:
+    return V3(*(lane(x, place) for x in vectors))
 
 
 @inline
-def _fill(nearest: Any, weights: Any, item: Any, row: Any, value: Any) -> None:
-    for array in nearest, weights:
-        write3(array, item, row, V3(value, value, value))
+def _optional3(array: Any, slot: Any, row: Any) -> V3:
+    return V3(*(optional(array, slot, row, axis) for axis in range(3)))
+
+
+@ti.func
+def _write(outputs: Static, item: Int, row: Int, distance: Static, nearest: Static, weights: Static):
+    outputs.distance[item, row] = distance
+    if outputs.nearest.shape[0] > 0:
+        write3(outputs.nearest, item, row, nearest)
+        write3(outputs.weights, item, row, weights)
+
+
+@ti.func
+def _write_group(
+    outputs: Static, item: Int, group: Static, distance: Static, nearest: Static, weights: Static
+):
+    for i in range(group.count):
+        _write(outputs, item, group.rows[i], distance[i], _pick(nearest, i), _pick(weights, i))
 
 
 @ti.kernel
 def faces_forward(
+    width: Static,
     hits: Ints3,
     points: Reals3,
     verts: Reals3,
@@ -45,59 +99,61 @@ def faces_forward(
     squared: Int,
 ):
     for task in range(count_tasks(distance, block)):
-        item, begin, end = span(task, distance.shape[1], block)
+        item, row, end = span(task, distance.shape[1], block)
         hit_slot, point_slot, verts_slot = slots_of(slots, item, 3)
-        for row in range(begin, end):
-            hit = hits[hit_slot, row, 0]
-            if hit >= 0:
-                found = Projection(
-                    hits, hit_slot, row, read3(points, point_slot, row), verts, verts_slot, squared
-                )
-                distance[item, row] = found.distance
-                if nearest.shape[0] > 0:
-                    write3(nearest, item, row, found.point())
-                    _write_weights(weights, item, row, found, found.weights)
-            else:
-                distance[item, row] = where(hit == BROKEN, NAN, INF)
-                if nearest.shape[0] > 0:
-                    _fill(nearest, weights, item, row, NAN)
+        outputs, group = Bundle(distance=distance, nearest=nearest, weights=weights), Group(width, 0)
+        while row < end:
+            group.count = 0
+            while row < end and group.count < width:
+                hit = hit_rows.read(hits, hit_slot, row)
+                if hit[0] >= 0:
+                    group.take(row, hit, read3(points, point_slot, row), verts, verts_slot)
+                else:
+                    _write(
+                        outputs,
+                        item,
+                        row,
+                        where(hit[0] == BROKEN, NAN, INF),
+                        V3(NAN, NAN, NAN),
+                        V3(NAN, NAN, NAN),
+                    )
+                row += 1
+            found = group.project(squared)
+            _write_group(
+                outputs, item, group, found.distance, found.point(), found.in_face_order(found.weights)
+            )
 
 
 @inline
-def _add3(share: Share, row: Any, value: V3) -> None:
-    for axis in range(3):
-        share.add(row, axis, value[axis])
-
-
-@inline
-def _pull(
-    found: Projection, full: bool, of_distance: Any, of_nearest: Any, of_weights: Any
-) -> tuple[V3, list[V3]]:
-    to_point, to_corners = found.pull(of_distance)
-    if not full:
+def _pull(group: Group, squared: Any) -> tuple[V3, list[V3]]:
+    found = group.project(squared)
+    to_point, to_corners = found.pull(group.extras[0].x)
+    if len(group.extras) == 1:
         return to_point, to_corners
-    in_hit_order = [
-        where(k == 0, of_weights.x, where(k == 1, of_weights.y, of_weights.z)) for k in found.corners
-    ]
-    more, more_corners = found.pull_nearest(of_nearest, in_hit_order)
+    more, more_corners = found.pull_nearest(group.extras[1], found.in_hit_order(group.extras[2]))
     return to_point + more, [a + b for a, b in zip(to_corners, more_corners)]
 
 
 @inline
-def _any_matters(of_distance: Any, *vectors: V3) -> Any:
-    return matters(let(sum((magnitude(x) for vector in vectors for x in vector), magnitude(of_distance))))
+def _cotangents(
+    full: bool, of_distance: Any, arrays: list[Any], slots: list[Any], row: Any
+) -> tuple[list[V3], Any]:
+    """A row's cotangents as vectors, and whether any of them is not zero."""
+    more = [_optional3(array, slot, row) for array, slot in zip(arrays, slots) if full]
+    total = sum((magnitude(x) for vector in more for x in vector), magnitude(of_distance))
+    return [V3(of_distance, 0.0, 0.0), *more], matters(let(total))
 
 
 @ti.kernel
 def faces_adjoint(
-    wide: Static,
+    width: Static,
     full: Static,
     hits: Ints3,
     points: Reals3,
     verts: Reals3,
-    distance_weights: Reals2,
-    nearest_weights: Reals3,
-    weight_weights: Reals3,
+    by_distance: Reals2,
+    by_nearest: Reals3,
+    by_weights: Reals3,
     gradient: Reals3,
     slots: Ints2,
     repeats: Int,
@@ -105,44 +161,52 @@ def faces_adjoint(
     of_points: Int,
     squared: Int,
 ):
-    for task in range(sum_tasks(wide, gradient, hits.shape[1], repeats, block)):
-        share = Share(wide, task, gradient, hits.shape[1], repeats, block, of_points)
+    for task in range(sum_tasks(width > 1, gradient, hits.shape[1], repeats, block)):
+        share = Share(width > 1, task, gradient, hits.shape[1], repeats, block, of_points)
+        group = Group(width, 3 if ti.static(full) else 1)
         clear(share, 3)
         for item in range(share.first_item, share.first_item + share.items):
             hit_slot, point_slot, verts_slot, distance_slot, nearest_slot, weight_slot = slots_of(
                 slots, item, 6
             )
-            for row in range(share.begin, share.end):
-                of_distance, of_nearest, of_weights = 0.0, V3(0.0, 0.0, 0.0), V3(0.0, 0.0, 0.0)
-                if distance_weights.shape[0] > 0:
-                    of_distance = distance_weights[distance_slot, row]
-                if ti.static(full):
-                    of_nearest.set(_optional3(nearest_weights, nearest_slot, row))
-                    of_weights.set(_optional3(weight_weights, weight_slot, row))
-                if not _any_matters(of_distance, of_nearest, of_weights):
-                    continue
-                a, b, c = hits[hit_slot, row, 0], hits[hit_slot, row, 1], hits[hit_slot, row, 2]
-                if a == BROKEN and of_points != 0:
-                    _add3(share, row, V3(NAN, NAN, NAN))
-                if (a >= 0) & ((of_points != 0) | share.owns(a) | share.owns(b) | share.owns(c)):
-                    point = read3(points, point_slot, row)
-                    found = Projection(hits, hit_slot, row, point, verts, verts_slot, squared)
-                    to_point, to_corners = _pull(found, full, of_distance, of_nearest, of_weights)
+            row = share.begin
+            while row < share.end:
+                group.count = 0
+                while row < share.end and group.count < width:
+                    of_distance = 0.0
+                    if by_distance.shape[0] > 0:
+                        of_distance = by_distance[distance_slot, row]
+                    given, wanted = _cotangents(
+                        full, of_distance, [by_nearest, by_weights], [nearest_slot, weight_slot], row
+                    )
+                    if wanted:
+                        hit = hit_rows.read(hits, hit_slot, row)
+                        ours = (of_points != 0) | share.owns(hit[0]) | share.owns(hit[1]) | share.owns(hit[2])
+                        if ours & (hit[0] >= 0):
+                            group.take(row, hit, read3(points, point_slot, row), verts, verts_slot, *given)
+                        elif ours & (hit[0] == BROKEN):
+                            share.add3(row, V3(NAN, NAN, NAN))
+                    row += 1
+                to_point, to_corners = _pull(group, squared)
+                for i in range(group.count):
                     if of_points != 0:
-                        _add3(share, row, to_point)
+                        share.add3(group.rows[i], _pick(to_point, i))
                     else:
                         for k in ti.static(range(3)):
-                            if share.owns(found.ids[k]):
-                                _add3(share, found.ids[k], to_corners[k])
+                            if share.owns(group.hit[k][i]):
+                                share.add3(group.hit[k][i], _pick(to_corners[k], i))
 
 
 @inline
-def _corner_moves(d_verts: Any, slot: Any, found: Projection) -> list[V3]:
-    return [_optional3(d_verts, slot, i) for i in found.ids]
+def _moves(
+    d_points: Any, point_slot: Any, row: Any, d_verts: Any, verts_slot: Any, hit: list[Any]
+) -> list[V3]:
+    return [_optional3(d_points, point_slot, row), *(_optional3(d_verts, verts_slot, i) for i in hit[:3])]
 
 
 @ti.kernel
 def faces_tangent(
+    width: Static,
     hits: Ints3,
     points: Reals3,
     verts: Reals3,
@@ -156,23 +220,25 @@ def faces_tangent(
     squared: Int,
 ):
     for task in range(count_tasks(d_distance, block)):
-        item, begin, end = span(task, d_distance.shape[1], block)
+        item, row, end = span(task, d_distance.shape[1], block)
         hit_slot, point_slot, verts_slot, dp_slot, dv_slot = slots_of(slots, item, 5)
-        for row in range(begin, end):
-            hit = hits[hit_slot, row, 0]
-            if hit >= 0:
-                found = Projection(
-                    hits, hit_slot, row, read3(points, point_slot, row), verts, verts_slot, squared
-                )
-                moves = found.push(_optional3(d_points, dp_slot, row), _corner_moves(d_verts, dv_slot, found))
-                d_distance[item, row] = moves[0]
-                if d_nearest.shape[0] > 0:
-                    write3(d_nearest, item, row, moves[1])
-                    _write_weights(d_weights, item, row, found, moves[2])
-            else:
-                d_distance[item, row] = where(hit == BROKEN, NAN, 0.0)
-                if d_nearest.shape[0] > 0:
-                    _fill(d_nearest, d_weights, item, row, d_distance[item, row])
+        outputs, group = Bundle(distance=d_distance, nearest=d_nearest, weights=d_weights), Group(width, 4)
+        while row < end:
+            group.count = 0
+            while row < end and group.count < width:
+                hit = hit_rows.read(hits, hit_slot, row)
+                if hit[0] >= 0:
+                    moves = _moves(d_points, dp_slot, row, d_verts, dv_slot, hit)
+                    group.take(row, hit, read3(points, point_slot, row), verts, verts_slot, *moves)
+                else:
+                    blank = where(hit[0] == BROKEN, NAN, 0.0)
+                    _write(outputs, item, row, blank, V3(blank, blank, blank), V3(blank, blank, blank))
+                row += 1
+            _write_group(outputs, item, group, *group.project(squared).push(*group.extras))
+
+
+def _width(backend: Backend, like: Tensor) -> int:
+    return 32 // like.element_size() if backend.shape.wide else 1
 
 
 def forward(backend: Backend, inputs: list[Tensor], outputs: list[Tensor], squared: int, full: int) -> None:
@@ -184,7 +250,7 @@ def adjoint(backend: Backend, inputs: list[Any], gradient: Tensor, wrt: int, squ
     """Inputs hits, points, verts and a cotangent, or None, for each output."""
     inputs = [*inputs, None, None][:6]
     plan = sum_plan(backend, leading(gradient.ndim - 2, *inputs, gradient), gradient, wrt == 0, *inputs)
-    statics = backend.shape.wide, inputs[4] is not None or inputs[5] is not None
+    statics = _width(backend, gradient), inputs[4] is not None or inputs[5] is not None
     launch(backend, faces_adjoint, gradient.dtype, statics, *inputs, gradient, *plan, squared)
 
 
@@ -196,4 +262,13 @@ def tangent(backend: Backend, inputs: list[Tensor], outputs: list[Tensor], squar
 def _by_row(backend: Backend, kernel: Any, inputs: list[Tensor], outputs: list[Tensor], squared: int) -> None:
     distance = outputs[0]
     plan = row_plan(backend, distance.shape[:-1], distance.shape[-1], *inputs)
-    launch(backend, kernel, distance.dtype, (), *inputs, *[*outputs, None, None][:3], *plan, squared)
+    launch(
+        backend,
+        kernel,
+        distance.dtype,
+        (_width(backend, distance),),
+        *inputs,
+        *[*outputs, None, None][:3],
+        *plan,
+        squared,
+    )

@@ -3,7 +3,7 @@
 import taichi as ti
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.pair import Pair, dimensions, measure
+from geomtaichi_kernels.evaluate.pair import Pair, add_slopes, dimensions, measure
 from geomtaichi_kernels.evaluate.rows import Share, clear, matters, optional, row_plan, sum_plan, sum_tasks
 from geomtaichi_kernels.hits import BROKEN
 from geomtaichi_kernels.lanes import INF, NAN, where
@@ -68,10 +68,7 @@ def neighbors_adjoint(
                         if hit >= 0:
                             pair = Pair(three, manhattan, queries, query_slot, row, points, point_slot, hit)
                             measure(pair, squared)
-                            for axis in range(pair.size):
-                                share.add(
-                                    target, axis, pair.slope(axis) * where(of_queries != 0, weight, -weight)
-                                )
+                            add_slopes(pair, share, target, where(of_queries != 0, weight, -weight))
                         elif hit == BROKEN:
                             for axis in range(queries.shape[2]):
                                 share.add(target, axis, NAN)

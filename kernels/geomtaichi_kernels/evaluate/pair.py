@@ -6,18 +6,22 @@ import taichi as ti
 
 from geomtaichi_kernels.lanes import (
     NAN,
+    V3,
     Bundle,
     at,
     finite,
     inline,
+    lane,
     let,
     power_of_two,
     power_to,
+    read3,
     real,
     upper,
+    vector,
     where,
 )
-from geomtaichi_kernels.runtime.arguments import Int, Static
+from geomtaichi_kernels.runtime.arguments import Int, Static, Value
 
 
 @inline
@@ -33,12 +37,16 @@ class Pair(Bundle):
     def __init__(
         self, three: bool, manhattan: bool, x: Any, x_slot: Any, i: Any, y: Any, y_slot: Any, j: Any
     ):
-        self.manhattan, self.size = manhattan, dimensions(three, x)
+        self.three, self.manhattan, self.size = three, manhattan, dimensions(three, x)
         self.ends = (x, x_slot, i), (y, y_slot, j)
+        if three:
+            self.offsets = vector(list(read3(x, x_slot, i) - read3(y, y_slot, j)))
         self.value, self.scale, self.factor = let(0.0), let(1.0), let(0.0)
 
     @inline
     def offset(self, axis: Any) -> Any:
+        if self.three:
+            return let(lane(self.offsets, axis))
         return let(at(*self.ends[0], axis) - at(*self.ends[1], axis))
 
     @inline
@@ -52,6 +60,21 @@ class Pair(Bundle):
         if self.manhattan:
             return (where(offset > 0.0, 1.0, 0.0) - where(offset < 0.0, 1.0, 0.0)) * self.factor
         return offset * self.scale * self.factor
+
+
+@inline
+def _slopes(pair: Pair) -> V3:
+    return V3(*map(pair.slope, range(3)))
+
+
+@ti.func
+def add_slopes(pair: Static, share: Static, row: Int, weight: Value):
+    """Add `weight` times the derivative in x to a row of the gradient."""
+    if ti.static(pair.three):
+        share.add3(row, _slopes(pair) * weight)
+    else:
+        for axis in range(pair.size):
+            share.add(row, axis, pair.slope(axis) * weight)
 
 
 @ti.func

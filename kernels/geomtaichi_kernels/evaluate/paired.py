@@ -3,7 +3,7 @@
 import taichi as ti
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.pair import Pair, dimensions, measure
+from geomtaichi_kernels.evaluate.pair import Pair, add_slopes, dimensions, measure
 from geomtaichi_kernels.evaluate.rows import Share, clear, matters, optional, row_plan, sum_plan, sum_tasks
 from geomtaichi_kernels.lanes import where
 from geomtaichi_kernels.runtime.arguments import Int, Ints2, Reals2, Reals3, Static
@@ -50,8 +50,7 @@ def paired_adjoint(
                 if matters(weight):
                     pair = Pair(three, False, x, x_slot, row, y, y_slot, row)
                     measure(pair, squared)
-                    for axis in range(pair.size):
-                        share.add(row, axis, pair.slope(axis) * where(of_y != 0, -weight, weight))
+                    add_slopes(pair, share, row, where(of_y != 0, -weight, weight))
 
 
 @ti.kernel

@@ -6,13 +6,13 @@ by dp and the corners by dv gives, for u = dp - sum(w dv) and m = sum(g (r . dv)
     d distance = direction . u      dw = g . (u + m)      dq = sum(w dv) + along_feature(u) + m
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from geomtaichi_kernels import hits, triangle
 from geomtaichi_kernels.lanes import (
     V3,
     Bundle,
-    at,
     choose,
     clamp,
     dot,
@@ -22,7 +22,6 @@ from geomtaichi_kernels.lanes import (
     lower,
     power_of_two,
     power_to,
-    read3,
     real,
     root,
     upper,
@@ -30,19 +29,18 @@ from geomtaichi_kernels.lanes import (
 )
 
 
-def _mix(weights: list[Any], vectors: list[V3]) -> V3:
+def _mix(weights: list[Any], vectors: Sequence[V3]) -> V3:
     return vectors[0] * weights[0] + vectors[1] * weights[1] + vectors[2] * weights[2]
 
 
 @inline
 class Projection(Bundle):
-    """Corners, weights and their derivatives are in the hit's order; `corners` maps that to the face's."""
+    """Corners, weights and their derivatives are in the hit's order, for scalars or lanes."""
 
-    def __init__(self, found: Any, slot: Any, row: Any, point: V3, verts: Any, verts_slot: Any, squared: Any):
-        *self.ids, self.flags = (let(at(found, slot, row, i)) for i in range(4))
+    def __init__(self, flags: Any, point: V3, corners: list[V3], squared: Any) -> None:
+        self.flags = flags
         first, second = (let(self.flags >> shift & 3) for shift in (hits.FIRST_SHIFT, hits.SECOND_SHIFT))
         self.corners = [first, second, let(3 - first - second)]
-        corners = [read3(verts, verts_slot, i) for i in self.ids]
         reach = upper(
             upper(largest(point), largest(corners[0])), upper(largest(corners[1]), largest(corners[2]))
         )
@@ -76,6 +74,15 @@ class Projection(Bundle):
         return [let(1.0 - apex - second), second, apex]
 
     @inline
+    def in_face_order(self, values: list[Any]) -> V3:
+        first, second, _ = self.corners
+        return V3(*(where(first == k, values[0], where(second == k, values[1], values[2])) for k in range(3)))
+
+    @inline
+    def in_hit_order(self, values: V3) -> list[Any]:
+        return [where(k == 0, values.x, where(k == 1, values.y, values.z)) for k in self.corners]
+
+    @inline
     def point(self) -> V3:
         return self.origin + (self.base * self.weights[1] + self.side * self.weights[2]) * self.unit
 
@@ -107,14 +114,18 @@ class Projection(Bundle):
         return along, up, [zero - second - third, second, third]
 
     @inline
-    def push(self, d_point: V3, d_corners: list[V3]) -> tuple[Any, V3, list[Any]]:
+    def push(self, d_point: V3, *d_corners: V3) -> tuple[Any, V3, V3]:
         """Tangents of the distance, the nearest point and the weights."""
         along, up, g = self._basis()
         carried = _mix(self.weights, d_corners)
         u = d_point - carried
         m = _mix([dot(self.scaled_offset, d) for d in d_corners], g)
         d_nearest = carried + along * dot(along, u) + up * dot(up, u) + m
-        return dot(self.direction(), u), d_nearest, [dot(g_k, u + m) * self.scale for g_k in g]
+        return (
+            dot(self.direction(), u),
+            d_nearest,
+            self.in_face_order([dot(g_k, u + m) * self.scale for g_k in g]),
+        )
 
     @inline
     def pull(self, of_distance: Any) -> tuple[V3, list[V3]]:

@@ -11,7 +11,7 @@ from typing import Any
 import taichi as ti
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import Bundle, at, inline, let, magnitude, put, real, where
+from geomtaichi_kernels.lanes import V3, Bundle, at, cells, inline, let, magnitude, put, real, where
 from geomtaichi_kernels.runtime.arguments import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import grain, slot_table, span
@@ -75,6 +75,16 @@ class Share(Bundle):
             put(at(self.gradient, self.slot, row, axis), at(self.gradient, self.slot, row, axis) + value)
         else:
             let(ti.atomic_add(at(self.gradient, self.slot, row, axis), value))
+
+    @inline
+    def add3(self, row: Any, value: V3) -> None:
+        places = cells(self.gradient, self.slot, row, 3)
+        if self.wide:
+            for place, total in zip(places, V3(*places) + value):
+                put(place, total)
+        else:
+            for place, x in zip(places, value):
+                let(ti.atomic_add(place, x))
 
 
 @ti.func

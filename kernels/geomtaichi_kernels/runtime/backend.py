@@ -13,7 +13,7 @@ import taichi as ti
 import torch
 from taichi.lang import impl
 
-from geomtaichi_kernels.runtime import quiet
+from geomtaichi_kernels.runtime import pool, quiet
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Backend:
         self.cuda = arch == ti.cuda
         self.pool = program.config().cpu_max_num_threads
         self.shape = NARROW if self.cuda else WIDE
-        self.threads = self.pool
+        self.threads = 0
         self.compiled: dict[tuple[Any, ...], Any] = {}
         ti.sync()  # Otherwise the first launch has to come from the thread that called ti.init.
 
@@ -99,7 +99,10 @@ def active(device: torch.device) -> Backend:
                 f"got a tensor on {device}, but Taichi is running on the CPU; call ti.init(ti.cuda) "
                 "instead, or set GEOMTAICHI_BACKEND=cuda if you never call ti.init"
             )
-    _backend.threads = min(threads, _backend.pool)
+    threads = min(threads, _backend.pool)
+    if threads != _backend.threads:
+        _backend.threads = threads
+        pool.spread(threads)
     _backend.shape = forced_shape or (NARROW if _backend.cuda else WIDE)
     return _backend
 
@@ -128,7 +131,12 @@ def _start(cuda: bool) -> Backend:
         TI_ARCH=None, TI_CPU_MAX_NUM_THREADS=None, TI_OFFLINE_CACHE_FILE_PATH=None
     )
     try:
-        with variables, warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        with (
+            variables,
+            pool.naming_new_threads(),
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
             warnings.simplefilter("ignore", DeprecationWarning)
             ti.init(
                 ti.cuda if cuda else ti.cpu,

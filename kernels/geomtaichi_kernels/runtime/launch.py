@@ -62,7 +62,9 @@ class Compiled:
             else:
                 tensor, (address, shape) = values[place], value
                 assert tensor.dtype is dtype and tensor.is_contiguous()
-                context.set_arg_external_array_with_shape((place,), address, tensor.nbytes, _folded(shape, kind), 0)
+                context.set_arg_external_array_with_shape(
+                    (place,), address, tensor.nbytes, _folded(shape, kind), 0
+                )
         self.held = wanted
 
 

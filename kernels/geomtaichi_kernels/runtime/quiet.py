@@ -81,7 +81,9 @@ def cache_folder() -> str:
 @contextlib.contextmanager
 def no_warnings() -> Iterator[None]:
     """Taichi warns when another process is using the disk cache, which costs only a compilation."""
-    level = next((name for name in ("trace", "debug", "info", "warn") if taichi.is_logging_effective(name)), None)
+    level = next(
+        (name for name in ("trace", "debug", "info", "warn") if taichi.is_logging_effective(name)), None
+    )
     if level not in ("info", "warn"):
         yield
         return

@@ -121,12 +121,9 @@ def search_all(
 
 
 @inline
-def _lists(
-    many: bool, group: int, limits: Any, k: Any, rows: Any, share: Any, lanes: int
-) -> Any:
+def _lists(many: bool, group: int, limits: Any, k: Any, rows: Any, share: Any, lanes: int) -> Any:
     return [
-        Candidates(many, lane(limits, i), k, rows, share * group + i, group > 1, lanes)
-        for i in range(group)
+        Candidates(many, lane(limits, i), k, rows, share * group + i, group > 1, lanes) for i in range(group)
     ]
 
 

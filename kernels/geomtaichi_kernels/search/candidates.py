@@ -72,7 +72,10 @@ class Candidates(Bundle):
     @inline
     def entry(self, rank: Any) -> list[Any]:
         place, bits = let(rank & (self.lanes - 1)), self.registers.bit_length() - 1
-        return [let(lane(row, place >> bits)) for row in self._register(rank >> self.shift, place & (self.registers - 1))]
+        return [
+            let(lane(row, place >> bits))
+            for row in self._register(rank >> self.shift, place & (self.registers - 1))
+        ]
 
 
 @inline

@@ -67,7 +67,10 @@ def _partners(block: Block, mask: int) -> Block:
     moved = [block[r ^ registers] for r in range(len(block))]
     if not lanes:
         return moved
-    return [[vector([part[i ^ lanes] for i in range(WIDTH)]) for part in map(split, register)] for register in moved]
+    return [
+        [vector([part[i ^ lanes] for i in range(WIDTH)]) for part in map(split, register)]
+        for register in moved
+    ]
 
 
 def _step(block: Block, mask: int) -> Block:

@@ -151,9 +151,7 @@ def _dipoles(tree: View, node: Any, point: V3, reach: Any) -> tuple[Any, Any]:
     length = root(length2)
     far = let(length > rows[6] * reach)
     angles = dot(ray, V3(*rows[3:6])) / length / length2
-    return where(used & far, angles, 0.0), where(
-        used, where(far, NO_ID, lane_numbers(tree.lanes)), NO_ID
-    )
+    return where(used & far, angles, 0.0), where(used, where(far, NO_ID, lane_numbers(tree.lanes)), NO_ID)
 
 
 @ti.func
@@ -181,8 +179,9 @@ def _winding_number(tree: Static, stack: Static, point: Static, nudge: Static, r
 
 
 @inline
-def _nudge(found: Projection, scale: Any) -> V3:
+def _nudge(hit: list[Any], point: V3, verts: Any, slot: Any, scale: Any) -> V3:
     """A step off the surface for a point within rounding of it, so that its sign agrees with its gradient."""
+    found = Projection(hit[3], point, [read3(verts, slot, i) for i in hit[:3]], 0)
     clearance = found.size() * (64 * real().eps)
     return found.outward() * (upper(clearance - found.length, 0.0) * (found.unit * scale))
 
@@ -212,10 +211,11 @@ def mark_inside(
             schedule.sort_block(tree, points, point_slot, begin, end, order, share)
         for turn in range(end - begin):
             row = order[share, turn] if ti.static(wide) else begin
-            if hits[item, row, 0] >= 0:
+            hit = hit_rows.read(hits, item, row)
+            if hit[0] >= 0:
                 point = read3(points, point_slot, row)
                 scale = query_scale(tree.note(POWER), largest(point))
-                nudge = _nudge(Projection(hits, item, row, point, verts, verts_slot, 0), scale)
+                nudge = _nudge(hit, point, verts, verts_slot, scale)
                 scaled, reach, doubt, margin = point * scale, REACH, DOUBT, 0.0
                 for attempt in range(ROUNDS):
                     reach = where(attempt == ROUNDS - 1, real().huge, reach)
@@ -223,7 +223,7 @@ def mark_inside(
                     if abs(margin) > doubt:
                         break
                     reach, doubt = reach * 2.0, doubt / 3.0
-                hits[item, row, 3] = hits[item, row, 3] | where(margin > 0.0, hit_rows.NEGATIVE, 0)
+                hits[item, row, 3] = hit[3] | where(margin > 0.0, hit_rows.NEGATIVE, 0)
 
 
 def add_signs(

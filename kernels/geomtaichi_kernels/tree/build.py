@@ -11,6 +11,7 @@ from geomtaichi_kernels.lanes import (
     V3,
     Bundle,
     at,
+    cells,
     finite,
     id_as_real,
     inline,
@@ -68,7 +69,7 @@ def _source(verts: Any, faces: Any, lengths: Any, slots: Any, item: Any, capacit
 @inline
 def _face_kind(source: Bundle, index: Any) -> tuple[Any, Any]:
     """Whether all three indices are in range, and whether the row is padding."""
-    a, b, c = (let(at(source.faces, source.cells_slot, index, k)) for k in range(3))
+    a, b, c = let(cells(source.faces, source.cells_slot, index, 3))
     return let(((a | b | c) >= 0) & (upper(upper(a, b), c) < source.verts.shape[1])), let((a & b & c) == -1)
 
 

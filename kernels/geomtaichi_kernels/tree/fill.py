@@ -12,7 +12,7 @@ from geomtaichi_kernels.lanes import (
     Bundle,
     across,
     add,
-    at,
+    cells,
     finite,
     id_as_real,
     inline,
@@ -42,7 +42,7 @@ def corners_of(source: Bundle, triangles: bool, index: Any) -> list[V3]:
     """The point, or the three corners of the face, with this index."""
     if not triangles:
         return [read_padded(source.verts, source.verts_slot, index)]
-    corners = (ti.cast(at(source.faces, source.cells_slot, index, k), ti.i32) for k in range(3))
+    corners = (ti.cast(cell, ti.i32) for cell in cells(source.faces, source.cells_slot, index, 3))
     return [read3(source.verts, source.verts_slot, corner) for corner in corners]
 
 
