@@ -1,6 +1,7 @@
 """Tree searches: the k nearest points, the nearest face to a point, the nearest point to a face."""
 
 from math import prod
+from typing import Any
 
 import taichi as ti
 from torch import Tensor
@@ -10,7 +11,9 @@ from geomtaichi_kernels import triangle
 from geomtaichi_kernels.hits import BROKEN, MISSING
 from geomtaichi_kernels.lanes import (
     NO_ID,
+    V3,
     Bundle,
+    inline,
     let,
     power_of_two,
     read3,
@@ -38,6 +41,19 @@ from geomtaichi_kernels.search.probes import FROM_TRIANGLE, TO_TRIANGLES, Probe
 from geomtaichi_kernels.search.walk import Stack, walk, worker, workers
 from geomtaichi_kernels.tree.fill import corners_of
 from geomtaichi_kernels.tree.layout import COUNT, ID_SHIFT, POWER, SOUND, STATE, Tree, View, layout
+
+
+@inline
+def _take_point(queue: schedule.Queue, turn: Any, corners: list[V3]) -> Any:
+    row, point = queue.take(turn)
+    corners[0].set(point)
+    return row
+
+
+@inline
+def _take_face(source: Bundle, row: Any, corners: list[V3]) -> None:
+    for corner, value in zip(corners, corners_of(source, True, row)):
+        corner.set(value)
 
 
 @ti.kernel
@@ -75,18 +91,22 @@ def search_tree(
         share, k = worker(wide, task), hits.shape[2] if ti.static(many) else 1
         stack = Stack(wide, stack_rows, share, tree.lanes)
         power, filled, sound = tree.note(POWER), tree.note(COUNT) > 0, tree.note(STATE) == SOUND
-        if ti.static(wide and metric != FROM_TRIANGLE):
-            schedule.sort_block(tree, queries, source.verts_slot, begin, end, order, share)
-        for turn in range(end - begin):
-            row = begin + turn
-            if ti.static(wide and metric != FROM_TRIANGLE):
-                row = order[share, turn]
-            if ti.static(metric == FROM_TRIANGLE):
-                if faces[source.cells_slot, row, 0] < 0:
-                    hit_rows.write_nothing(hits, item, row, MISSING)
-                    index[item, row] = -1
-                    continue
-            probe = Probe(metric, corners_of(source, metric == FROM_TRIANGLE, row), power, radius)
+        ordered = ti.static(wide and metric != FROM_TRIANGLE)
+        queue = schedule.Queue(ordered, tree, queries, source.verts_slot, begin, end, order, share)
+        for turn in range(queue.count):
+            row, corners = (
+                begin + turn,
+                [V3(0.0, 0.0, 0.0) for _ in range(3 if metric == FROM_TRIANGLE else 1)],
+            )
+            if ti.static(metric != FROM_TRIANGLE):
+                row = _take_point(queue, turn, corners)
+            elif faces[source.cells_slot, row, 0] >= 0:
+                _take_face(source, row, corners)
+            else:
+                hit_rows.write_nothing(hits, item, row, MISSING)
+                index[item, row] = -1
+                continue
+            probe = Probe(metric, corners, power, radius)
             best = Candidates(many, probe.limit, k, best_rows, share, wide, tree.lanes)
             if filled and probe.finite:
                 walk(tree, probe, best, stack)

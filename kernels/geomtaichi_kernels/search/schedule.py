@@ -15,12 +15,14 @@ from geomtaichi_kernels.lanes import (
     V3,
     Bundle,
     across,
+    at,
     clamp,
     inline,
     largest,
     let,
     lower,
     power_of_two,
+    put,
     read_padded,
     real,
     upper,
@@ -35,7 +37,7 @@ SHORT_BLOCK, LONGEST_BLOCK = 1 << 12, 1 << 16
 
 
 def plan(backend: Backend, like: Tensor, items: int, rows: int) -> tuple[int, Tensor | None, Tensor | None]:
-    """Queries per task; scratch for `sort_block`; scratch for a `Stack`."""
+    """Queries per task; scratch for a `Queue`; scratch for a `Stack`."""
     block = min(grain(backend, items, rows, 128), LONGEST_BLOCK)
     if not backend.shape.wide:
         return block, None, None
@@ -76,8 +78,36 @@ def _morton(grid: Bundle, point: V3) -> Any:
     return code
 
 
+@inline
+class Queue(Bundle):
+    """A task's queries, from `begin` to `end`; if `ordered`, cell by cell."""
+
+    def __init__(
+        self, ordered: bool, tree: View, queries: Any, slot: Any, begin: Any, end: Any, order: Any, share: Any
+    ):
+        self.ordered, self.queries, self.slot, self.order, self.share = ordered, queries, slot, order, share
+        self.begin, self.count = begin, let(end - begin)
+        if ordered:
+            _sort_block(tree, queries, slot, begin, end, order, share)
+            self.row, self.point = self._read(0)
+
+    def _read(self, turn: Any) -> tuple[Any, V3]:
+        row = let(at(self.order, self.share, turn) if self.ordered else self.begin + turn)
+        return row, read_padded(self.queries, self.slot, row)
+
+    @inline
+    def take(self, turn: Any) -> tuple[Any, V3]:
+        """The row and the point. The next is read at once, so that its cache miss overlaps this search."""
+        if not self.ordered:
+            return self._read(turn)
+        taken, (row, point) = (let(self.row), V3(*self.point)), self._read(lower(turn + 1, self.count - 1))
+        put(self.row, row)
+        self.point.set(point)
+        return taken
+
+
 @ti.func
-def sort_block(tree: Static, queries: Static, slot: Int, begin: Int, end: Int, order: Static, share: Int):
+def _sort_block(tree: Static, queries: Static, slot: Int, begin: Int, end: Int, order: Static, share: Int):
     """A counting sort. It leaves the rows from `begin` to `end` at the start of `order[share]`."""
     count, shift, grid = end - begin, 18, _grid(tree)
     while shift > 0 and 1 << (19 - shift) <= count:

@@ -207,13 +207,11 @@ def mark_inside(
         point_slot, verts_slot, tree_slot = slots_of(slots, item, 3)
         tree, share = View(True, rows, info, tree_slot, first_leaf, leaves_at, size), worker(wide, task)
         stack = Stack(wide, stack_rows, share, tree.lanes)
-        if ti.static(wide):
-            schedule.sort_block(tree, points, point_slot, begin, end, order, share)
-        for turn in range(end - begin):
-            row = order[share, turn] if ti.static(wide) else begin
+        queue = schedule.Queue(wide, tree, points, point_slot, begin, end, order, share)
+        for turn in range(queue.count):
+            row, point = queue.take(turn)
             hit = hit_rows.read(hits, item, row)
             if hit[0] >= 0:
-                point = read3(points, point_slot, row)
                 scale = query_scale(tree.note(POWER), largest(point))
                 nudge = _nudge(hit, point, verts, verts_slot, scale)
                 scaled, reach, doubt, margin = point * scale, REACH, DOUBT, 0.0
