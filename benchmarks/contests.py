@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-import inputs
 import numpy as np
-import peers
 import torch
-from timing import ms, race, table
 from torch import Tensor
 
 import geomtaichi as gt
+import inputs
+import peers
+from timing import ms, race, table
 
 
 class Result(NamedTuple):
@@ -24,7 +24,13 @@ class Result(NamedTuple):
         return min(self.peers.values(), default=float("nan")) / self.ours
 
 
-def contest(case: str, ours: Callable[[], Tensor], others: Iterable[peers.Contender], targets: Tensor, cap: float = np.inf) -> Result:
+def contest(
+    case: str,
+    ours: Callable[[], Tensor],
+    others: Iterable[peers.Contender],
+    targets: Tensor,
+    cap: float = np.inf,
+) -> Result:
     """Distances are compared up to `cap`, to 1e-5 of the targets' diagonal."""
     expected, others = ours().abs().clamp(max=cap).flatten().cpu(), list(others)
     disagreeing = set()
@@ -50,7 +56,9 @@ def faces(case: str, points: Tensor, mesh: gt.Mesh, device: str) -> Result:
     return contest(case, lambda: gt.closest_point(*args).distance, peers.for_faces(*args), mesh.verts)
 
 
-def neighbors(case: str, queries: Tensor, points: Tensor, k: int, device: str, radius: float | None = None) -> Result:
+def neighbors(
+    case: str, queries: Tensor, points: Tensor, k: int, device: str, radius: float | None = None
+) -> Result:
     args = queries.to(device), points.to(device), k
     others = peers.for_neighbors(*args, radius)
     return contest(case, lambda: gt.knn(*args, radius=radius).distance, others, points, radius or np.inf)
@@ -71,7 +79,9 @@ def cliffs(mesh: gt.Mesh, device: str) -> Iterator[Result]:
     low, high = inputs.bounds(mesh)
     for k in 64, 256:
         yield neighbors(f"k={k}, 20,000 queries", near[:20_000], cloud, k, device)
-    yield neighbors("radius 1% of the diagonal, k=32", near, cloud, 32, device, 0.01 * float((high - low).norm()))
+    yield neighbors(
+        "radius 1% of the diagonal, k=32", near, cloud, 32, device, 0.01 * float((high - low).norm())
+    )
     yield neighbors("2-D uniform, k=8", *torch.rand(2, count, 2), 8, device)
     yield neighbors("3-D uniform, k=8", *torch.rand(2, count, 3), 8, device)
     yield neighbors("tight clusters, k=8", inputs.clusters(count), inputs.clusters(count), 8, device)
@@ -88,7 +98,9 @@ def cliffs(mesh: gt.Mesh, device: str) -> Iterator[Result]:
 
 def as_table(results: list[Result]) -> str:
     def row(result: Result) -> list[object]:
-        others = ", ".join(f"{name} {ms(time)}" for name, time in sorted(result.peers.items(), key=lambda x: x[1]))
+        others = ", ".join(
+            f"{name} {ms(time)}" for name, time in sorted(result.peers.items(), key=lambda x: x[1])
+        )
         notes = f" (answers differ: {', '.join(result.disagreeing)})" if result.disagreeing else ""
         return [result.case, ms(result.ours), f"**{result.ratio:.1f}**", others + notes]
 

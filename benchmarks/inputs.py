@@ -44,5 +44,7 @@ def clusters(count: int) -> Tensor:
 def pipes() -> gt.Mesh:
     """Forty slanted cylinders whose sides are 1,000 times as long as wide, as CAD programs export them."""
     ends = torch.rand(40, 2, 3).numpy()
-    mesh = trimesh.util.concatenate([trimesh.creation.cylinder(0.02, segment=pair, sections=128) for pair in ends])
+    mesh = trimesh.util.concatenate(
+        [trimesh.creation.cylinder(0.02, segment=pair, sections=128) for pair in ends]
+    )
     return gt.Mesh(torch.tensor(mesh.vertices, dtype=torch.float32), torch.tensor(mesh.faces))

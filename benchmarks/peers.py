@@ -87,7 +87,9 @@ def for_faces(points: Tensor, verts: Tensor, faces: Tensor) -> Iterator[Contende
     if installed("pytorch3d") and (points.is_cuda or len(points) * len(faces) < 1e8):
         zero, op = faces.new_zeros(1), installed("pytorch3d.loss.point_mesh_distance").point_face_distance
         # It is wrong on small faces, so its answers are not compared.
-        yield Contender("pytorch3d", partial(op, points, zero, verts[faces], zero, len(points)), lambda _: None)
+        yield Contender(
+            "pytorch3d", partial(op, points, zero, verts[faces], zero, len(points)), lambda _: None
+        )
     if points.is_cuda:
         return
     p, v, f = points.numpy(), verts.numpy(), faces.numpy()
@@ -119,7 +121,13 @@ def for_signs(points: Tensor, verts: Tensor, faces: Tensor) -> Iterator[Contende
             lambda d: np.abs(d.numpy()),
         )
     if igl := installed("igl"):
-        run = partial(igl.signed_distance, p.astype(float), v.astype(float), f, igl.SIGNED_DISTANCE_TYPE_FAST_WINDING_NUMBER)
+        run = partial(
+            igl.signed_distance,
+            p.astype(float),
+            v.astype(float),
+            f,
+            igl.SIGNED_DISTANCE_TYPE_FAST_WINDING_NUMBER,
+        )
         yield Contender("libigl", run, lambda found: np.linalg.norm(found[2] - p, axis=1))
 
 
@@ -129,7 +137,9 @@ def _nanoflann(leaf: int, queries: Any, points: Any, k: int) -> Any:
     return tree.kneighbors(queries, n_jobs=THREADS)
 
 
-def for_neighbors(queries: Tensor, points: Tensor, k: int, radius: float | None = None) -> Iterator[Contender]:
+def for_neighbors(
+    queries: Tensor, points: Tensor, k: int, radius: float | None = None
+) -> Iterator[Contender]:
     size, pairs = points.shape[-1], len(queries) * len(points)
     if radius is None and (size > 3 or points.is_cuda):
 
@@ -153,12 +163,20 @@ def for_neighbors(queries: Tensor, points: Tensor, k: int, radius: float | None 
                 lambda found: found[0],
             )
         if radius is None and installed("pynanoflann"):
-            yield Contender(f"nanoflann: leaves of {leaf}", partial(_nanoflann, leaf, q, p, k), lambda found: found[0])
+            yield Contender(
+                f"nanoflann: leaves of {leaf}", partial(_nanoflann, leaf, q, p, k), lambda found: found[0]
+            )
     if spatial := installed("scipy.spatial"):
-        q64, p64, options = q.astype(float), p.astype(float), {"distance_upper_bound": radius or np.inf, "workers": THREADS}
+        q64, p64, options = (
+            q.astype(float),
+            p.astype(float),
+            {"distance_upper_bound": radius or np.inf, "workers": THREADS},
+        )
         for tidy in False, True:
             yield Contender(
                 f"SciPy: {'balanced' if tidy else 'midpoint'}",
-                lambda tidy=tidy: spatial.cKDTree(p64, balanced_tree=tidy, compact_nodes=tidy).query(q64, k, **options),
+                lambda tidy=tidy: spatial.cKDTree(p64, balanced_tree=tidy, compact_nodes=tidy).query(
+                    q64, k, **options
+                ),
                 lambda found: found[0],
             )

@@ -5,14 +5,14 @@ import platform
 import sys
 from pathlib import Path
 
-import contests
-import inputs
 import matplotlib.pyplot as plt
-import stages
 import torch
-from timing import ms, table
 
+import contests
 import geomtaichi as gt
+import inputs
+import stages
+from timing import ms, table
 
 SECTIONS = ["headline", "cliffs", "stages", "overhead", "accuracy", "compile", "theseus", "scaling"]
 
@@ -21,7 +21,9 @@ def hardware(device: str) -> str:
     if device != "cpu":
         return torch.cuda.get_device_name(device)
     info = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
-    name = next((line.split(":")[1].strip() for line in info if line.startswith("model name")), platform.processor())
+    name = next(
+        (line.split(":")[1].strip() for line in info if line.startswith("model name")), platform.processor()
+    )
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
@@ -56,7 +58,9 @@ def scaling(path: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--large", help="the mesh for 100,000 queries (default: the dolphin, subdivided twice)")
+    parser.add_argument(
+        "--large", help="the mesh for 100,000 queries (default: the dolphin, subdivided twice)"
+    )
     parser.add_argument("--small", help="the mesh for 5,000 queries (default: the dolphin)")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")

@@ -6,12 +6,12 @@ import subprocess
 import sys
 import tempfile
 
-import inputs
-import peers
 import torch
-from timing import ms, once, race, table
 
 import geomtaichi as gt
+import inputs
+import peers
+from timing import ms, once, race, table
 
 
 def split(mesh: gt.Mesh, device: str) -> str:
@@ -36,7 +36,13 @@ def split(mesh: gt.Mesh, device: str) -> str:
         return [name, *map(ms, times.values())]
 
     def knn_row(k):
-        return row(f"knn, k={k}", cloud, gt.PointIndex, lambda p, c: gt.knn(p, c, k).distance, lambda i: i.knn(points, k))
+        return row(
+            f"knn, k={k}",
+            cloud,
+            gt.PointIndex,
+            lambda p, c: gt.knn(p, c, k).distance,
+            lambda i: i.knn(points, k),
+        )
 
     faces_row = row(
         "closest_point",
@@ -45,7 +51,15 @@ def split(mesh: gt.Mesh, device: str) -> str:
         lambda p, v: gt.closest_point(p, v, faces).distance,
         lambda index: index.closest_point(points),
     )
-    header = ["100,000 near, ms", "Whole forward", "Build", "Refit", "Query", "Backward", "Forward in float64"]
+    header = [
+        "100,000 near, ms",
+        "Whole forward",
+        "Build",
+        "Refit",
+        "Query",
+        "Backward",
+        "Forward in float64",
+    ]
     return table(header, [faces_row, knn_row(1), knn_row(16)])
 
 
@@ -59,12 +73,17 @@ def small_calls(mesh: gt.Mesh) -> str:
             f"MeshIndex.closest_point on {len(mesh.faces):,} faces": lambda: index.closest_point(near),
         }
     )
-    return table(["100 queries", "Microseconds"], [[name, f"{time * 1e6:.0f}"] for name, time in times.items()])
+    return table(
+        ["100 queries", "Microseconds"], [[name, f"{time * 1e6:.0f}"] for name, time in times.items()]
+    )
 
 
 def cores() -> str:
     threads, rows = torch.get_num_threads(), []
-    for name, clouds in ("32 clouds of 2,048", torch.rand(2, 32, 2048, 3)), ("1 cloud of 65,536", torch.rand(2, 65536, 3)):
+    for name, clouds in (
+        ("32 clouds of 2,048", torch.rand(2, 32, 2048, 3)),
+        ("1 cloud of 65,536", torch.rand(2, 65536, 3)),
+    ):
 
         def on(count, clouds=clouds):
             torch.set_num_threads(count)
@@ -87,7 +106,9 @@ def accuracy(meshes: dict[str, gt.Mesh]) -> str:
             errors = []
             for scale in 1e-6, 1, 1e6:
                 p, v = (x.to(dtype) * scale for x in (points, mesh.verts))
-                exact = igl.point_mesh_squared_distance(p.double().numpy(), v.double().numpy(), mesh.faces.numpy())[0]
+                exact = igl.point_mesh_squared_distance(
+                    p.double().numpy(), v.double().numpy(), mesh.faces.numpy()
+                )[0]
                 error = (gt.point_face_distance(p, v, mesh.faces) - torch.tensor(exact).sqrt()).abs().max()
                 errors.append(error / scale / (high - low).norm())
             rows[-1].append(f"{max(errors):.0e}")
@@ -104,7 +125,10 @@ def _fresh(function: str, *arguments: object, **variables: str) -> list[float]:
 def first_call(op: str) -> list[float]:
     verts, faces = gt.ico_sphere(2)
     points = (verts * 2).requires_grad_()
-    ops = {"point_face_distance": lambda: gt.point_face_distance(points, verts, faces), "knn": lambda: gt.knn(points, verts).distance}
+    ops = {
+        "point_face_distance": lambda: gt.point_face_distance(points, verts, faces),
+        "knn": lambda: gt.knn(points, verts).distance,
+    }
     return [once(lambda: ops[op]().sum().backward())]
 
 
@@ -112,7 +136,15 @@ def compiling() -> str:
     rows = []
     for op in "point_face_distance", "knn":
         with tempfile.TemporaryDirectory() as cache:
-            rows.append([op, *(f"{_fresh('first_call', op, TI_OFFLINE_CACHE_FILE_PATH=cache)[0]:.2f}" for _ in range(2))])
+            rows.append(
+                [
+                    op,
+                    *(
+                        f"{_fresh('first_call', op, TI_OFFLINE_CACHE_FILE_PATH=cache)[0]:.2f}"
+                        for _ in range(2)
+                    ),
+                ]
+            )
     return table(["First forward and backward, s", "Empty cache", "Warm cache"], rows)
 
 
@@ -132,7 +164,11 @@ def peak(function) -> int:
 
 def sized(level: int, count: int) -> list[float]:
     """Faces, seconds and peak bytes for near queries on the dolphin, subdivided."""
-    mesh = inputs.subdivided(gt.samples.dolphin(), level) if level >= 0 else inputs.subdivided(gt.ico_sphere(5), 4)
+    mesh = (
+        inputs.subdivided(gt.samples.dolphin(), level)
+        if level >= 0
+        else inputs.subdivided(gt.ico_sphere(5), 4)
+    )
     points = inputs.near(mesh, count)
     gt.closest_point(points[:9], mesh.verts, mesh.faces[:9])
     memory = peak(lambda: gt.closest_point(points, *mesh))
@@ -155,12 +191,20 @@ def theseus_jacobian() -> list[float]:
 
     def cost(distance):
         variable = th.Vector(tensor=sphere.view(1, -1))
-        return th.AutoDiffCostFunction([variable], lambda optim_vars, aux_vars: distance(optim_vars[0].tensor.view(1, -1, 3)), len(sphere))
+        return th.AutoDiffCostFunction(
+            [variable],
+            lambda optim_vars, aux_vars: distance(optim_vars[0].tensor.view(1, -1, 3)),
+            len(sphere),
+        )
 
     ours = cost(lambda p: gt.point_face_distance(p, index.verts, index.faces))
     constant = cost(lambda p: (p - nearest).norm(dim=-1))
     size = ours.jacobians()[0][0].nbytes
-    return [*race({"ours": ours.jacobians, "constant": constant.jacobians}).values(), peak(ours.jacobians), size]
+    return [
+        *race({"ours": ours.jacobians, "constant": constant.jacobians}).values(),
+        peak(ours.jacobians),
+        size,
+    ]
 
 
 def theseus() -> str:

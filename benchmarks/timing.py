@@ -15,7 +15,9 @@ def once(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def race(contenders: dict[str, Callable[[], object]], rounds: int = 5, warm: bool = False) -> dict[str, float]:
+def race(
+    contenders: dict[str, Callable[[], object]], rounds: int = 5, warm: bool = False
+) -> dict[str, float]:
     """Median seconds. One that is far behind after its first run is not run again."""
     for function in () if warm else contenders.values():
         function()
@@ -35,7 +37,9 @@ def race(contenders: dict[str, Callable[[], object]], rounds: int = 5, warm: boo
 
 
 def table(header: list[str], rows: list[list[object]]) -> str:
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+    return "\n".join(
+        "| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows]
+    )
 
 
 def ms(seconds: float) -> str:

@@ -51,8 +51,10 @@ def dense_jacobian(mesh: gt.Mesh) -> None:
     clear = found.distance > 0.01
     diagonal = jacobian.view(len(sphere), -1, 3).diagonal().T
     difference = (diagonal - (sphere - found.point) / found.distance[:, None])[clear].abs().max()
-    print(f"Jacobian {tuple(jacobian.shape[1:])} from a sphere to {len(mesh.faces):,} faces: {seconds * 1e3:.0f} ms")
-    print(f"  the first call, which compiles, took {first:.1f} s; off the unit directions by {difference:.0e}")
+    print(f"Jacobian {tuple(jacobian.shape[1:])} from a sphere to the mesh: {seconds * 1e3:.0f} ms")
+    print(
+        f"  the first call, which compiles, took {first:.1f} s; off the unit directions by {difference:.0e}"
+    )
 
 
 def align(index: gt.MeshIndex, scan: Tensor, truth: Tensor) -> Tensor:
@@ -72,7 +74,9 @@ def align(index: gt.MeshIndex, scan: Tensor, truth: Tensor) -> Tensor:
     before, after = (index.distance(x).square().mean().sqrt() for x in (scan, aligned))
     degrees = torch.rad2deg(2 * torch.asin((pose - truth)[:, :3].norm() / 8**0.5))
     print(f"Levenberg-Marquardt on {len(points):,} of the scan's {len(scan):,} points: {seconds:.2f} s")
-    print(f"  RMS distance {before:.4f} before and {after:.4f} after; {degrees:.3f} degrees from the true pose")
+    print(
+        f"  RMS distance {before:.4f} before and {after:.4f} after; {degrees:.3f} degrees from the true pose"
+    )
     return aligned
 
 
@@ -81,7 +85,7 @@ def fit(mesh: gt.Mesh) -> tuple[gt.Mesh, Tensor]:
     gt.fit_mesh(*gt.ico_sphere(1), *mesh)  # Compiles.
     result, seconds = timed(lambda: gt.fit_mesh(*sphere, *mesh))
     print(f"Sphere fitted to the mesh: {seconds:.2f} s")
-    print(f"  mean surface distance {result.relative_error:.1e} of the diagonal; {result.folded_edges} folded edges")
+    print(f"  surface error {result.relative_error:.1e} of the diagonal; folded edges: {result.folded_edges}")
     return sphere, result.verts
 
 
@@ -101,11 +105,17 @@ def main() -> None:
 
     figure, (top, bottom) = plt.subplots(2, 2, figsize=(9, 6), layout="constrained")
     for ax, title, points in zip(top, ["Scan, before", "Scan, after"], [scan, aligned]):
-        colours = {"point_values": index.distance(points), "limits": (0, 0.1), "colorbar": ax is top[1] and "distance"}
+        colours = {
+            "point_values": index.distance(points),
+            "limits": (0, 0.1),
+            "colorbar": ax is top[1] and "distance",
+        }
         gt.plot.show(*mesh, points=points, ax=ax, title=title, **colours)
     gt.plot.show(*sphere, ax=bottom[0], title="Sphere, before")
     errors = index.distance(fitted)
-    gt.plot.show(fitted, sphere.faces, values=errors, ax=bottom[1], title="Sphere, after", colorbar="distance")
+    gt.plot.show(
+        fitted, sphere.faces, values=errors, ax=bottom[1], title="Sphere, after", colorbar="distance"
+    )
     args.out.parent.mkdir(parents=True, exist_ok=True)
     gt.plot.save(args.out, figure, dpi=100)
     print(f"Saved {args.out}")

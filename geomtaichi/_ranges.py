@@ -48,7 +48,7 @@ _in_range = _define(
     lambda values, *_: torch.empty_like(values),
     _check_mapped,
 )
-_holds = _define(
+_holds: Any = _define(
     "holds",
     "Tensor condition, str message",
     _all_true,

@@ -3,10 +3,10 @@
 import math
 import random
 
-import reference as ref
 import torch
 
 import geomtaichi as gt
+import reference as ref
 
 SPECIAL = [math.nan, math.inf, -math.inf, 3e38, -3e38, 1e-44, 0.0, 1e20]
 
@@ -24,7 +24,9 @@ def check_neighbors(rng, sizes):
     width = rng.choice([1, 2, 3, 3, 6])
     queries, points = (coordinates(rng, rng.choice([1, 3]), rng.choice(sizes), width) for _ in range(2))
     lengths = torch.randint(points.shape[1] + 1, (3,))
-    found = gt.knn(queries, points, rng.choice([1, 3, 40]), lengths=lengths, radius=rng.choice([None, 0, 1, 1e30]))
+    found = gt.knn(
+        queries, points, rng.choice([1, 3, 40]), lengths=lengths, radius=rng.choice([None, 0, 1, 1e30])
+    )
     assert (found.index < lengths[:, None, None]).all() and (found.index >= -1).all()
     assert not found.distance[found.index >= 0].isnan().any()
     assert not found.distance[found.index < 0].isfinite().any()
@@ -38,7 +40,11 @@ def check_faces(rng, sizes):
     faces[1, torch.rand(faces.shape[1]) < rng.random()] = -1
     index = gt.MeshIndex(coordinates(rng, len(verts), 3), faces).refit(verts)
     found = index.closest_point(points[:40])
-    (found.point.sum() + index.signed_distance(points[:40]).sum() + gt.face_point_distance(points, verts, faces).sum()).backward()
+    (
+        found.point.sum()
+        + index.signed_distance(points[:40]).sum()
+        + gt.face_point_distance(points, verts, faces).sum()
+    ).backward()
     torch.func.jvp(lambda v: gt.closest_point(points, v, faces).point, (verts,), (verts,))
     if faces.numel() and len(points) and verts.abs().max() < 1e37 and points.abs().max() < 1e37:
         expected = ref.point_face(points[:40].double(), verts.double(), faces[0]).sqrt()

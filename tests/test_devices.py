@@ -3,11 +3,11 @@
 from types import SimpleNamespace
 
 import pytest
-import reference as ref
 import torch
-from conftest import NO_GPU
 
 import geomtaichi as gt
+import reference as ref
+from conftest import NO_GPU
 from geomtaichi_kernels.runtime import backend, launch
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -26,7 +26,9 @@ def test_a_cuda_tensor_never_runs_on_the_users_cpu_program(monkeypatch):
         backend.active(GPU)
 
 
-@pytest.mark.parametrize(("choice", "message"), [("cpu", "GEOMTAICHI_BACKEND=cpu"), ("gpu", "auto, cpu or cuda")])
+@pytest.mark.parametrize(
+    ("choice", "message"), [("cpu", "GEOMTAICHI_BACKEND=cpu"), ("gpu", "auto, cpu or cuda")]
+)
 def test_the_override_is_obeyed_and_a_refusal_loses_nothing(choice, message, monkeypatch):
     before = backend.active(CPU)
     monkeypatch.setenv("GEOMTAICHI_BACKEND", choice)
@@ -44,7 +46,10 @@ def test_there_is_no_silent_fallback_to_the_cpu():
 
 def test_a_side_stream_and_the_null_stream_wait_for_each_other(monkeypatch):
     events = []
-    side, null = (SimpleNamespace(wait_stream=lambda _, n=name: events.append(f"{n} waits")) for name in ("side", "null"))
+    side, null = (
+        SimpleNamespace(wait_stream=lambda _, n=name: events.append(f"{n} waits"))
+        for name in ("side", "null")
+    )
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: side)
     monkeypatch.setattr(torch.cuda, "default_stream", lambda _: null)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

@@ -37,7 +37,9 @@ def run(tmp_path):
         script = tmp_path / "program.py"
         script.write_text(PRELUDE + textwrap.dedent(program))
         env = {name: value for name, value in (os.environ | variables).items() if value is not None}
-        done = subprocess.run([sys.executable, script], env=env, cwd=tmp_path, capture_output=True, text=True, timeout=220)
+        done = subprocess.run(
+            [sys.executable, script], env=env, cwd=tmp_path, capture_output=True, text=True, timeout=220
+        )
         assert (done.returncode, done.stdout, done.stderr) == (0, "", ""), done.stderr
 
     return run
@@ -66,7 +68,9 @@ def test_the_version_check_is_off_during_our_init(run):
         import os, geomtaichi, taichi as ti
         del os.environ["TI_SKIP_VERSION_CHECK"]
         seen = []
-        ti._version_check.start_version_check_thread = lambda: seen.append(os.environ.get("TI_SKIP_VERSION_CHECK"))
+        def record():
+            seen.append(os.environ.get("TI_SKIP_VERSION_CHECK"))
+        ti._version_check.start_version_check_thread = record
         torch.set_flush_denormal(True)
         check()
         assert seen == ["ON"] and "TI_SKIP_VERSION_CHECK" not in os.environ
@@ -101,6 +105,7 @@ def test_with_the_users_own_taichi(run):
 
 def test_thread_count_follows_torch_and_spares_the_users_fields(run):
     run("""
+        import os, sys
         torch.set_num_threads(1)
         check()
         import taichi as ti
@@ -108,6 +113,9 @@ def test_thread_count_follows_torch_and_spares_the_users_fields(run):
         torch.set_num_threads(2)
         check()
         assert ti.cfg.cpu_max_num_threads == 2
+        if sys.platform == "linux" and len(cores := os.sched_getaffinity(0)) > 1:
+            hands = {frozenset(os.sched_getaffinity(int(task))) for task in os.listdir("/proc/self/task")}
+            assert hands == {frozenset(cores), frozenset(sorted(cores)[::2]), frozenset(sorted(cores)[1::2])}
         field = ti.field(ti.f32, 2)
         field[1] = 5
         torch.set_num_threads(3)
@@ -200,7 +208,7 @@ def test_points_sharded_over_two_processes(run):
             verts, faces = gt.ico_sphere(2, dtype=torch.float64)
             points = torch.randn(1001, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
             shard = points.tensor_split(ranks)[rank]
-            loss = gt.point_face_distance(shard, verts.requires_grad_(), faces, squared=True).sum() / len(points)
+            loss = gt.point_face_distance(shard, verts.requires_grad_(), faces, squared=True).sum() / 1001
             loss.backward()
             return loss.detach(), verts.grad
 

@@ -7,10 +7,10 @@ import subprocess
 import sys
 
 import pytest
-import reference
 import torch
 
 import geomtaichi as gt
+import reference
 from geomtaichi.autograd import searches
 
 th = pytest.importorskip("theseus")

@@ -15,7 +15,13 @@ import reference as ref
 def scene():
     """A tetrahedron, and points nearest to a vertex, an edge, and a face from outside and inside."""
     verts = torch.tensor([[0, 0, 0], [2, 0.1, 0], [0.2, 1.7, 0.1], [0.1, 0.3, 1.9]], dtype=torch.float64)
-    points = [[-0.5, -0.6, -0.4], [1.1, -0.7, -0.5], [0.53, 0.61, -0.8], [0.45, 0.52, 0.2], [1.23, 1.17, 1.02]]
+    points = [
+        [-0.5, -0.6, -0.4],
+        [1.1, -0.7, -0.5],
+        [0.53, 0.61, -0.8],
+        [0.45, 0.52, 0.2],
+        [1.23, 1.17, 1.02],
+    ]
     return torch.tensor(points, dtype=torch.float64), verts
 
 

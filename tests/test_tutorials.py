@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from run_notebooks import NOTEBOOKS, run
 
 import geomtaichi as gt
+from run_notebooks import NOTEBOOKS, run
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -21,6 +21,8 @@ def test_demo_with_a_users_mesh(tmp_path):
     verts, faces = gt.samples.dolphin()
     gt.save_mesh(tmp_path / "mine.ply", verts * 500 + 2000, faces)
     demo = Path(__file__).parent.parent / "examples" / "demo.py"
-    done = subprocess.run([sys.executable, demo, "mine.ply"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, demo, "mine.ply"], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
     assert float(done.stdout.split(" degrees")[0].split()[-1]) < 0.3
     assert (tmp_path / "out" / "demo.png").stat().st_size > 10_000

@@ -85,7 +85,9 @@ def main() -> None:
         for ptx in dump.read_text().split("\0")[:-1]:
             module = Path(folder, "module.ptx")
             module.write_text(ptx)
-            done = subprocess.run([ptxas, "-arch=sm_80", "-v", module, "-o", os.devnull], capture_output=True, text=True)
+            done = subprocess.run(
+                [ptxas, "-arch=sm_80", "-v", module, "-o", os.devnull], capture_output=True, text=True
+            )
             if done.returncode:
                 sys.exit(done.stderr)
             pattern = r"entry function '(\w+?)_c\d+_.*?(\d+) bytes spill stores.*?Used (\d+) registers"

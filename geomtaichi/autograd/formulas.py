@@ -59,7 +59,9 @@ def faces(options: Sequence[int], hits: Tensor, points: Tensor, verts: Tensor) -
         distance = _dot(offset, offset)
     else:
         gap = _polar(offset)[0]
-        noise = torch.maximum((b - a).abs(), side.abs()).amax(-1, keepdim=True) * (4 * torch.finfo(verts.dtype).eps)
+        noise = torch.maximum((b - a).abs(), side.abs()).amax(-1, keepdim=True) * (
+            4 * torch.finfo(verts.dtype).eps
+        )
         on_face = inside | ((gap <= noise) & (height > 0))
         distance = torch.where(on_face, torch.where(above < 0, -above, above), gap)
         distance = torch.where(code & flags.NEGATIVE > 0, -distance, distance)

@@ -17,7 +17,7 @@ class Neighbors(NamedTuple):
     """Nearest first. A missing neighbour has distance inf and index -1."""
 
     distance: Tensor  # (..., P, k)
-    index: Tensor  # (..., P, k) int64
+    index: Tensor  # type: ignore[assignment]  # (..., P, k) int64
 
 
 def knn(

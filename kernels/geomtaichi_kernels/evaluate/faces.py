@@ -10,7 +10,7 @@ from torch import Tensor
 
 from geomtaichi_kernels import hits as hit_rows
 from geomtaichi_kernels.evaluate.projection import Projection
-from geomtaichi_kernels.evaluate.rows import Share, clear, matters, optional, row_plan, sum_plan, sum_tasks
+from geomtaichi_kernels.evaluate.rows import Share, matters, optional, row_plan, sum_plan, sum_tasks
 from geomtaichi_kernels.hits import BROKEN
 from geomtaichi_kernels.lanes import (
     INF,
@@ -164,7 +164,6 @@ def faces_adjoint(
     for task in range(sum_tasks(width > 1, gradient, hits.shape[1], repeats, block)):
         share = Share(width > 1, task, gradient, hits.shape[1], repeats, block, of_points)
         group = Group(width, 3 if ti.static(full) else 1)
-        clear(share, 3)
         for item in range(share.first_item, share.first_item + share.items):
             hit_slot, point_slot, verts_slot, distance_slot, nearest_slot, weight_slot = slots_of(
                 slots, item, 6

@@ -3,8 +3,8 @@
 import taichi as ti
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.pair import Pair, add_slopes, dimensions, measure
-from geomtaichi_kernels.evaluate.rows import Share, clear, matters, optional, row_plan, sum_plan, sum_tasks
+from geomtaichi_kernels.evaluate.pair import Pair, add_slopes, measure
+from geomtaichi_kernels.evaluate.rows import Share, matters, optional, row_plan, sum_plan, sum_tasks
 from geomtaichi_kernels.hits import BROKEN
 from geomtaichi_kernels.lanes import INF, NAN, where
 from geomtaichi_kernels.runtime.arguments import Int, Ints2, Ints3, Reals3, Static
@@ -57,7 +57,6 @@ def neighbors_adjoint(
 ):
     for task in range(sum_tasks(wide, gradient, hits.shape[1], repeats, block)):
         share = Share(wide, task, gradient, hits.shape[1], repeats, block, of_queries)
-        clear(share, dimensions(three, queries))
         for item in range(share.first_item, share.first_item + share.items):
             hit_slot, query_slot, point_slot, weight_slot = slots_of(slots, item, 4)
             for row in range(share.begin, share.end):

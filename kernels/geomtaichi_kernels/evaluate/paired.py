@@ -3,8 +3,8 @@
 import taichi as ti
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.pair import Pair, add_slopes, dimensions, measure
-from geomtaichi_kernels.evaluate.rows import Share, clear, matters, optional, row_plan, sum_plan, sum_tasks
+from geomtaichi_kernels.evaluate.pair import Pair, add_slopes, measure
+from geomtaichi_kernels.evaluate.rows import Share, matters, optional, row_plan, sum_plan, sum_tasks
 from geomtaichi_kernels.lanes import where
 from geomtaichi_kernels.runtime.arguments import Int, Ints2, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
@@ -42,7 +42,6 @@ def paired_adjoint(
 ):
     for task in range(sum_tasks(wide, gradient, x.shape[1], repeats, block)):
         share = Share(wide, task, gradient, x.shape[1], repeats, block, by_row)
-        clear(share, dimensions(three, x))
         for item in range(share.first_item, share.first_item + share.items):
             x_slot, y_slot, weight_slot = slots_of(slots, item, 3)
             for row in range(share.begin, share.end):

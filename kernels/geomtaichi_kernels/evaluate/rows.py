@@ -5,6 +5,7 @@ that touch it, in order: no atomics, and the same bits for any number of threads
 has a thread, which adds atomically.
 """
 
+import ctypes
 from math import prod
 from typing import Any
 
@@ -27,7 +28,7 @@ def row_plan(backend: Backend, batch: tuple[int, ...], rows: int, *inputs: Tenso
 def sum_plan(
     backend: Backend, batch: tuple[int, ...], gradient: Tensor, by_row: bool, *inputs: Tensor | None
 ) -> tuple[Any, int, int, int]:
-    """The `slots`, `repeats`, `block` and `by_row` arguments of an adjoint kernel.
+    """The `slots`, `repeats`, `block` and `by_row` arguments of an adjoint kernel. Zeroes the gradient.
 
     `by_row` says that row i adds to row i of the gradient alone. `repeats` consecutive items add to
     each slot of the gradient.
@@ -37,8 +38,10 @@ def sum_plan(
     repeats = prod(batch) // outputs
     if slots is not None and repeats > 1 and outputs > 1:
         slots = slots[slots[:, -1].argsort(stable=True)]
-    if not backend.shape.wide:
+    if gradient.is_cuda or gradient.nbytes > 1 << 23:
         gradient.zero_()
+    else:  # torch would wake its own threads, which then spin against ours.
+        ctypes.memset(gradient.data_ptr(), 0, gradient.nbytes)
     # Every owner of a scattered gradient reads all rows, so more owners than threads would be waste.
     return slots, repeats, grain(backend, outputs * (1 if by_row else 2), size, LEAST // 4), by_row
 
@@ -85,14 +88,6 @@ class Share(Bundle):
         else:
             for place, x in zip(places, value):
                 let(ti.atomic_add(place, x))
-
-
-@ti.func
-def clear(share: Static, width: Static):
-    if ti.static(share.wide):
-        for row in range(share.low, share.high):
-            for axis in range(width):
-                share.gradient[share.slot, row, axis] = 0.0
 
 
 @inline

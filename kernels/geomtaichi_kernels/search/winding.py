@@ -121,7 +121,7 @@ def level_moments(
 
 @inline
 def _angle(y: Any, x: Any) -> Any:
-    """atan2, which Taichi has only for scalars. Two halvings leave an angle small enough for a short series."""
+    """atan2, which Taichi has only for scalars. After two halvings a short series will do."""
     size = root(x * x + y * y)
     behind = let(x < 0.0)
     t = let(y / upper(size + magnitude(x), real().tiny))

@@ -231,7 +231,7 @@ def build(
     if backend.shape.wide:
         records = None if old else empty(verts, items * capacity, 4)
         parts = min(4 * backend.threads // max(items, 1), capacity // 512) if backend.threads > 1 else 1
-        arrays = verts, faces, lengths, slots, records, old_rows, *tree
+        arrays: tuple[Any, ...] = (verts, faces, lengths, slots, records, old_rows, *tree)
         launch(
             backend, build_wide, verts.dtype, (triangles,), *arrays, *sizes, max(parts.bit_length() - 1, 0)
         )

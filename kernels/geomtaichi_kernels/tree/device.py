@@ -46,7 +46,7 @@ def power_for(reach: Tensor) -> Tensor:
 
 
 def _kd_order(centres: Tensor, valid: Tensor, lanes: int) -> Tensor:
-    """The order of `order.py` from one device-wide sort per level: ids (B, N) for centres (B, N, 3), valid first."""
+    """Ids (B, N) in the order of `order.py`, valid ones first, from one sort for each level."""
     count = centres.shape[1]
     run = max(lanes, 1 << (count - 1).bit_length())
     ids = torch.argsort(~valid, dim=1, stable=True)
