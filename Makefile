@@ -51,7 +51,7 @@ check-wheel: $(VENV)/.dev
 	$(BIN)/python tools/check_wheel.py
 
 bench: $(VENV)/.peers
-	$(BIN)/python benchmarks/run.py $(if $(MESH),--large "$(MESH)") $(if $(SMALL),--small "$(SMALL)") $(ARGS)
+	$(BIN)/python benchmarks/run.py $(if $(LARGE),--large "$(LARGE)") $(if $(SMALL),--small "$(SMALL)") $(ARGS)
 
 notebooks: $(VENV)/.dev
 	$(BIN)/python tools/run_notebooks.py
