@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 
 from geomtaichi._checks import as_floats, check_shape
 from geomtaichi.autograd.entry import call
@@ -34,7 +35,10 @@ class _Index:
         if coordinates is None:
             coordinates = self._coordinates
         check_shape(name, coordinates, *self._coordinates.shape, batched=False)
-        return self._set(coordinates, self._cells, self._kept if coordinates.device == self.device else ())
+        # A tree made inside a torch.func transform cannot be read once that has ended.
+        wrapped = not torch.compiler.is_compiling() and any(map(is_functorch_wrapped_tensor, self._kept))
+        reusable = coordinates.device == self.device and not wrapped
+        return self._set(coordinates, self._cells, self._kept if reusable else ())
 
     @property
     def device(self) -> torch.device:
@@ -51,6 +55,9 @@ class _Index:
             return self
         cells = None if self._cells is None else self._cells.to(coordinates.device)
         return type(self).__new__(type(self))._set(coordinates, cells)
+
+    def __copy__(self: _Self) -> _Self:
+        return type(self).__new__(type(self))._set(self._coordinates, self._cells)
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the user's data is stored: the tree's layout depends on the back end and the release."""

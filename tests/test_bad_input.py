@@ -31,6 +31,8 @@ def test_a_bad_query_spoils_its_own_row(bad, device):
         (gradient,) = torch.autograd.grad(distance.sum(), points, retain_graph=True)
         assert gradient[7].isnan().all() and gradient[good].isfinite().all()
         assert all(g.isfinite().all() for g in torch.autograd.grad(distance[good].sum(), (points, verts)))
+        hessian = torch.func.hessian(lambda p, s=search: s(p, verts)[0][good].sum())(points)
+        assert hessian.isfinite().all()
         assert torch.func.jvp(lambda p, s=search: s(p, verts)[0], (points,), (clean,))[1][7].isnan().all()
 
 

@@ -155,3 +155,21 @@ def test_to_and_mixed_precision(device):
 def test_high_dimensional_index(device):
     queries, points = torch.randn(5, 8), torch.randn(40, 8)
     assert equal(gt.PointIndex(points * 2).refit(points).knn(queries, 3), gt.knn(queries, points, 3))
+
+
+def test_refit_inside_transforms_again_and_again(device):
+    verts, faces = scenes.box()
+    points, mesh = torch.randn(3, 3) - 2, gt.MeshIndex(verts, faces)
+    expected = torch.func.hessian(lambda v: gt.point_face_distance(points, v, faces).sum())(verts)
+    for _ in range(2):
+        torch.testing.assert_close(
+            torch.func.hessian(lambda v: mesh.refit(v).distance(points).sum())(verts), expected
+        )
+        mapped = torch.func.vmap(lambda v: mesh.refit(v).distance(points))(torch.stack([verts * 2, verts]))
+        assert torch.equal(mesh.refit(verts).distance(points), mapped[1])
+
+
+def test_a_shallow_copy_keeps_the_graph(device):
+    verts = torch.randn(5, 3, requires_grad=True)
+    distance = copy.copy(gt.PointIndex(verts * 2)).knn(torch.zeros(1, 3)).distance
+    torch.testing.assert_close(torch.autograd.grad(distance.sum(), verts)[0].norm(), torch.tensor(2.0))

@@ -31,9 +31,11 @@ def overlapping(verts, faces):
 
 
 @pytest.mark.parametrize("change", [whole, unwelded, inside_out, with_a_hole, riddled, overlapping])
-@pytest.mark.parametrize("scale", [1e-6, 1e6])
-def test_sign_is_that_of_the_exact_winding_number(change, scale, device):
-    verts, faces = gt.ico_sphere(3, device=device)
+@pytest.mark.parametrize(
+    ("scale", "dtype"), [(1e-6, torch.float32), (1e6, torch.float32), (1, torch.float64)]
+)
+def test_sign_is_that_of_the_exact_winding_number(change, scale, dtype, device):
+    verts, faces = gt.ico_sphere(3, dtype=dtype, device=device)
     verts, faces = change(verts * (1 + 0.3 * torch.rand(len(verts), 1)) * scale, faces)
     points = torch.cat([scenes.queries_for(verts, faces, 150)[160:], torch.randn(300, 3) * 0.6 * scale])
     winding = ref.winding_number(points.double(), verts.double(), faces).abs()

@@ -317,3 +317,10 @@ def test_ops_without_derivatives_map_too(device):
     for op in lambda p: gt.contains(p, v, faces()), lambda p: gt.farthest_points(p, 3):
         assert torch.equal(func.vmap(op)(points), torch.stack([op(x) for x in points]))
         assert torch.equal(torch.compile(op, fullgraph=True, backend="aot_eager")(p), op(p))
+
+
+@pytest.mark.parametrize("transform", [func.jacrev, func.jacfwd, func.hessian])
+def test_transforms_inside_compile(transform, device):
+    ours, reference = (transform(scalar(f)) for f in OPS["point_face_distance"])
+    torch.compiler.reset()
+    assert_same(torch.compile(ours, fullgraph=True, backend="aot_eager")(*scene()), reference(*scene()))

@@ -168,3 +168,15 @@ def test_autocast_changes_nothing(dtype, device):
     with torch.autocast(device.type, dtype=dtype):
         got = work()
     torch.testing.assert_close(got, work())
+
+
+@each_op
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_an_expanded_input_counts_once_for_each_copy(op, deterministic, device):
+    p, v = leaves()
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        op(p.detach().expand(4, 1, 3), v).sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_gradient(v.grad[0], -4)

@@ -25,6 +25,7 @@ def opaque(name: str, options: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, 
         return apply(_FUNCTIONS[name], options, *tensors)
     if name == "face_gradient":
         return (FACES.gradient(options, 0, tensors[:3], tensors[3:]),)
-    dual = forward_ad._current_level >= 0
+    # Under torch.compile, a tensor can carry a tangent while no dual level seems to be open.
+    dual = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
     constants = [t.detach() if t is not None and (dual or t.requires_grad) else t for t in tensors]
     return apply(Search, (name, *options), *constants)

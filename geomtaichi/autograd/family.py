@@ -15,6 +15,14 @@ from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, leading
 
 
+class _Adjoint(Operator):
+    """Its `fill` is also told the batch: an axis along which all inputs are expanded still adds to a sum."""
+
+    def run(self, tensors: Sequence[Any], options: Sequence[Any]) -> list[Tensor]:
+        wrt, *rest = options
+        return super().run(tensors, (wrt, leading(tensors[0].ndim - 2, *tensors), *rest))
+
+
 class Family:
     """Its inputs are a search's hits, if it has a search, and then two sets of coordinates.
 
@@ -38,7 +46,7 @@ class Family:
         self.tangent = Operator(
             f"{name}_tangent", self._like_outputs, partial(_unless_empty, kernels.tangent)
         )
-        self.adjoint = Operator(f"{name}_adjoint", self._like_input, self._fill_gradient)
+        self.adjoint = _Adjoint(f"{name}_adjoint", self._like_input, self._fill_gradient)
 
     def gradient(
         self, options: tuple[int, ...], wrt: int, inputs: Sequence[Any], cotangents: Sequence[Any]
@@ -73,10 +81,10 @@ class Family:
         return [empty(like, *like.shape)]
 
     def _fill_gradient(
-        self, backend: Backend, inputs: list[Any], results: list[Tensor], wrt: int, *options: int
+        self, backend: Backend, inputs: list[Any], results: list[Tensor], wrt: int, batch: Any, *options: int
     ) -> None:
         def run(inputs: list[Any], gradient: Tensor) -> None:
-            self.kernels.adjoint(backend, inputs, gradient, wrt, *options)
+            self.kernels.adjoint(backend, batch, inputs, gradient, wrt, *options)
 
         (gradient,) = results
         if any(
@@ -84,7 +92,8 @@ class Family:
         ):
             gradient.zero_()
         elif repeatable.wanted(backend, gradient):
-            repeatable.adjoint(run, inputs, gradient, self.columns(inputs[0]) if self.columns and wrt else 0)
+            scattered = self.columns(inputs[0]) if self.columns and wrt else 0
+            repeatable.adjoint(run, batch, inputs, gradient, scattered)
         else:
             run(inputs, gradient)
 

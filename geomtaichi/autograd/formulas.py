@@ -30,7 +30,8 @@ def _distance(offset: Tensor, squared: int, norm: int = 2) -> Tensor:
 
 
 def paired(options: Sequence[int], x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-    return (_distance(x - y, *options),)
+    offset = x - y
+    return (_distance(offset.where(offset.isfinite().all(-1, keepdim=True), 0), *options),)
 
 
 def neighbors(options: Sequence[int], hits: Tensor, queries: Tensor, points: Tensor) -> tuple[Tensor, ...]:

@@ -77,10 +77,10 @@ def chamfer_loss(
     terms = []
     if direction != "y_to_x":
         values = knn(x, y, lengths=y_lengths, squared=squared).distance.squeeze(-1)
-        terms.append(penalty(values, x_real, _weights("x_weights", x_weights, values, x_real)))
+        terms.append(penalty.reduce(values, x_real, _weights("x_weights", x_weights, values, x_real)))
     if direction != "x_to_y":
         values = knn(y, x, lengths=x_lengths, squared=squared).distance.squeeze(-1)
-        terms.append(penalty(values, y_real, _weights("y_weights", y_weights, values, y_real)))
+        terms.append(penalty.reduce(values, y_real, _weights("y_weights", y_weights, values, y_real)))
     return reduce_batch(penalty.combine(terms), reduction)
 
 
@@ -118,10 +118,10 @@ def point_mesh_loss(
     terms = []
     if direction != "mesh_to_points":
         values = point_face_distance(points, verts, faces, squared=squared)
-        terms.append(penalty(values, real, _weights("weights", weights, values, real)))
+        terms.append(penalty.reduce(values, real, _weights("weights", weights, values, real)))
     if direction != "points_to_mesh":
         values = face_point_distance(points, verts, faces, lengths=lengths, squared=squared)
         # Faces may be unsigned, and then hold no padding.
         real = faces[..., 0].long() >= 0
-        terms.append(penalty(values, real, _weights("face_weights", face_weights, values, real)))
+        terms.append(penalty.reduce(values, real, _weights("face_weights", face_weights, values, real)))
     return reduce_batch(penalty.combine(terms), reduction)

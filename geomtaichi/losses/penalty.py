@@ -39,7 +39,7 @@ class Penalty:
         if not 0 <= self.trim < 1:
             raise ValueError(f"trim must lie in [0, 1), got {self.trim}")
 
-    def __call__(self, values: Tensor, real: Tensor | None, weights: Tensor | None) -> Tensor:
+    def reduce(self, values: Tensor, real: Tensor | None, weights: Tensor | None) -> Tensor:
         """Reduce distances (..., P), squared if `self.squared`, of which only the `real` count, to (...)."""
         if values.shape[-1] == 0:
             return values.sum(-1)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from geomtaichi._checks import check_choice
 from geomtaichi.autograd.entry import call
@@ -49,6 +50,13 @@ class DistanceJacobian(_Blocks):
         return torch.sparse_coo_tensor(
             indices, values[present], (*rows, 3 * count), check_invariants=True
         ).coalesce()
+
+
+if len(_pytree.tree_leaves(DistanceJacobian(*[torch.empty(0)] * 4))) == 1:
+    # Older torch does not see a named tuple in a subclass of one, so vmap could not return it.
+    _pytree.register_pytree_node(
+        DistanceJacobian, lambda blocks: (list(blocks), None), lambda blocks, _: DistanceJacobian(*blocks)
+    )
 
 
 def point_face_jacobian(

@@ -24,7 +24,7 @@ def shrink(
     """Residuals (B, P, R) of squared length scale^2 rho(t), and their exact Jacobians (B, P, R, N)."""
 
     def rho(t: Tensor) -> Tensor:
-        return penalty(t[..., None], None, None)
+        return penalty.reduce(t[..., None], None, None)
 
     relative = residual / scale[..., None]
     # Below the rounding unit rho(t) / t is one, and at zero it would be NaN.

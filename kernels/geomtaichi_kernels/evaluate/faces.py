@@ -29,7 +29,7 @@ from geomtaichi_kernels.lanes import (
 )
 from geomtaichi_kernels.runtime.arguments import Int, Ints2, Ints3, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, leading, slots_of, span
+from geomtaichi_kernels.runtime.batch import count_tasks, slots_of, span
 from geomtaichi_kernels.runtime.launch import launch
 
 
@@ -245,10 +245,18 @@ def forward(backend: Backend, inputs: list[Tensor], outputs: list[Tensor], squar
     _by_row(backend, faces_forward, inputs, outputs, squared)
 
 
-def adjoint(backend: Backend, inputs: list[Any], gradient: Tensor, wrt: int, squared: int, full: int) -> None:
+def adjoint(
+    backend: Backend,
+    batch: tuple[int, ...],
+    inputs: list[Any],
+    gradient: Tensor,
+    wrt: int,
+    squared: int,
+    full: int,
+) -> None:
     """Inputs hits, points, verts and a cotangent, or None, for each output."""
     inputs = [*inputs, None, None][:6]
-    plan = sum_plan(backend, leading(gradient.ndim - 2, *inputs, gradient), gradient, wrt == 0, *inputs)
+    plan = sum_plan(backend, batch, gradient, wrt == 0, *inputs)
     statics = _width(backend, gradient), inputs[4] is not None or inputs[5] is not None
     launch(backend, faces_adjoint, gradient.dtype, statics, *inputs, gradient, *plan, squared)
 

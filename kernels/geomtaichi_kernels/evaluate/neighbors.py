@@ -9,7 +9,7 @@ from geomtaichi_kernels.hits import BROKEN
 from geomtaichi_kernels.lanes import INF, NAN, where
 from geomtaichi_kernels.runtime.arguments import Int, Ints2, Ints3, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, leading, slots_of, span
+from geomtaichi_kernels.runtime.batch import count_tasks, slots_of, span
 from geomtaichi_kernels.runtime.launch import launch
 
 
@@ -111,10 +111,16 @@ def forward(backend: Backend, inputs: list[Tensor], outputs: list[Tensor], squar
 
 
 def adjoint(
-    backend: Backend, inputs: list[Tensor], gradient: Tensor, wrt: int, squared: int, norm: int
+    backend: Backend,
+    batch: tuple[int, ...],
+    inputs: list[Tensor],
+    gradient: Tensor,
+    wrt: int,
+    squared: int,
+    norm: int,
 ) -> None:
     """Inputs hits, queries, points and the distance's cotangent."""
-    plan = sum_plan(backend, leading(gradient.ndim - 2, *inputs, gradient), gradient, wrt == 0, *inputs)
+    plan = sum_plan(backend, batch, gradient, wrt == 0, *inputs)
     statics = gradient.shape[-1] == 3, norm == 1, backend.shape.wide
     launch(backend, neighbors_adjoint, gradient.dtype, statics, *inputs, gradient, *plan, squared)
 

@@ -8,7 +8,7 @@ from geomtaichi_kernels.evaluate.rows import Share, matters, optional, row_plan,
 from geomtaichi_kernels.lanes import where
 from geomtaichi_kernels.runtime.arguments import Int, Ints2, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, leading, slots_of, span
+from geomtaichi_kernels.runtime.batch import count_tasks, slots_of, span
 from geomtaichi_kernels.runtime.launch import launch
 
 
@@ -85,10 +85,12 @@ def forward(backend: Backend, inputs: list[Tensor], outputs: list[Tensor], squar
     launch(backend, paired_forward, x.dtype, (x.shape[-1] == 3,), *inputs, distance, *plan, squared)
 
 
-def adjoint(backend: Backend, inputs: list[Tensor], gradient: Tensor, wrt: int, squared: int) -> None:
+def adjoint(
+    backend: Backend, batch: tuple[int, ...], inputs: list[Tensor], gradient: Tensor, wrt: int, squared: int
+) -> None:
     """Inputs x, y and the distance's cotangent."""
     x = inputs[0]
-    plan = sum_plan(backend, leading(x.ndim - 2, *inputs, gradient), gradient, True, *inputs)
+    plan = sum_plan(backend, batch, gradient, True, *inputs)
     statics = x.shape[-1] == 3, backend.shape.wide
     launch(backend, paired_adjoint, x.dtype, statics, *inputs, gradient, *plan, wrt, squared)
 

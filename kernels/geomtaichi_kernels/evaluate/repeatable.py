@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor
 
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, leading
+from geomtaichi_kernels.runtime.batch import empty
 
 
 def wanted(backend: Backend, gradient: Tensor) -> bool:
@@ -18,14 +18,17 @@ def wanted(backend: Backend, gradient: Tensor) -> bool:
 
 
 def adjoint(
-    run: Callable[[list[Any], Tensor], None], inputs: list[Any], gradient: Tensor, scattered: int
+    run: Callable[[list[Any], Tensor], None],
+    batch: tuple[int, ...],
+    inputs: list[Any],
+    gradient: Tensor,
+    scattered: int,
 ) -> None:
     """Let every row write to a place of its own, and leave the sums to torch's deterministic ops.
 
     If `scattered` is not zero, the gradient is that of the targets, inputs[2], and that many columns
     of the hits, inputs[0], index them.
     """
-    batch = leading(gradient.ndim - 2, *inputs, gradient)
     total = empty(gradient, *batch, *gradient.shape[-2:])
     if scattered:
         hits, targets = inputs[0].expand(*batch, -1, -1).clone(), inputs[2].expand(*batch, -1, -1)

@@ -37,7 +37,9 @@ def pack(distances: Any, ids: Any) -> Register:
     """Entries, as scalars or as lanes."""
     if real() is not SINGLE:
         return [let(distances), id_as_real(ids)]
-    bits = ti.cast(order_key(distances) + _NORMAL, ti.i64) << 32 | ti.cast(ti.cast(ids, ti.u32), ti.i64)
+    bits = ti.cast(order_key(distances) + _NORMAL, ti.i64) << ti.cast(32, ti.i64) | ti.cast(
+        ti.cast(ids, ti.u32), ti.i64
+    )
     return [each(lambda x: ti.bit_cast(x, ti.f64), bits)]
 
 

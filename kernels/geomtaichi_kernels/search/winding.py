@@ -150,7 +150,7 @@ def _dipoles(tree: View, node: Any, point: V3, reach: Any) -> tuple[Any, Any]:
     length2 = dot(ray, ray)
     length = root(length2)
     far = let(length > rows[6] * reach)
-    angles = dot(ray, V3(*rows[3:6])) / length / length2
+    angles = dot(ray * (1.0 / length), V3(*rows[3:6])) / length2  # In this order, or it overflows.
     return where(used & far, angles, 0.0), where(used, where(far, NO_ID, lane_numbers(tree.lanes)), NO_ID)
 
 

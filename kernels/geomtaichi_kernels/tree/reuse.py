@@ -24,7 +24,8 @@ def same(copy: Tensor, source: Tensor) -> bool:
     if source.shape != copy.shape:
         source = source.expand_as(copy).contiguous()
     if source.is_cuda:
-        return torch.equal(copy.view(-1).view(torch.int32), source.view(-1).view(torch.int32))
+        bits = torch.int32 if copy.element_size() == 4 else torch.int64
+        return torch.equal(copy.view(bits), source.view(bits))
     return copy.numel() == 0 or _libc.memcmp(copy.data_ptr(), source.data_ptr(), copy.nbytes) == 0
 
 
