@@ -9,6 +9,9 @@ import tempfile
 import torch
 
 import geomtaichi as gt
+
+# Freed memory goes back to the system at once, so that a later peak cannot hide in it.
+UNPOOLED = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 import inputs
 import peers
 from timing import ms, once, race, table
@@ -154,7 +157,7 @@ def _memory(field: str) -> int:
 
 
 def peak(function) -> int:
-    """The most resident memory that a call adds, on Linux. Run it with a fixed mmap threshold."""
+    """The most resident memory that a call adds, on Linux. Run it UNPOOLED."""
     with open("/proc/self/clear_refs", "w") as counter:
         counter.write("5")
     before = _memory("VmRSS")
@@ -177,9 +180,8 @@ def sized(level: int, count: int) -> list[float]:
 
 def scaling() -> tuple[list[list[float]], list[list[float]]]:
     """Rows of (size, seconds, bytes): for more and more queries, and for more and more faces."""
-    fixed = {"MALLOC_MMAP_THRESHOLD_": "131072"}
-    by_queries = [[count, *_fresh("sized", 2, count, **fixed)[1:]] for count in (10**5, 10**6, 10**7)]
-    return by_queries, [_fresh("sized", level, 10**5, **fixed) for level in (2, 3, 4, -1)]
+    by_queries = [[count, *_fresh("sized", 2, count, **UNPOOLED)[1:]] for count in (10**5, 10**6, 10**7)]
+    return by_queries, [_fresh("sized", level, 10**5, **UNPOOLED) for level in (2, 3, 4, -1)]
 
 
 def theseus_jacobian() -> list[float]:
@@ -208,7 +210,7 @@ def theseus_jacobian() -> list[float]:
 
 
 def theseus() -> str:
-    ours, constant, memory, size = _fresh("theseus_jacobian")
+    ours, constant, memory, size = _fresh("theseus_jacobian", **UNPOOLED)
     header = ["theseus's Jacobian, ms", "With constant nearest points, ms", "Its size, MB", "Peak memory, MB"]
     return table(header, [[ms(ours), ms(constant), f"{size / 1e6:.0f}", f"{memory / 1e6:.0f}"]])
 
