@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-warn-conflicts
 export TI_SKIP_VERSION_CHECK := ON
 
 .PHONY: test demo lint check-cuda check-wheel bench notebooks clean

@@ -9,12 +9,12 @@ import tempfile
 import torch
 
 import geomtaichi as gt
-
-# Freed memory goes back to the system at once, so that a later peak cannot hide in it.
-UNPOOLED = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 import inputs
 import peers
 from timing import ms, once, race, table
+
+# Freed memory goes back to the system at once, so that a later peak cannot hide in it.
+UNPOOLED = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 
 
 def split(mesh: gt.Mesh, device: str) -> str:

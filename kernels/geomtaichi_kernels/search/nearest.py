@@ -44,16 +44,13 @@ from geomtaichi_kernels.tree.layout import COUNT, ID_SHIFT, POWER, SOUND, STATE,
 
 
 @inline
-def _take_point(queue: schedule.Queue, turn: Any, corners: list[V3]) -> Any:
+def _query(metric: int, queue: schedule.Queue, source: Bundle, turn: Any) -> tuple[Any, list[V3]]:
+    """The row, and its point or its face's corners."""
+    if metric == FROM_TRIANGLE:
+        row = let(queue.begin + turn)
+        return row, corners_of(source, True, row)
     row, point = queue.take(turn)
-    corners[0].set(point)
-    return row
-
-
-@inline
-def _take_face(source: Bundle, row: Any, corners: list[V3]) -> None:
-    for corner, value in zip(corners, corners_of(source, True, row)):
-        corner.set(value)
+    return row, [point]
 
 
 @ti.kernel
@@ -94,18 +91,12 @@ def search_tree(
         ordered = ti.static(wide and metric != FROM_TRIANGLE)
         queue = schedule.Queue(ordered, tree, queries, source.verts_slot, begin, end, order, share)
         for turn in range(queue.count):
-            row, corners = (
-                begin + turn,
-                [V3(0.0, 0.0, 0.0) for _ in range(3 if metric == FROM_TRIANGLE else 1)],
-            )
-            if ti.static(metric != FROM_TRIANGLE):
-                row = _take_point(queue, turn, corners)
-            elif faces[source.cells_slot, row, 0] >= 0:
-                _take_face(source, row, corners)
-            else:
-                hit_rows.write_nothing(hits, item, row, MISSING)
-                index[item, row] = -1
-                continue
+            if ti.static(metric == FROM_TRIANGLE):
+                if faces[source.cells_slot, begin + turn, 0] < 0:
+                    hit_rows.write_nothing(hits, item, begin + turn, MISSING)
+                    index[item, begin + turn] = -1
+                    continue
+            row, corners = _query(metric, queue, source, turn)
             probe = Probe(metric, corners, power, radius)
             best = Candidates(many, probe.limit, k, best_rows, share, wide, tree.lanes)
             if filled and probe.finite:
