@@ -2,6 +2,7 @@
 
 import math
 import random
+import warnings
 
 import torch
 
@@ -52,6 +53,7 @@ def check_faces(rng, sizes):
 
 
 def run(seeds):
+    warnings.filterwarnings("ignore", "`torch.jit.script`")  # torch 2.14 says so of its own forward mode.
     for seed in seeds:
         torch.manual_seed(seed)
         rng = random.Random(seed)
