@@ -26,7 +26,7 @@ def own_init(**options):
     os.environ["ENABLE_TAICHI_HEADER_PRINT"] = "0"
     import taichi as ti
     with contextlib.redirect_stdout(io.StringIO()):
-        ti.init(ti.cpu, **options)
+        ti.init(ti.cpu, offline_cache=False, **options)
     return ti
 """
 
@@ -90,7 +90,7 @@ def test_with_the_users_own_taichi(run):
 
         @ti.kernel
         def square():
-            loss[None] = field[0] ** 2 + 0.1
+            loss[None] = field[ti.i32(0)] ** 2 + 0.1
 
         with ti.ad.Tape(loss):
             check()
