@@ -36,7 +36,7 @@ test: $(VENV)/.dev
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m "not cuda" --numprocesses 2 --dist loadfile
 
 demo: $(VENV)/.core
-	$(BIN)/python examples/demo.py $(if $(MESH),"$(MESH)")
+	$(BIN)/python examples/demo.py $(if $(MESH),"$(MESH)") $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -23,12 +23,13 @@ def timed(function: Callable[[], Any]) -> tuple[Any, float]:
     return function(), time.perf_counter() - start
 
 
-def load(path: str | None) -> tuple[gt.Mesh, Tensor, Tensor]:
+def load(path: str | None, up: str) -> tuple[gt.Mesh, Tensor, Tensor]:
     """A mesh within +-1, a noisy partial scan of it, and the pose (3, 4) that aligns the scan."""
     pose = gt.samples.dolphin_scan_pose()[:3]
     if path is None:
         return gt.samples.dolphin(), gt.samples.dolphin_scan(), pose
     verts, faces = gt.load_mesh(path, dtype=torch.float64)
+    verts = verts.roll(2 - "xyz".index(up), 1)
     low, high = verts[faces].flatten(0, 1).aminmax(dim=0)
     mesh = gt.Mesh(((2 * verts - low - high) / (high - low).max()).float(), faces)
     torch.manual_seed(0)
@@ -92,10 +93,11 @@ def fit(mesh: gt.Mesh) -> tuple[gt.Mesh, Tensor]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mesh", nargs="?", help="a mesh file to use instead of the dolphin")
+    parser.add_argument("--up", choices=list("xyz"), default="y", help="the axis that points up in that file")
     parser.add_argument("--out", type=Path, default=Path("out/demo.png"))
     args = parser.parse_args()
     try:
-        mesh, scan, truth = load(args.mesh)
+        mesh, scan, truth = load(args.mesh, args.up)
     except (OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")
     index = gt.MeshIndex(*mesh)
