@@ -16,6 +16,7 @@ from geomtaichi.losses import (
     point_mesh_loss,
 )
 from geomtaichi.mesh import MeshTopology, face_normals, mesh_edges, vertex_normals
+from geomtaichi.naming import publish as _publish
 from geomtaichi.ops import (
     ClosestPoint,
     DistanceJacobian,
@@ -79,6 +80,7 @@ __all__ = [
     "signed_distance",
     "vertex_normals",
 ]
+_publish(__name__, __all__)
 
 
 def __getattr__(name: str) -> _types.ModuleType:

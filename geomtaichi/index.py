@@ -4,12 +4,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
 
-from geomtaichi._checks import as_floats, check_shape
 from geomtaichi.autograd.entry import call
-from geomtaichi.ops.arguments import align, optional_long
-from geomtaichi.ops.faces import ClosestPoint, FaceHits, check_mesh, find_faces
+from geomtaichi.checks import as_floats, check_shape
+from geomtaichi.internals import is_wrapped
+from geomtaichi.ops.alignment import align, optional_long
+from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces, long_faces
 from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
 from geomtaichi.ops.neighbors import Neighbors, check_cloud, find_neighbors, metric_of
 
@@ -36,7 +36,7 @@ class _Index:
             coordinates = self._coordinates
         check_shape(name, coordinates, *self._coordinates.shape, batched=False)
         # A tree made inside a torch.func transform cannot be read once that has ended.
-        wrapped = not torch.compiler.is_compiling() and any(map(is_functorch_wrapped_tensor, self._kept))
+        wrapped = not torch.compiler.is_compiling() and any(map(is_wrapped, self._kept))
         reusable = coordinates.device == self.device and not wrapped
         return self._set(coordinates, self._cells, self._kept if reusable else ())
 
@@ -85,7 +85,7 @@ class MeshIndex(_Index):
         self._set(verts, faces)
 
     def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        faces = check_mesh(coordinates, cells)
+        faces = long_faces(coordinates, cells)
         return call("keep", (), *align(verts=as_floats(verts=coordinates)[0], faces=faces), None, *old)
 
     def _find(self, points: Tensor, signed: bool = False) -> FaceHits:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from geomtaichi._checks import check_choice, check_shape
-from geomtaichi._ranges import checked_cells
-from geomtaichi.io._atomic import write_atomically
+from geomtaichi.checks import check_choice, check_shape
+from geomtaichi.io.atomic import write_atomically
+from geomtaichi.ranges import checked_cells
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import check_count
+from geomtaichi.checks import check_count
 from geomtaichi.mesh.normals import area_vectors, checked_mesh
 from geomtaichi.mesh.rows import take_corners, take_rows
 from geomtaichi.mesh.vectors import length

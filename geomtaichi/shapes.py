@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import check_choice, check_count
+from geomtaichi.checks import check_choice, check_count
 
 _PHI = (1 + 5**0.5) / 2
 # fmt: off

@@ -24,7 +24,7 @@ def device(request, monkeypatch):
     Tensors that the test makes are on that device by default.
     """
     if request.param == "cpu-gpu-shape":
-        monkeypatch.setattr(backend, "forced_shape", backend.NARROW)
+        monkeypatch.setattr(backend, "forced_variant", backend.NARROW)
     if request.param == "cuda":
         with torch.device("cuda"):
             yield torch.device("cuda", 0)

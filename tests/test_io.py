@@ -8,7 +8,7 @@ import torch
 import trimesh
 
 from geomtaichi.io import load_mesh, load_points, save_mesh
-from geomtaichi.io._load import load_geometry
+from geomtaichi.io.load import load_geometry
 from geomtaichi.shapes import ico_sphere
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")

@@ -236,6 +236,6 @@ def test_fuzzing_with_bounds_checks(run, shape):
         own_init(debug=True)
         from geomtaichi_kernels.runtime import backend
         import fuzz
-        backend.forced_shape = backend.{shape}
+        backend.forced_variant = backend.{shape}
         fuzz.run(range(120))
     """)

@@ -5,7 +5,7 @@ import torch
 
 import geomtaichi as gt
 from geomtaichi.fitting import surface
-from geomtaichi.fitting.robust import WEIGHTS, robust_weight
+from geomtaichi.robust import PENALTIES, robust_weight
 
 
 def pose(degrees, shift=0.05, size=1.0):
@@ -164,7 +164,7 @@ def test_no_gradient_is_pretended(dolphin):
         torch.func.vmap(lambda x: gt.register(x, *dolphin).error)(scan[None])
 
 
-@pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.parametrize("name", PENALTIES)
 def test_weights_are_the_slopes_of_the_penalties(name):
     x = torch.linspace(0.1, 3, 9, dtype=torch.float64)[:, None].requires_grad_()
     loss = gt.chamfer_loss(x, x.new_zeros(1, 1), direction="x_to_y", robust=name, scale=1.0)

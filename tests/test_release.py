@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pickletools
 from pathlib import Path
 
 import pytest
@@ -80,3 +81,12 @@ def test_a_released_pickle_opens_whole(name):
     assert list(getattr(thing, "_fields", ())) == FIELDS.get(name, [])
     assert_values(release.values(thing), VALUES[name])
     assert_values(release.values(pickle.loads(pickle.dumps(thing))), VALUES[name])
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_a_new_pickle_names_public_modules_alone(name):
+    strings = [
+        text for code, text, _ in pickletools.genops(pickle.dumps(stored(name), 2)) if code.name == "GLOBAL"
+    ]
+    ours = {text.split()[0] for text in strings if text.startswith("geomtaichi")}
+    assert ours and ours <= set(release.MODULES)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi._ranges import checked_cells, checked_lengths
 from geomtaichi.autograd.batching import vmap_rule
 from geomtaichi.autograd.operator import Operator
+from geomtaichi.ranges import checked_cells, checked_lengths
 from geomtaichi_kernels.runtime import backend as backends
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, leading
@@ -84,7 +84,7 @@ def _find(
 
 def _kept_shapes(options: Sequence[Any], verts: Tensor, faces: Any, lengths: Any, *old: Any) -> list[Tensor]:
     with backends.lock:
-        lanes = backends.active(verts.device).shape.lanes(verts.dtype)
+        lanes = backends.active(verts.device).variant.lanes(verts.dtype)
     sources = [tensor for tensor in (verts, faces, lengths) if tensor is not None]
     return [*allocate(lanes, verts, faces, lengths), *(empty(tensor, *tensor.shape) for tensor in sources)]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from geomtaichi import fitting
-from geomtaichi._checks import check_count
+from geomtaichi.checks import check_count
 from geomtaichi.cli.files import Shape, check_outputs, device_of, read, read_transform, write
 from geomtaichi.fitting.progress import Bar
 from geomtaichi.fitting.surface import sample_evenly

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from geomtaichi import plot
 from geomtaichi.io import save_mesh
-from geomtaichi.io._atomic import check_writable
-from geomtaichi.io._formats import format_of
-from geomtaichi.io._load import load_geometry
+from geomtaichi.io.atomic import check_writable
+from geomtaichi.io.formats import format_of
+from geomtaichi.io.load import load_geometry
 from geomtaichi.ops import knn, point_face_distance
 
 

@@ -6,19 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import as_floats, as_long, check_choice, check_count, check_shape
-from geomtaichi._ranges import checked_cells
-from geomtaichi.fitting.arguments import check_positive, finite_rows, solving
-from geomtaichi.fitting.descent import AT_REST, Stride, descend
+from geomtaichi.checks import as_floats, as_long, check_choice, check_count, check_shape
+from geomtaichi.fitting.data_term import Goal
+from geomtaichi.fitting.descent import AT_REST, Iterate, descend
+from geomtaichi.fitting.guards import check_positive, finite_rows, solving
 from geomtaichi.fitting.levels import Level, levels_of, refine
 from geomtaichi.fitting.placing import place
 from geomtaichi.fitting.progress import Bar
-from geomtaichi.fitting.pulls import Goal
 from geomtaichi.fitting.quality import folded_edges, gaps
 from geomtaichi.fitting.regularizers import Rigid, Smooth, SmoothDisplacement
-from geomtaichi.fitting.robust import WEIGHTS
 from geomtaichi.fitting.surface import CloudSurface, MeshSurface, Surface, mesh_frame
 from geomtaichi.ops import knn
+from geomtaichi.ranges import checked_cells
+from geomtaichi.robust import PENALTIES
 
 # A fit has missed if more than this share of a surface is further off than this share of the diagonal.
 _MOST_MISSED, _MISS = 0.05, 0.02
@@ -90,7 +90,7 @@ def fit_mesh(
         check_shape("target_faces", target_faces, "F", 3, batched=False)
     check_choice("regularizer", regularizer, "laplacian", "arap")
     check_choice("direction", direction, "both", "target_to_mesh", "mesh_to_target")
-    check_choice("robust", robust, None, *WEIGHTS)
+    check_choice("robust", robust, None, *PENALTIES)
     if robust is None and scale is not None:
         raise ValueError(f"scale={scale} needs a robust weight, but robust is None")
     check_positive(stiffness=stiffness, landmark_weight=landmark_weight, scale=scale)
@@ -118,28 +118,28 @@ def fit_mesh(
         moves = (frame.enter(marks) - levels[0].rest[marked]).to(verts.dtype)
         goal = Goal(target, direction, robust, scale and scale / radius, marked, moves, landmark_weight)
 
-        def finished(stride: Stride) -> Tensor:
-            return torch.where(rows[:, None] < 0, verts, frame.leave(_finest(levels, stride))[rows])
+        def finished(iterate: Iterate) -> Tensor:
+            return torch.where(rows[:, None] < 0, verts, frame.leave(_finest(levels, iterate))[rows])
 
         history: list[FitStep] = []
         message = None
-        for stride in descend(goal, levels, kind, stiffness, steps):
+        for iterate in descend(goal, levels, kind, stiffness, steps):
             history.append(
-                FitStep(len(history), stride.stiffness, stride.distance * radius, stride.movement * radius)
+                FitStep(len(history), iterate.stiffness, iterate.distance * radius, iterate.movement * radius)
             )
-            bar.update(stride.done, f"error {history[-1].error:.2e}")
-            if callback is not None and callback(history[-1], finished(stride)):
+            bar.update(iterate.done, f"error {history[-1].error:.2e}")
+            if callback is not None and callback(history[-1], finished(iterate)):
                 message = "stopped by the callback"
                 break
 
-        fitted = _finest(levels, stride)
+        fitted = _finest(levels, iterate)
         found, diagonal = gaps(fitted, cells, target, direction), target.diagonal()
         error = sum(float(gap.mean()) for gap in found.values()) / len(found)
         if scale is not None:  # The caller expects outliers.
             found.pop("target", None)
-        message = message or _fault(stride, found, diagonal)
+        message = message or _fault(iterate, found, diagonal)
         return MeshFit(
-            finished(stride), faces, error * radius, error / diagonal, folded_edges(fitted, cells),
+            finished(iterate), faces, error * radius, error / diagonal, folded_edges(fitted, cells),
             message is None, message or "converged", tuple(history),
         )  # fmt: skip
 
@@ -175,14 +175,14 @@ def _checked_landmarks(
     return rows[indices], finite_rows("landmarks[1]", positions.double(), ~bad)
 
 
-def _finest(levels: list[Level], stride: Stride) -> Tensor:
-    verts = stride.verts
-    for index in reversed(range(stride.level)):
+def _finest(levels: list[Level], iterate: Iterate) -> Tensor:
+    verts = iterate.verts
+    for index in reversed(range(iterate.level)):
         verts = refine(levels, index, verts)
     return verts
 
 
-def _fault(last: Stride, found: dict[str, Tensor], diagonal: float) -> str | None:
+def _fault(last: Iterate, found: dict[str, Tensor], diagonal: float) -> str | None:
     for name, gap in found.items():
         missed = float((gap > _MISS * diagonal).float().mean())
         if missed > _MOST_MISSED:

@@ -29,7 +29,7 @@ class Tuning(NamedTuple):
     last_on_cloud: float  # higher, as a cloud is noisier and cannot tell its two sides apart
     power: int  # a mesh with n times the vertices needs n**power times the stiffness to bend alike
     damping: float
-    grip: float  # the share of the pairs' hold along the surface that is left at the end
+    tangential: float  # the share of the pairs' hold along the surface that is left at the end
 
 
 USUAL_SIZE = 2500
@@ -59,7 +59,7 @@ def _bending(level: Level, weights: Tensor, verts: Tensor, kept: Tensor | int, s
 class Smooth:
     """Forgets the starting shape: the surface is to be smooth, with vertices where it needs them."""
 
-    tuning = Tuning(first=60, last=0.1, last_on_cloud=0.2, power=2, damping=0.01, grip=1)
+    tuning = Tuning(first=60, last=0.1, last_on_cloud=0.2, power=2, damping=0.01, tangential=1)
 
     def __init__(self, level: Level) -> None:
         self.level, self.weights = level, level.rest.new_ones(len(level.graph.edges))
@@ -85,7 +85,7 @@ class Smooth:
 class SmoothDisplacement:
     """Smooths the move away from rest, so that what nothing pulls on keeps its shape."""
 
-    tuning = Tuning(first=1000, last=0.05, last_on_cloud=2, power=2, damping=1e-3, grip=1)
+    tuning = Tuning(first=1000, last=0.05, last_on_cloud=2, power=2, damping=1e-3, tangential=1)
 
     def __init__(self, level: Level) -> None:
         self.level = level
@@ -97,7 +97,7 @@ class SmoothDisplacement:
 class Rigid:
     """As rigid as possible: each vertex's edges are to be those at rest, turned."""
 
-    tuning = Tuning(first=30, last=0.004, last_on_cloud=0.04, power=1, damping=1e-4, grip=0.03)
+    tuning = Tuning(first=30, last=0.004, last_on_cloud=0.04, power=1, damping=1e-4, tangential=0.03)
 
     def __init__(self, level: Level) -> None:
         graph, rest = level.graph, level.rest

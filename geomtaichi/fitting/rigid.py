@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import as_floats, batch_shape, check_count, check_shape
-from geomtaichi._ranges import checked_lengths
-from geomtaichi.fitting.arguments import check_positive, finite_rows, solving
+from geomtaichi.checks import as_floats, batch_shape, check_count, check_shape
 from geomtaichi.fitting.frame import Frame, frame_of, spread_evenly
-from geomtaichi.fitting.robust import robust_weight
+from geomtaichi.fitting.guards import check_positive, finite_rows, solving
 from geomtaichi.fitting.surface import CloudSurface, MeshSurface, Surface
 from geomtaichi.mesh.rows import take_rows
+from geomtaichi.ranges import checked_lengths
+from geomtaichi.robust import robust_weight
 
 # Lengths are in units of the scan's radius.
 _FIRST_SCALE = 0.4

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import batch_shape
-from geomtaichi._ranges import checked_cells
-from geomtaichi.fitting.arguments import finite_rows
+from geomtaichi.checks import batch_shape
 from geomtaichi.fitting.frame import Frame, frame_of, spread_evenly
+from geomtaichi.fitting.guards import finite_rows
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.mesh.normals import area_vectors, face_normals
 from geomtaichi.mesh.rows import leading_rows, sum_corners, take_corners, take_rows
 from geomtaichi.mesh.vectors import length
 from geomtaichi.ops import knn
+from geomtaichi.ranges import checked_cells
 from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
 
 _NEIGHBORS = 12

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import as_floats, batch_shape, check_choice, check_shape
-from geomtaichi._ranges import checked_lengths, require
+from geomtaichi.checks import as_floats, batch_shape, check_choice, check_shape
 from geomtaichi.losses.penalty import Penalty
 from geomtaichi.losses.reductions import reduce_batch
 from geomtaichi.mesh.rows import leading_rows
 from geomtaichi.ops import face_point_distance, knn, point_face_distance
+from geomtaichi.ranges import checked_lengths, require
 
 
 def without_padding(name: str, lengths: Tensor | None, points: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -1,21 +1,14 @@
 """How the distances of one direction become a loss: robust penalty, trimming, weights, reduction."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import check_choice
+from geomtaichi.checks import check_choice
 from geomtaichi.losses.reductions import mean_by
-
-# Functions of t = (distance / scale)^2. Each starts as t, and grows more slowly past t = 1.
-_ROBUST: dict[str, Callable[[Tensor], Tensor]] = {
-    "huber": lambda t: torch.where(t <= 1, t, 2 * t.clamp(min=1).sqrt() - 1),
-    "cauchy": torch.log1p,
-    "welsch": lambda t: -torch.expm1(-t),
-}
+from geomtaichi.robust import PENALTIES
 
 
 @dataclass(unsafe_hash=True)  # Not frozen, which the compiler of torch 2.6 cannot trace.
@@ -27,7 +20,7 @@ class Penalty:
     point_reduction: str
 
     def __post_init__(self) -> None:
-        check_choice("robust", self.robust, None, *_ROBUST)
+        check_choice("robust", self.robust, None, *PENALTIES)
         check_choice("point_reduction", self.point_reduction, "mean", "sum", "max")
         if (self.robust is None) != (self.scale is None):
             raise ValueError(
@@ -51,7 +44,7 @@ class Penalty:
         if self.robust is not None and self.scale is not None:
             unit = self.scale**2 if self.squared else self.scale
             # An empty target stays infinitely far, even under a bounded penalty.
-            values = torch.where(values.isinf(), values, unit * _ROBUST[self.robust](values / unit))
+            values = torch.where(values.isinf(), values, unit * PENALTIES[self.robust].value(values / unit))
         if weights is None:
             if self.point_reduction == "mean":
                 return values.mean(-1)

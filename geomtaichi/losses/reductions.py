@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from geomtaichi._checks import check_choice
+from geomtaichi.checks import check_choice
 
 
 def mean_by(values: Tensor, counts: Tensor) -> Tensor:

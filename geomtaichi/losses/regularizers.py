@@ -7,7 +7,7 @@ each mesh. `reduction` then takes the "mean" or "sum" over the leading dimension
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import as_floats, batch_shape, check_shape
+from geomtaichi.checks import as_floats, batch_shape, check_shape
 from geomtaichi.losses.reductions import mean_by, reduce_batch
 from geomtaichi.mesh.laplacian import edge_vectors, edge_weights, laplacian
 from geomtaichi.mesh.normals import area_vectors

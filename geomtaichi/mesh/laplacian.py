@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import check_choice
+from geomtaichi.checks import check_choice
 from geomtaichi.mesh.normals import area_vectors, corner_dots
 from geomtaichi.mesh.rows import sum_corners, take_corners
 from geomtaichi.mesh.topology import MeshTopology

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import as_floats, batch_shape, check_choice, check_shape
-from geomtaichi._ranges import checked_cells
+from geomtaichi.checks import as_floats, batch_shape, check_choice, check_shape
 from geomtaichi.mesh.rows import sum_corners, take_corners
 from geomtaichi.mesh.vectors import cross, length, unit
+from geomtaichi.ranges import checked_cells
 
 
 def checked_mesh(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:

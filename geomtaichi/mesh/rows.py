@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from geomtaichi._checks import batch_shape
+from geomtaichi.checks import batch_shape
 
 
 def _aligned(values: Tensor, index: Tensor, spare: int) -> tuple[Tensor, Tensor]:

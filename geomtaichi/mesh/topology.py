@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from geomtaichi._checks import as_floats, batch_shape, check_count, check_shape
-from geomtaichi._ranges import checked_cells
+from geomtaichi.checks import as_floats, batch_shape, check_count, check_shape
+from geomtaichi.ranges import checked_cells
 
 _MAX_VERTS = 2**31  # So that an edge's two ends fit in one int64 key.
 

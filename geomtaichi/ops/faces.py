@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from geomtaichi._checks import as_floats, as_long, check_shape
-from geomtaichi._ranges import checked_cells
 from geomtaichi.autograd.entry import call
+from geomtaichi.checks import as_floats, as_long, check_shape
 from geomtaichi.mesh.rows import take_rows
-from geomtaichi.ops.arguments import align, align_kept, optional_long
+from geomtaichi.ops.alignment import align, align_kept, optional_long
+from geomtaichi.ranges import checked_cells
 from geomtaichi_kernels.search.probes import FROM_TRIANGLE, TO_TRIANGLES
 from geomtaichi_kernels.tree.layout import MAX_FACES
 
@@ -41,7 +41,7 @@ class FaceHits(NamedTuple):
         return ClosestPoint(point, distance, self.face, barycentric)
 
 
-def check_mesh(verts: Tensor, faces: Tensor) -> Tensor:
+def long_faces(verts: Tensor, faces: Tensor) -> Tensor:
     """Check shapes, and return `faces` as int64. The build checks their values."""
     check_shape("verts", verts, "V", 3)
     check_shape("faces", faces, "F", 3)
@@ -54,7 +54,7 @@ def find_faces(
     points: Tensor, verts: Tensor, faces: Tensor, signed: bool = False, kept: Sequence[Tensor] = ()
 ) -> FaceHits:
     check_shape("points", points, "P", 3)
-    faces = check_mesh(verts, faces)
+    faces = long_faces(verts, faces)
     points, verts = as_floats(points=points, verts=verts)
     points, verts, faces = align(points=points, verts=verts, faces=faces)
     options = TO_TRIANGLES, 1, math.inf, int(signed)
@@ -99,7 +99,7 @@ def face_point_distance(
     against an empty cloud, has distance inf.
     """
     check_shape("points", points, "P", 3)
-    faces = checked_cells("faces", check_mesh(verts, faces), 3, verts)
+    faces = checked_cells("faces", long_faces(verts, faces), 3, verts)
     points, verts = as_floats(points=points, verts=verts)
     lengths = optional_long("lengths", lengths, points)
     points, verts, faces, lengths = align(points=points, verts=verts, faces=faces, lengths=lengths)

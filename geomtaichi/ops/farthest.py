@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import as_floats, check_count
 from geomtaichi.autograd.entry import call
-from geomtaichi.ops.arguments import align, optional_long
+from geomtaichi.checks import as_floats, check_count
+from geomtaichi.ops.alignment import align, optional_long
 from geomtaichi.ops.neighbors import check_cloud
 
 

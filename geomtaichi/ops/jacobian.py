@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
-from geomtaichi._checks import check_choice
 from geomtaichi.autograd.entry import call
+from geomtaichi.checks import check_choice
+from geomtaichi.internals import pytree
 from geomtaichi.mesh.rows import take_rows
 from geomtaichi.ops.faces import FaceHits, find_faces
 
@@ -52,9 +52,9 @@ class DistanceJacobian(_Blocks):
         ).coalesce()
 
 
-if len(_pytree.tree_leaves(DistanceJacobian(*[torch.empty(0)] * 4))) == 1:
+if len(pytree.tree_leaves(DistanceJacobian(*[torch.empty(0)] * 4))) == 1:
     # Older torch does not see a named tuple in a subclass of one, so vmap could not return it.
-    _pytree.register_pytree_node(
+    pytree.registerpytree_node(
         DistanceJacobian, lambda blocks: (list(blocks), None), lambda blocks, _: DistanceJacobian(*blocks)
     )
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from geomtaichi._checks import as_floats, check_choice, check_count, check_shape
 from geomtaichi.autograd.entry import call
-from geomtaichi.ops.arguments import align, align_kept, optional_long
+from geomtaichi.checks import as_floats, check_choice, check_count, check_shape
+from geomtaichi.ops.alignment import align, align_kept, optional_long
 from geomtaichi_kernels.search.probes import EUCLIDEAN, MANHATTAN, WITHIN
 
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from geomtaichi._checks import as_floats, batch_shape, check_shape
 from geomtaichi.autograd.entry import call
+from geomtaichi.checks import as_floats, batch_shape, check_shape
 
 
 def point_distance(x: Tensor, y: Tensor, *, squared: bool = False) -> Tensor:

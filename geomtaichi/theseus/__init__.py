@@ -10,7 +10,14 @@ except ImportError as error:
         "  THESEUS_FORCE_CUDA=0 pip install --no-deps --no-build-isolation theseus-ai"
     ) from error
 
-from geomtaichi.theseus._autodiff import ForwardAutoDiffCost
-from geomtaichi.theseus._costs import PointMeshCost, RigidCloudCost, RigidMeshCost
+import sys
+
+from geomtaichi.naming import publish
+from geomtaichi.theseus.autodiff import ForwardAutoDiffCost
+from geomtaichi.theseus.costs import PointMeshCost, RigidCloudCost, RigidMeshCost
 
 __all__ = ["ForwardAutoDiffCost", "PointMeshCost", "RigidCloudCost", "RigidMeshCost"]
+publish(__name__, __all__)
+
+# Pickles of format 1 name these modules.
+sys.modules[f"{__name__}._autodiff"] = sys.modules[f"{__name__}._costs"] = sys.modules[__name__]

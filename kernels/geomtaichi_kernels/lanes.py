@@ -125,14 +125,14 @@ def where(mask: Any, a: Any, b: Any) -> Any:
 
 
 @inline
-def lower(a: Any, b: Any) -> Any:
+def minimum(a: Any, b: Any) -> Any:
     """The minimum, or b if either is NaN. Unlike ti.min, this is one instruction."""
     a, b = let(a), let(b)
     return where(a < b, a, b)
 
 
 @inline
-def upper(a: Any, b: Any) -> Any:
+def maximum(a: Any, b: Any) -> Any:
     """The maximum, or b if either is NaN."""
     a, b = let(a), let(b)
     return where(a > b, a, b)
@@ -140,7 +140,7 @@ def upper(a: Any, b: Any) -> Any:
 
 @inline
 def clamp(value: Any, low: Any, high: Any) -> Any:
-    return lower(upper(value, low), high)
+    return minimum(maximum(value, low), high)
 
 
 @inline
@@ -272,7 +272,7 @@ def pairwise(combine: Callable[[Any, Any], Any], a: V3, b: V3) -> V3:
 @inline
 def largest(a: V3) -> Any:
     """The largest absolute coordinate."""
-    return upper(upper(magnitude(a.x), magnitude(a.y)), magnitude(a.z))
+    return maximum(maximum(magnitude(a.x), magnitude(a.y)), magnitude(a.z))
 
 
 @inline
@@ -307,5 +307,5 @@ def write3(array: Any, slot: Any, row: Any, value: V3) -> None:
 def read_padded(array: Any, slot: Any, row: Any) -> V3:
     """A point of one to three dimensions, with zeros for the rest."""
     size, row = let(array.shape[2]), let(row)
-    values = [let(at(array, slot, row, lower(size - 1, axis) if axis else 0)) for axis in range(3)]
+    values = [let(at(array, slot, row, minimum(size - 1, axis) if axis else 0)) for axis in range(3)]
     return V3(values[0], where(size > 1, values[1], 0.0), where(size > 2, values[2], 0.0))

@@ -16,9 +16,9 @@ from geomtaichi_kernels.lanes import (
     inline,
     let,
     magnitude,
+    maximum,
     real,
     root,
-    upper,
     where,
 )
 
@@ -50,7 +50,7 @@ def frame(base: V3, side: V3) -> Bundle:
     up = rise * per_height
     # Dividing makes the normal of an axis-aligned face exact, and with it the distance.
     normal = cross(along, up)
-    size = upper(root(dot(normal, normal)), 0.5)
+    size = maximum(root(dot(normal, normal)), 0.5)
     return Bundle(
         along=along,
         up=up,
@@ -64,7 +64,7 @@ def frame(base: V3, side: V3) -> Bundle:
 @inline
 def segment(offset: V3, edge: V3) -> tuple[Any, V3]:
     """The parameter of the nearest point on the ray through `edge`, and the offset from that point."""
-    t = upper(dot(offset, edge) / upper(dot(edge, edge), real().tiny), 0.0)
+    t = maximum(dot(offset, edge) / maximum(dot(edge, edge), real().tiny), 0.0)
     return t, offset - edge * t
 
 
@@ -75,12 +75,12 @@ def prepare(p: V3, q: V3, r: V3) -> tuple[list[Any], Any]:
     It is turned so that its longest edge is the base a-b, which puts the apex c above the base.
     """
     pq, qr, rp = (dot(edge, edge) for edge in (q - p, r - q, p - r))
-    first, second = let(pq >= upper(qr, rp)), let(qr >= rp)
+    first, second = let(pq >= maximum(qr, rp)), let(qr >= rp)
     a, b, c = (choose(first, x, choose(second, y, z)) for x, y, z in ((p, q, r), (q, r, p), (r, p, q)))
     axes = frame(b - a, c - a)
     # Per unit of (point - c) . (b - a), the left and right edges drop by this fraction of the height.
     per_base2 = let(axes.per_length * axes.per_length)
-    slopes = [let(per_base2 / upper(run, real().eps)) for run in (axes.foot, 1.0 - axes.foot)]
+    slopes = [let(per_base2 / maximum(run, real().eps)) for run in (axes.foot, 1.0 - axes.foot)]
     return [*a, *b, *c, *(axes.up * axes.per_height), *axes.normal, *slopes], where(
         first, 0, where(second, 1, 2)
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from geomtaichi.compat.pytorch3d.structures import Meshes
 from geomtaichi.io import save_mesh
-from geomtaichi.io._load import load_geometry
+from geomtaichi.io.load import load_geometry
 
 __all__ = ["load_obj", "load_objs_as_meshes", "save_obj"]
 

@@ -27,7 +27,7 @@ from geomtaichi_kernels.lanes import (
     where,
     write3,
 )
-from geomtaichi_kernels.runtime.arguments import Int, Ints2, Ints3, Reals2, Reals3, Static
+from geomtaichi_kernels.runtime.annotations import Int, Ints2, Ints3, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, slots_of, span
 from geomtaichi_kernels.runtime.launch import launch
@@ -237,7 +237,7 @@ def faces_tangent(
 
 
 def _width(backend: Backend, like: Tensor) -> int:
-    return 32 // like.element_size() if backend.shape.wide else 1
+    return 32 // like.element_size() if backend.variant.wide else 1
 
 
 def forward(backend: Backend, inputs: list[Tensor], outputs: list[Tensor], squared: int, full: int) -> None:

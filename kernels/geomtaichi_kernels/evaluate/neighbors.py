@@ -3,11 +3,11 @@
 import taichi as ti
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.pair import Pair, add_slopes, measure
+from geomtaichi_kernels.evaluate.offset import Pair, add_slopes, measure
 from geomtaichi_kernels.evaluate.rows import Share, matters, optional, row_plan, sum_plan, sum_tasks
 from geomtaichi_kernels.hits import BROKEN
 from geomtaichi_kernels.lanes import INF, NAN, where
-from geomtaichi_kernels.runtime.arguments import Int, Ints2, Ints3, Reals3, Static
+from geomtaichi_kernels.runtime.annotations import Int, Ints2, Ints3, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, slots_of, span
 from geomtaichi_kernels.runtime.launch import launch
@@ -121,7 +121,7 @@ def adjoint(
 ) -> None:
     """Inputs hits, queries, points and the distance's cotangent."""
     plan = sum_plan(backend, batch, gradient, wrt == 0, *inputs)
-    statics = gradient.shape[-1] == 3, norm == 1, backend.shape.wide
+    statics = gradient.shape[-1] == 3, norm == 1, backend.variant.wide
     launch(backend, neighbors_adjoint, gradient.dtype, statics, *inputs, gradient, *plan, squared)
 
 

@@ -3,10 +3,10 @@
 import taichi as ti
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.pair import Pair, add_slopes, measure
+from geomtaichi_kernels.evaluate.offset import Pair, add_slopes, measure
 from geomtaichi_kernels.evaluate.rows import Share, matters, optional, row_plan, sum_plan, sum_tasks
 from geomtaichi_kernels.lanes import where
-from geomtaichi_kernels.runtime.arguments import Int, Ints2, Reals2, Reals3, Static
+from geomtaichi_kernels.runtime.annotations import Int, Ints2, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, slots_of, span
 from geomtaichi_kernels.runtime.launch import launch
@@ -91,7 +91,7 @@ def adjoint(
     """Inputs x, y and the distance's cotangent."""
     x = inputs[0]
     plan = sum_plan(backend, batch, gradient, True, *inputs)
-    statics = x.shape[-1] == 3, backend.shape.wide
+    statics = x.shape[-1] == 3, backend.variant.wide
     launch(backend, paired_adjoint, x.dtype, statics, *inputs, gradient, *plan, wrt, squared)
 
 

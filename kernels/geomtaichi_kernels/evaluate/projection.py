@@ -19,12 +19,12 @@ from geomtaichi_kernels.lanes import (
     inline,
     largest,
     let,
-    lower,
+    maximum,
+    minimum,
     power_of_two,
     power_to,
     real,
     root,
-    upper,
     where,
 )
 
@@ -41,8 +41,8 @@ class Projection(Bundle):
         self.flags = flags
         first, second = (let(self.flags >> shift & 3) for shift in (hits.FIRST_SHIFT, hits.SECOND_SHIFT))
         self.corners = [first, second, let(3 - first - second)]
-        reach = upper(
-            upper(largest(point), largest(corners[0])), upper(largest(corners[1]), largest(corners[2]))
+        reach = maximum(
+            maximum(largest(point), largest(corners[0])), maximum(largest(corners[1]), largest(corners[2]))
         )
         power = power_to(real().home, reach)
         self.scale, self.unit = power_of_two(power), power_of_two(0 - power)
@@ -60,7 +60,7 @@ class Projection(Bundle):
         self.sign = where(self.flags & hits.NEGATIVE != 0, -1.0, 1.0)
         self.squared = let(squared != 0)
         self.distance = where(self.squared, self.distance2 * self.unit, self.length * self.sign) * self.unit
-        self.weights = self._weights(where(self.on_vertex, 0.0, lower(t, 1.0)))
+        self.weights = self._weights(where(self.on_vertex, 0.0, minimum(t, 1.0)))
         self.origin = corners[0]
 
     def _weights(self, t: Any) -> list[Any]:
@@ -69,7 +69,7 @@ class Projection(Bundle):
         # In a sliver rounding can put the point past a shallow edge: bring it back across, not along.
         left = let(t < axes.foot)
         run, room = where(left, axes.foot, 1.0 - axes.foot), where(left, t, 1.0 - t)
-        apex = where(run * axes.per_height > axes.per_length, lower(room / run, apex), apex)
+        apex = where(run * axes.per_height > axes.per_length, minimum(room / run, apex), apex)
         second = clamp(t - axes.foot * apex, 0.0, 1.0 - apex)
         return [let(1.0 - apex - second), second, apex]
 
@@ -89,7 +89,7 @@ class Projection(Bundle):
     @inline
     def size(self) -> Any:
         """The face's extent in scaled units, which sets the level of rounding noise."""
-        return upper(largest(self.base), largest(self.side))
+        return maximum(largest(self.base), largest(self.side))
 
     @inline
     def outward(self) -> V3:

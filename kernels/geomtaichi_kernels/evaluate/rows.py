@@ -13,7 +13,7 @@ import taichi as ti
 from torch import Tensor
 
 from geomtaichi_kernels.lanes import V3, Bundle, at, cells, inline, let, magnitude, put, real, where
-from geomtaichi_kernels.runtime.arguments import Int, Static
+from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import grain, slot_table, span
 

@@ -17,7 +17,7 @@ from geomtaichi_kernels.runtime import pool, quiet
 
 
 @dataclass(frozen=True, eq=False)
-class Shape:
+class Variant:
     """The compile-time choice between the CPU's and the GPU's form of the same kernels."""
 
     wide: bool  # Few tasks in vector code, or one scalar thread for each query.
@@ -29,8 +29,8 @@ class Shape:
         return self.lanes32 if dtype == torch.float32 else self.lanes64
 
 
-WIDE = Shape(True, 16, 8)
-NARROW = Shape(False, 4, 4)
+WIDE = Variant(True, 16, 8)
+NARROW = Variant(False, 4, 4)
 
 # Compiling is not thread-safe, and a launch holds the interpreter lock anyway.
 lock = threading.RLock()
@@ -50,7 +50,7 @@ class Backend:
         self.ours = ours
         self.cuda = arch == ti.cuda
         self.pool = program.config().cpu_max_num_threads
-        self.shape = NARROW if self.cuda else WIDE
+        self.variant = NARROW if self.cuda else WIDE
         self.threads = 0
         self.compiled: dict[tuple[Any, ...], Any] = {}
         ti.sync()  # Otherwise the first launch has to come from the thread that called ti.init.
@@ -74,7 +74,7 @@ class Backend:
 _backend: Backend | None = None
 _forked = False
 # Tests set this to run the GPU's shape of the kernels on the CPU.
-forced_shape: Shape | None = None
+forced_variant: Variant | None = None
 
 
 def active(device: torch.device) -> Backend:
@@ -103,7 +103,7 @@ def active(device: torch.device) -> Backend:
     if threads != _backend.threads:
         _backend.threads = threads
         pool.spread(threads)
-    _backend.shape = forced_shape or (NARROW if _backend.cuda else WIDE)
+    _backend.variant = forced_variant or (NARROW if _backend.cuda else WIDE)
     return _backend
 
 

@@ -9,7 +9,7 @@ from einops import rearrange
 from torch import Tensor
 
 from geomtaichi_kernels.lanes import inline, let, where
-from geomtaichi_kernels.runtime.arguments import Int, Static
+from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.launch import LIMIT, check_size
 
@@ -62,7 +62,7 @@ def slot_table(batch: tuple[int, ...], *tensors: Tensor | None) -> Tensor | None
 
 def grain(backend: Backend, items: int, rows: int, least: int) -> int:
     """Rows for one task: a few tasks for each CPU thread, or one row for each GPU thread."""
-    if not backend.shape.wide:
+    if not backend.variant.wide:
         return 1
     parts = max(1, min(-(-2 * backend.threads // max(items, 1)), rows // least))
     return max(1, -(-rows // parts))

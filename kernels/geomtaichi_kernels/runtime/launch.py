@@ -13,7 +13,7 @@ import torch
 from taichi.lang import impl
 
 from geomtaichi_kernels.runtime import quiet
-from geomtaichi_kernels.runtime.arguments import Array, Int
+from geomtaichi_kernels.runtime.annotations import Array, Int
 from geomtaichi_kernels.runtime.backend import Backend
 
 LIMIT = 2**31 - 1  # Taichi indexes with int32, and wraps silently.
@@ -70,7 +70,7 @@ class Compiled:
 
 def launch(backend: Backend, kernel: Any, real: torch.dtype, statics: tuple[Any, ...], *values: Any) -> None:
     """Run `kernel(*statics, *values)`, in which `float` and float literals have the dtype `real`."""
-    key = (kernel, real, backend.shape, backend.threads, statics)
+    key = (kernel, real, backend.variant, backend.threads, statics)
     compiled = backend.compiled.get(key)
     if compiled is None:
         compiled = backend.compiled[key] = _compile(backend, kernel._primal, real, statics, values)
@@ -123,7 +123,7 @@ def _compile(
             dtype = kind.of or real
             element = TYPES[dtype]
             if kind.vector:
-                lanes = backend.shape.lanes(real) if value is None else value.shape[-1]
+                lanes = backend.variant.lanes(real) if value is None else value.shape[-1]
                 element = ti.types.vector(lanes, element).tensor_type
             feature = (element, kind.axes, False, kind.boundary)
         features.append(feature)

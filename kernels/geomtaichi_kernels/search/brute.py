@@ -17,14 +17,14 @@ from geomtaichi_kernels.lanes import (
     lane,
     lane_numbers,
     let,
-    lower,
     magnitude,
+    maximum,
+    minimum,
     put,
     spread,
-    upper,
     where,
 )
-from geomtaichi_kernels.runtime.arguments import (
+from geomtaichi_kernels.runtime.annotations import (
     DoubleRows,
     Int,
     Ints2,
@@ -92,9 +92,9 @@ def search_all(
             first = begin + turn * group
             limits, usable = spread(0.0, GROUP), spread(0, GROUP)
             for member in range(group):
-                row, reach, check = lower(first + member, end - 1), 0.0, 0.0
+                row, reach, check = minimum(first + member, end - 1), 0.0, 0.0
                 for axis in range(size):
-                    reach = upper(abs(queries[query_slot, row, axis]), reach)
+                    reach = maximum(abs(queries[query_slot, row, axis]), reach)
                     check += queries[query_slot, row, axis] * 0.0
                 scale = query_scale(power, reach)
                 limits[member], usable[member] = (
@@ -163,19 +163,19 @@ def search(
     index: Tensor,
 ) -> None:
     batch, (count, k) = hits.shape[:-2], hits.shape[-2:]
-    rows, info = pack(points, lengths, backend.shape.lanes(points.dtype))
-    block, group = grain(backend, prod(batch), count, GROUP), GROUP if backend.shape.wide else 1
+    rows, info = pack(points, lengths, backend.variant.lanes(points.dtype))
+    block, group = grain(backend, prod(batch), count, GROUP), GROUP if backend.variant.wide else 1
     shares = workers(backend, tasks(prod(batch), count, block))
     launch(
         backend,
         search_all,
         queries.dtype,
-        (metric, k > 1, backend.shape.wide),
+        (metric, k > 1, backend.variant.wide),
         queries,
         rows,
         info,
         slot_table(batch, queries, info),
-        empty(queries, shares, queries.shape[-1] + 4 * backend.shape.wide, group),
+        empty(queries, shares, queries.shape[-1] + 4 * backend.variant.wide, group),
         candidate_rows(backend, queries, shares * group, k),
         hits,
         index,

@@ -15,13 +15,13 @@ from geomtaichi_kernels.lanes import (
     inline,
     lane,
     let,
-    lower,
+    minimum,
     order_key,
     put,
     real,
     where,
 )
-from geomtaichi_kernels.runtime.arguments import Int, Static, Value
+from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.search import network
@@ -35,8 +35,8 @@ def candidate_rows(backend: Backend, like: Tensor, lists: int, k: int) -> Tensor
     """Scratch for this many `Candidates`."""
     if k == 1:
         return None
-    lanes = backend.shape.lanes(like.dtype)
-    blocks = -(-k // lanes) + SPACING * backend.shape.wide
+    lanes = backend.variant.lanes(like.dtype)
+    blocks = -(-k // lanes) + SPACING * backend.variant.wide
     return empty(like, lists * blocks * lanes // WIDTH * like.element_size() // 4, WIDTH, dtype=torch.float64)
 
 
@@ -112,13 +112,13 @@ def _merge(best: Static, distances: Value, ids: Value):
 @ti.func
 def offer(best: Static, distances: Value, ids: Value):
     """Take the lanes that beat the k-th best."""
-    distance = across(lower, distances)
+    distance = across(minimum, distances)
     if distance <= best.distance:
         if ti.static(best.many):
             _merge(best, distances, ids)
         else:
-            index = across(lower, where(distances == distance, ids, NO_ID))
-            best.tighten(distance, where(distance < best.distance, index, lower(index, best.id)))
+            index = across(minimum, where(distances == distance, ids, NO_ID))
+            best.tighten(distance, where(distance < best.distance, index, minimum(index, best.id)))
 
 
 @ti.func

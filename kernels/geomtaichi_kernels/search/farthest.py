@@ -5,8 +5,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import INF, NO_ID, across, lower, spread, upper, where
-from geomtaichi_kernels.runtime.arguments import Int, Ints2, Longs2, RealRows, Static
+from geomtaichi_kernels.lanes import INF, NO_ID, across, maximum, minimum, spread, where
+from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs2, RealRows, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.launch import launch
@@ -23,7 +23,7 @@ def _update(rows: Static, gaps: Static, first_leaf: Int, leaf: Int, size: Int, c
     for axis in range(size):
         offset = rows[(first_leaf + leaf) * size + axis] - rows[home + axis][place]
         total += offset * offset
-    gap = where((ids < count) & (ids != latest), lower(total, gaps[first_leaf + leaf]), -1.0)
+    gap = where((ids < count) & (ids != latest), minimum(total, gaps[first_leaf + leaf]), -1.0)
     gaps[first_leaf + leaf] = gap
     return gap, ids
 
@@ -33,12 +33,12 @@ def farthest_wide(rows: RealRows, gaps: RealRows, info: Ints2, chosen: Longs2, l
     for item in range(chosen.shape[0]):
         lanes = ti.static(rows.element_shape()[0])
         count = info[item, 0]
-        for step in range(1, lower(chosen.shape[1], count)):
+        for step in range(1, minimum(chosen.shape[1], count)):
             widest, owners, latest = spread(-1.0, lanes), spread(0, lanes), ti.i32(chosen[item, step - 1])
             for leaf in range((count + lanes - 1) // lanes):
                 gap, ids = _update(rows, gaps, item * leaves, leaf, size, count, latest)
-                widest, owners = upper(gap, widest), where(gap > widest, ids, owners)
-            chosen[item, step] = across(lower, where(widest == across(upper, widest), owners, NO_ID))
+                widest, owners = maximum(gap, widest), where(gap > widest, ids, owners)
+            chosen[item, step] = across(minimum, where(widest == across(maximum, widest), owners, NO_ID))
 
 
 @ti.kernel
@@ -47,7 +47,7 @@ def farthest_step(
 ):
     for task in range(chosen.shape[0] * leaves):
         item = task // leaves
-        latest = upper(ti.i32(chosen[item, step - 1]), 0)
+        latest = maximum(ti.i32(chosen[item, step - 1]), 0)
         _gap, _ids = _update(rows, gaps, item * leaves, task % leaves, size, info[item, 0], latest)
 
 
@@ -56,7 +56,7 @@ def search(
 ) -> None:
     """Fill `chosen` (..., k) with indices, and with -1 once a cloud is used up."""
     batch = chosen.shape[:-1]
-    rows, info = pack(points.expand(*batch, -1, -1), lengths, backend.shape.lanes(points.dtype))
+    rows, info = pack(points.expand(*batch, -1, -1), lengths, backend.variant.lanes(points.dtype))
     leaves, size, lanes = rows.shape[-3:]
     count = info[..., 0]
     if start is not None and (((start < 0) | (start >= count)) & (count > 0)).any():
@@ -64,7 +64,7 @@ def search(
     chosen.fill_(-1)
     chosen[..., 0] = torch.where(count > 0, 0 if start is None else start, -1)
     gaps = empty(points, *batch, leaves, lanes).fill_(INF)
-    if backend.shape.wide:
+    if backend.variant.wide:
         launch(backend, farthest_wide, points.dtype, (), rows, gaps, info, chosen, leaves, size)
         return
     for step in range(1, min(chosen.shape[-1], points.shape[-2])):

@@ -19,7 +19,7 @@ from geomtaichi_kernels.lanes import (
     read3,
     where,
 )
-from geomtaichi_kernels.runtime.arguments import (
+from geomtaichi_kernels.runtime.annotations import (
     DoubleRows,
     Int,
     IntRows,
@@ -141,7 +141,7 @@ def search(
         backend,
         search_tree,
         queries.dtype,
-        (metric, k > 1, backend.shape.wide),
+        (metric, k > 1, backend.variant.wide),
         queries,
         faces,
         targets if metric == FROM_TRIANGLE else None,

@@ -15,12 +15,12 @@ from geomtaichi_kernels.lanes import (
     id_as_real,
     inline,
     let,
-    lower,
+    maximum,
+    minimum,
     order_key,
     real,
     real_as_id,
     split,
-    upper,
     vector,
     where,
 )
@@ -58,7 +58,7 @@ def before(a: list[Any], b: list[Any]) -> Any:
 
 def _ordered(a: Register, b: Register) -> tuple[Register, Register]:
     if len(a) == 1:
-        return [lower(a[0], b[0])], [upper(a[0], b[0])]
+        return [minimum(a[0], b[0])], [maximum(a[0], b[0])]
     keep = before(a, b)
     return [where(keep, x, y) for x, y in zip(a, b)], [where(keep, y, x) for x, y in zip(a, b)]
 

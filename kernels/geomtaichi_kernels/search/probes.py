@@ -14,8 +14,9 @@ from geomtaichi_kernels.lanes import (
     inline,
     largest,
     let,
-    lower,
     magnitude,
+    maximum,
+    minimum,
     pairwise,
     power_of_two,
     power_to,
@@ -23,7 +24,6 @@ from geomtaichi_kernels.lanes import (
     real_as_id,
     residue,
     root,
-    upper,
     where,
 )
 from geomtaichi_kernels.tree.fill import box_of
@@ -36,17 +36,17 @@ EUCLIDEAN, MANHATTAN, WITHIN, TO_TRIANGLES, FROM_TRIANGLE = range(5)
 @inline
 def query_scale(power: Any, size: Any) -> Any:
     """The tree's scale, or less for a query so far away that its squares would overflow."""
-    return power_of_two(lower(power, power_to(real().far, size)))
+    return power_of_two(minimum(power, power_to(real().far, size)))
 
 
 @inline
 def distance_limit(metric: int, radius: Any, scale: Any) -> Any:
     """The largest measure that is in range. For EUCLIDEAN, that is any whose root is at most the radius."""
     form = real()
-    reach = lower(ti.cast(radius, float) * scale, form.huge)
+    reach = minimum(ti.cast(radius, float) * scale, form.huge)
     if metric == MANHATTAN:
         return reach
-    limit = lower(reach * reach, form.huge)
+    limit = minimum(reach * reach, form.huge)
     if metric == EUCLIDEAN:
         above = let(ti.bit_cast(ti.bit_cast(limit, form.bits) + 1, ti.lang.impl.get_runtime().default_fp))
         limit = where(root(above) <= reach, above, limit)
@@ -65,7 +65,7 @@ class Probe(Bundle):
 
     def __init__(self, metric: int, corners: list[V3], power: Any, radius: Any) -> None:
         low, high = box_of(corners)
-        size = largest(low) if len(corners) == 1 else upper(largest(low), largest(high))
+        size = largest(low) if len(corners) == 1 else maximum(largest(low), largest(high))
         scale = query_scale(power, size)
         self.metric = metric
         self.finite = let(finite(sum(map(residue, corners))))
@@ -83,16 +83,16 @@ class Probe(Bundle):
     @inline
     def bound(self, low: V3, high: V3) -> Any:
         gap = self._norm(
-            pairwise(upper, pairwise(upper, low - self.high, self.low - high), V3(0.0, 0.0, 0.0))
+            pairwise(maximum, pairwise(maximum, low - self.high, self.low - high), V3(0.0, 0.0, 0.0))
         )
         if self.metric != FROM_TRIANGLE:
             return gap
         # A slanted triangle fills little of its box, so also measure it against the boxes' spheres.
         centre = (low + high) * 0.5
-        half = pairwise(upper, high - centre, centre - low)
+        half = pairwise(maximum, high - centre, centre - low)
         reach, span = root(triangle.measure(centre, self.fields).distance), largest(self.high - self.low)
-        clear = upper(reach - root(dot(half, half)) - (reach + span) * (32 * real().eps), 0.0)
-        return upper(clear * clear, gap)
+        clear = maximum(reach - root(dot(half, half)) - (reach + span) * (32 * real().eps), 0.0)
+        return maximum(clear * clear, gap)
 
     @inline
     def test(self, leaf: list[Any]) -> Bundle:

@@ -20,14 +20,14 @@ from geomtaichi_kernels.lanes import (
     inline,
     largest,
     let,
-    lower,
+    maximum,
+    minimum,
     power_of_two,
     put,
     read_padded,
     real,
-    upper,
 )
-from geomtaichi_kernels.runtime.arguments import Int, Static
+from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import grain
 from geomtaichi_kernels.search.walk import STACK_ROWS
@@ -39,9 +39,9 @@ SHORT_BLOCK, LONGEST_BLOCK = 1 << 12, 1 << 16
 def plan(backend: Backend, like: Tensor, items: int, rows: int) -> tuple[int, Tensor | None, Tensor | None]:
     """Queries per task; scratch for a `Queue`; scratch for a `Stack`."""
     block = min(grain(backend, items, rows, 128), LONGEST_BLOCK)
-    if not backend.shape.wide:
+    if not backend.variant.wide:
         return block, None, None
-    lanes = backend.shape.lanes(like.dtype)
+    lanes = backend.variant.lanes(like.dtype)
     if block <= SHORT_BLOCK:
         return block, *_short_scratch(backend.threads, lanes)
     return block, *_scratch(backend.threads, lanes, block)
@@ -61,9 +61,9 @@ _short_scratch = lru_cache(maxsize=4)(_scratch)
 def _grid(tree: View) -> Bundle:
     """64 cells a side over the tree's box, in the queries' own units."""
     low, high = tree.boxes(0)
-    low, high = V3(*(across(lower, x) for x in low)), V3(*(across(upper, x) for x in high))
+    low, high = V3(*(across(minimum, x) for x in low)), V3(*(across(maximum, x) for x in high))
     scale = power_of_two(tree.note(POWER))
-    per_cell = let(64.0 / upper(largest(high - low), real().tiny))
+    per_cell = let(64.0 / maximum(largest(high - low), real().tiny))
     return Bundle(low=low * (1.0 / scale), per_cell=let(per_cell * scale))
 
 
@@ -100,7 +100,7 @@ class Queue(Bundle):
         """The row and the point. The next is read at once, so that its cache miss overlaps this search."""
         if not self.ordered:
             return self._read(turn)
-        taken, (row, point) = (let(self.row), V3(*self.point)), self._read(lower(turn + 1, self.count - 1))
+        taken, (row, point) = (let(self.row), V3(*self.point)), self._read(minimum(turn + 1, self.count - 1))
         put(self.row, row)
         self.point.set(point)
         return taken

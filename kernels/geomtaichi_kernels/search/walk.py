@@ -13,7 +13,7 @@ from geomtaichi_kernels.lanes import (
     lane,
     lane_numbers,
     let,
-    lower,
+    minimum,
     order_key,
     put,
     real_as_id,
@@ -22,7 +22,7 @@ from geomtaichi_kernels.lanes import (
     vector,
     where,
 )
-from geomtaichi_kernels.runtime.arguments import Static
+from geomtaichi_kernels.runtime.annotations import Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.search.candidates import SLACK, offer
 
@@ -37,7 +37,7 @@ def worker(wide: bool, task: Any) -> Any:
 
 
 def workers(backend: Backend, tasks: int) -> int:
-    return backend.threads if backend.shape.wide else tasks
+    return backend.threads if backend.variant.wide else tasks
 
 
 @inline
@@ -98,11 +98,11 @@ def walk(tree: Static, probe: Static, best: Static, stack: Static):
         else:
             offer(best, *_leaf(tree, probe, node))
             node, keys = tree.parent(node), stack.get(level)
-        key = across(lower, keys)
+        key = across(minimum, keys)
         while key > best.bound and level > 0:
             level -= 1
             node, keys = tree.parent(node), stack.get(level)
-            key = across(lower, keys)
+            key = across(minimum, keys)
         if key > best.bound:
             break
         stack.set(level, where(keys == key, NO_ID, keys))

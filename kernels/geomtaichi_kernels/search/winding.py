@@ -27,17 +27,17 @@ from geomtaichi_kernels.lanes import (
     lane_numbers,
     largest,
     let,
-    lower,
     magnitude,
+    maximum,
+    minimum,
     put,
     read3,
     real,
     root,
     spread,
-    upper,
     where,
 )
-from geomtaichi_kernels.runtime.arguments import Int, IntRows, Ints2, Ints3, RealRows, Reals3, Static, Value
+from geomtaichi_kernels.runtime.annotations import Int, IntRows, Ints2, Ints3, RealRows, Reals3, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, slot_table, slots_of, span
 from geomtaichi_kernels.runtime.launch import launch
@@ -76,8 +76,8 @@ def _write_moments(
     centre = V3(*(across(add, x) for x in choose(used, centres, zero) * weights))
     reach = spread(0.0, tree.lanes)
     for point, radius in balls:
-        reach = upper(where(used, root(dot(point - centre, point - centre)) + radius, 0.0), reach)
-    values = [*centre, *(across(add, x) for x in areas), across(upper, reach)]
+        reach = maximum(where(used, root(dot(point - centre, point - centre)) + radius, 0.0), reach)
+    values = [*centre, *(across(add, x) for x in areas), across(maximum, reach)]
     for row, value in zip(tree.moments(tree.parent(node)), values):
         put(lane(row, tree.place(node)), value)
 
@@ -112,7 +112,7 @@ def level_moments(
         item, begin, end = span(task, width, block)
         tree = View(True, rows, info, item, first_leaf, leaves_at, size)
         start, nodes, below = tree.level(height)
-        for i in range(begin, lower(end, nodes)):
+        for i in range(begin, minimum(end, nodes)):
             if height == 0:
                 _leaf_moments(tree, start + i)
             else:
@@ -124,7 +124,7 @@ def _angle(y: Any, x: Any) -> Any:
     """atan2, which Taichi has only for scalars. After two halvings a short series will do."""
     size = root(x * x + y * y)
     behind = let(x < 0.0)
-    t = let(y / upper(size + magnitude(x), real().tiny))
+    t = let(y / maximum(size + magnitude(x), real().tiny))
     t = let(t / (1.0 + root(1.0 + t * t)))
     t2, series = let(t * t), 1 / 13
     for odd in 11, 9, 7, 5, 3, 1:
@@ -166,11 +166,11 @@ def _winding_number(tree: Static, stack: Static, point: Static, nudge: Static, r
         else:
             total += _solid_angles(tree, node, point, nudge)
             node, keys = tree.parent(node), stack.get(level)
-        key = across(lower, keys)
+        key = across(minimum, keys)
         while key == NO_ID and level > 0:
             level -= 1
             node, keys = tree.parent(node), stack.get(level)
-            key = across(lower, keys)
+            key = across(minimum, keys)
         if key == NO_ID:
             break
         stack.set(level, where(keys == key, NO_ID, keys))
@@ -183,7 +183,7 @@ def _nudge(hit: list[Any], point: V3, verts: Any, slot: Any, scale: Any) -> V3:
     """A step off the surface for a point within rounding of it, so that its sign agrees with its gradient."""
     found = Projection(hit[3], point, [read3(verts, slot, i) for i in hit[:3]], 0)
     clearance = found.size() * (64 * real().eps)
-    return found.outward() * (upper(clearance - found.length, 0.0) * (found.unit * scale))
+    return found.outward() * (maximum(clearance - found.length, 0.0) * (found.unit * scale))
 
 
 @ti.kernel
@@ -235,10 +235,10 @@ def add_signs(
         width = faces.shape[-2]
         for height in range(plan.depth):
             width = -(-width // lanes)
-            block = 256 if backend.shape.wide else 1
+            block = 256 if backend.variant.wide else 1
             launch(backend, level_moments, points.dtype, (), *tree, *sizes, height, width, block)
         with torch.inference_mode():  # The tree may have been made in that mode.
             tree.info[..., HAS_MOMENTS] = 1
     block, order, stack = schedule.plan(backend, points, prod(batch), hits.shape[-2])
     arrays = points, verts, slot_table(batch, points, verts, tree.info), *tree, order, stack, hits
-    launch(backend, mark_inside, points.dtype, (backend.shape.wide,), *arrays, *sizes, block)
+    launch(backend, mark_inside, points.dtype, (backend.variant.wide,), *arrays, *sizes, block)

@@ -17,17 +17,17 @@ from geomtaichi_kernels.lanes import (
     inline,
     largest,
     let,
-    lower,
+    maximum,
+    minimum,
     pairwise,
     power_to,
     put,
     real,
     residue,
-    upper,
     vector,
     where,
 )
-from geomtaichi_kernels.runtime.arguments import Int, Ints2, Longs1, Longs3, RealRows, Reals3, Static
+from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs1, Longs3, RealRows, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, leading, slot, slot_table
 from geomtaichi_kernels.runtime.launch import launch
@@ -70,7 +70,9 @@ def _source(verts: Any, faces: Any, lengths: Any, slots: Any, item: Any, capacit
 def _face_kind(source: Bundle, index: Any) -> tuple[Any, Any]:
     """Whether all three indices are in range, and whether the row is padding."""
     a, b, c = let(cells(source.faces, source.cells_slot, index, 3))
-    return let(((a | b | c) >= 0) & (upper(upper(a, b), c) < source.verts.shape[1])), let((a & b & c) == -1)
+    return let(((a | b | c) >= 0) & (maximum(maximum(a, b), c) < source.verts.shape[1])), let(
+        (a & b & c) == -1
+    )
 
 
 @ti.func
@@ -104,7 +106,7 @@ def _record(tree: View, source: Bundle, records: Any, index: Any, place: Any, re
     low, high = box_of(corners)
     centre = low * 0.5 + high * 0.5 if tree.triangles else low
     put(at(records, source.records_at + place), vector([*centre, id_as_real(let(index))]))
-    reach.set(pairwise(upper, reach, pairwise(upper, high, low * -1.0)))
+    reach.set(pairwise(maximum, reach, pairwise(maximum, high, low * -1.0)))
     check.set(check + sum((corner * 0.0 for corner in corners[1:]), corners[0] * 0.0))
 
 
@@ -149,12 +151,12 @@ def build_wide(
         run >>= level
         begin = (part - (1 << level)) * run
         step, first = where(level == levels, tree.lanes, run), begin
-        while first < lower(begin + run, count):  # Depth first, to stay in the cache.
+        while first < minimum(begin + run, count):  # Depth first, to stay in the cache.
             half = where(first == begin, run, first & -first) >> 1
             while not refit and half >= where(level == levels, tree.lanes, run >> 1):
                 if first + half < count:
                     low = source.records_at + first
-                    order.split(records, low, low + lower(2 * half, count - first), low + half)
+                    order.split(records, low, low + minimum(2 * half, count - first), low + half)
                 half >>= 1
             if level == levels:
                 fill_leaf(tree, source, records, old_rows, first >> tree.shift)
@@ -217,7 +219,7 @@ def build(
     into: Tree | None = None,
 ) -> Tree:
     """A tree over `faces`, or else over the first `lengths` of `verts`; with `old`, in that tree's order."""
-    lanes, triangles = backend.shape.lanes(verts.dtype), faces is not None
+    lanes, triangles = backend.variant.lanes(verts.dtype), faces is not None
     tree = into or allocate(lanes, verts, faces, lengths)
     batch, capacity = tree.info.shape[:-1], (verts if faces is None else faces).shape[-2]
     items, plan = prod(batch), layout(capacity, lanes, triangles)
@@ -228,7 +230,7 @@ def build(
     old_rows = old and old.rows
     slots = slot_table(batch, verts, lengths if faces is None else faces)
     sizes = plan.first_leaf, plan.leaves_at, plan.size
-    if backend.shape.wide:
+    if backend.variant.wide:
         records = None if old else empty(verts, items * capacity, 4)
         parts = min(4 * backend.threads // max(items, 1), capacity // 512) if backend.threads > 1 else 1
         arrays: tuple[Any, ...] = (verts, faces, lengths, slots, records, old_rows, *tree)

@@ -19,7 +19,8 @@ from geomtaichi_kernels.lanes import (
     lane,
     lane_numbers,
     let,
-    lower,
+    maximum,
+    minimum,
     pairwise,
     power_of_two,
     power_to,
@@ -30,10 +31,9 @@ from geomtaichi_kernels.lanes import (
     real_as_id,
     residue,
     spread,
-    upper,
     where,
 )
-from geomtaichi_kernels.runtime.arguments import Int, Static
+from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.tree.layout import COUNT, ID_SHIFT, POWER, UNFIT, View
 
 
@@ -50,7 +50,7 @@ def corners_of(source: Bundle, triangles: bool, index: Any) -> list[V3]:
 def box_of(corners: list[V3]) -> tuple[V3, V3]:
     low = high = corners[0]
     for corner in corners[1:]:
-        low, high = pairwise(lower, low, corner), pairwise(upper, high, corner)
+        low, high = pairwise(minimum, low, corner), pairwise(maximum, high, corner)
     return low, high
 
 
@@ -70,9 +70,9 @@ def _set_lane(corners: list[V3], place: Any, values: list[V3]) -> None:
 def _report(tree: View, node: Any, low: V3, high: V3, ids: Any) -> None:
     """Write the union of these lanes into the node's own lane of its parent."""
     values = [
-        *(across(lower, x) for x in low),
-        *(across(upper, x) for x in high),
-        id_as_real(across(lower, ids)),
+        *(across(minimum, x) for x in low),
+        *(across(maximum, x) for x in high),
+        id_as_real(across(minimum, ids)),
     ]
     place = let(tree.place(node))
     for row, value in zip(tree.node(tree.parent(node)), values):
@@ -101,13 +101,13 @@ def _all_finite(corners: list[V3]) -> Any:
 def fill_leaf(tree: Static, source: Static, records: Static, old_rows: Static, leaf: Int):
     """The order comes from `records`, or in a refit from the rows of the tree as it was."""
     node, first = tree.first_leaf + leaf, leaf << tree.shift
-    used = lower(tree.note(COUNT) - first, tree.lanes)
+    used = minimum(tree.note(COUNT) - first, tree.lanes)
     ids = spread(0, tree.lanes)
     if old_rows.shape[0] > 0:
         ids = real_as_id(old_rows[tree.ids_row(node)]) >> (ID_SHIFT if ti.static(tree.triangles) else 0)
     else:
         for place in range(tree.lanes):
-            ids[place] = real_as_id(records[source.records_at + first + lower(place, used - 1)][3])
+            ids[place] = real_as_id(records[source.records_at + first + minimum(place, used - 1)][3])
     corners = _blank(tree)
     for place in range(tree.lanes):
         _set_lane(corners, place, corners_of(source, tree.triangles, ids[place]))
@@ -139,6 +139,6 @@ def finish_node(tree: Static, node: Int, children: Int):
 @inline
 def _scale_drifted(low: V3, high: V3) -> Any:
     """A refit keeps the old scale, which is safe only near the size that it was chosen for."""
-    reach = pairwise(upper, high, low * -1.0)
-    change = power_to(real().home, across(upper, upper(upper(reach.x, reach.y), reach.z)))
+    reach = pairwise(maximum, high, low * -1.0)
+    change = power_to(real().home, across(maximum, maximum(maximum(reach.x, reach.y), reach.z)))
     return (change < -2) | (change > 8)

@@ -12,13 +12,13 @@ from geomtaichi_kernels.lanes import (
     INF,
     across,
     inline,
-    lower,
+    maximum,
+    minimum,
     real,
     spread,
-    upper,
     where,
 )
-from geomtaichi_kernels.runtime.arguments import Int, Static, Value
+from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 
 SAMPLE = 16
 
@@ -29,10 +29,10 @@ def _longest_axis(records: Static, begin: Int, end: Int):
     step, i = ((end - begin) >> 6) | 1, begin
     while i < end:  # Fewer than 128 of them tell enough.
         record = records[i]
-        low, high = lower(record, low), upper(record, high)
+        low, high = minimum(record, low), maximum(record, high)
         i += step
     size = high - low
-    return where(size[0] >= upper(size[1], size[2]), 0, where(size[1] >= size[2], 1, 2))
+    return where(size[0] >= maximum(size[1], size[2]), 0, where(size[1] >= size[2], 1, 2))
 
 
 @ti.func
@@ -58,7 +58,7 @@ def _partition(records: Static, begin: Int, end: Int, axis: Int, pivot: Value):
 
 @inline
 def _next_up(value: Any) -> Any:
-    return value + upper(abs(value) * real().eps, real().tiny)
+    return value + maximum(abs(value) * real().eps, real().tiny)
 
 
 @ti.func
@@ -69,18 +69,18 @@ def split(records: Static, begin: Int, end: Int, nth: Int):
     while begin < nth < end:
         # The pivot is the matching quantile of a jittered sample, which is exact for a short run.
         count = end - begin
-        step = upper(count >> 4, 1)
+        step = maximum(count >> 4, 1)
         seed = (seed * 25173 + 13849) & 0xFFFF
-        first = begin + ti.i32((ti.i64(seed) * upper(count - step * (SAMPLE - 1), 0)) >> 16)
+        first = begin + ti.i32((ti.i64(seed) * maximum(count - step * (SAMPLE - 1), 0)) >> 16)
         keys = spread(INF, SAMPLE)
-        for j in range(lower(count, SAMPLE)):
+        for j in range(minimum(count, SAMPLE)):
             keys[j] = records[first + j * step][axis]
         rank = nth - begin
         if count > SAMPLE:
             # Erring towards the middle leaves `nth` in the shorter part.
             rank = ti.i32(ti.f32(rank) / ti.f32(count) * (SAMPLE - 3) + 1.5)
-        pivot = across(upper, where(_ranks(keys) <= rank, keys, -INF))
+        pivot = across(maximum, where(_ranks(keys) <= rank, keys, -INF))
         middle = _partition(records, begin, end, axis, pivot)
         if middle == begin:  # The pivot is the minimum: peel it off with its ties.
-            middle = lower(upper(_partition(records, begin, end, axis, _next_up(pivot)), begin + 1), nth)
+            middle = minimum(maximum(_partition(records, begin, end, axis, _next_up(pivot)), begin + 1), nth)
         begin, end = where(middle <= nth, middle, begin), where(middle <= nth, end, middle)

@@ -40,7 +40,7 @@ def fits(backend: Backend, kept: list[Tensor], verts: Tensor, cells: Tensor | No
     """Whether `kept` (rows, info, and copies of verts and cells) is laid out for these tensors."""
     return (
         bool(kept)
-        and kept[0].shape[-1] == backend.shape.lanes(verts.dtype)
+        and kept[0].shape[-1] == backend.variant.lanes(verts.dtype)
         and kept[0].data_ptr() % 64 == 0
         and (kept[2].dtype, kept[2].device, kept[2].shape[-2:])
         == (verts.dtype, verts.device, verts.shape[-2:])

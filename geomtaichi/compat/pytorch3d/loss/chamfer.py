@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from geomtaichi._checks import check_choice, check_shape
-from geomtaichi._ranges import require
+from geomtaichi.checks import check_choice, check_shape
 from geomtaichi.compat.pytorch3d.ops.knn import zero_missing
 from geomtaichi.compat.pytorch3d.structures.pointclouds import padded_cloud
 from geomtaichi.losses.distances import without_padding
 from geomtaichi.losses.reductions import mean_by, reduce_batch
 from geomtaichi.mesh.rows import take_rows
 from geomtaichi.ops import knn
+from geomtaichi.ranges import require
 
 
 class _Cloud(NamedTuple):

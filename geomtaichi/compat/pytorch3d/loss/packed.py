@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import as_long, check_shape
+from geomtaichi.checks import as_long, check_shape
 from geomtaichi.mesh.rows import leading_rows, take_rows
 
 

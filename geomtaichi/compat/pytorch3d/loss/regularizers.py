@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi._checks import as_floats, check_choice
+from geomtaichi.checks import as_floats, check_choice
 from geomtaichi.compat.pytorch3d.structures.meshes import verts_and_topology
 from geomtaichi.losses import edge_loss, normal_consistency_loss
 from geomtaichi.losses.reductions import reduce_batch

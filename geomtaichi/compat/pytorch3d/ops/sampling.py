@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import check_count, check_shape
-from geomtaichi._ranges import require
+from geomtaichi.checks import check_count, check_shape
 from geomtaichi.compat.pytorch3d.structures.meshes import padded_mesh
 from geomtaichi.mesh import face_normals
 from geomtaichi.mesh.normals import checked_mesh
 from geomtaichi.mesh.rows import leading_rows, take_rows
 from geomtaichi.ops import farthest_points
+from geomtaichi.ranges import require
 from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
 
 

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi._ranges import require
 from geomtaichi.compat.pytorch3d.structures.pointclouds import Rows
 from geomtaichi.compat.pytorch3d.structures.ragged import Batch, Ragged, first_rows
+from geomtaichi.internals import transforms_active
 from geomtaichi.mesh import MeshTopology, face_normals, vertex_normals
 from geomtaichi.mesh.normals import area_vectors
 from geomtaichi.mesh.vectors import length
+from geomtaichi.ranges import require
 
 
 class Meshes(Batch):
@@ -55,7 +56,7 @@ class Meshes(Batch):
     def _topology(self) -> MeshTopology:
         known = self._topologies.get(self.device)
         count = max(self._coords.sizes, default=0)
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        if torch.compiler.is_compiling() or transforms_active():
             # Tensors made inside a transform must not outlive it.
             return known or MeshTopology(self._faces, count, compact=False)
         if known is None or not torch.equal(known.faces, self._faces):

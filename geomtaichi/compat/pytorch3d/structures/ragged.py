@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from geomtaichi._checks import check_count, check_shape
+from geomtaichi.checks import check_count, check_shape
 from geomtaichi.mesh.rows import leading_rows
 
 B = TypeVar("B", bound="Batch")

@@ -6,8 +6,8 @@ from io import BytesIO
 
 import numpy as np
 
-from geomtaichi.io._polygons import NO_FACES, triangulate
-from geomtaichi.io._precision import fits_float32, rounding_error
+from geomtaichi.io.polygons import NO_FACES, triangulate
+from geomtaichi.io.precision import fits_float32, rounding_error
 
 _TRIANGLE_FAN = 6
 

@@ -9,8 +9,8 @@ from theseus.geometry.lie_group_check import no_lie_group_check
 from torch import Tensor
 from torch.func import jacfwd, jacrev, vjp
 
-from geomtaichi._checks import check_shape
-from geomtaichi.theseus._variables import as_aux, as_cost_weight
+from geomtaichi.checks import check_shape
+from geomtaichi.theseus.variables import as_aux, as_cost_weight
 
 
 class ForwardAutoDiffCost(th.AutoDiffCostFunction):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi._checks import as_long, batch_shape, check_shape
+from geomtaichi.checks import as_long, batch_shape, check_shape
 
 
 def optional_long(name: str, value: Tensor | None, like: Tensor) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from geomtaichi.io._text import CUT_SHORT
+from geomtaichi.io.text import CUT_SHORT
 
 NO_FACES = np.zeros((0, 3), np.int64)
 

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from geomtaichi.fitting.levels import Level
-from geomtaichi.fitting.robust import robust_weight
 from geomtaichi.fitting.surface import CloudSurface, Surface
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.rows import sum_corners
 from geomtaichi.mesh.vectors import divide
+from geomtaichi.robust import robust_weight
 
 # How firmly a pair is held along the surface, against 1 across it.
-_VERTEX_GRIP, _SAMPLE_GRIP = 0.03, 0.1
+_VERTEX_TANGENTIAL, _SAMPLE_TANGENTIAL = 0.03, 0.1
 # Where outliers begin, in mean distances. A vertex that ends far off spans a hole or a hollow, and folds
 # the mesh if it is pulled hard. A sample that is far off, above all one of a mesh, is more likely on a limb
 # still to be reached.
@@ -33,14 +33,14 @@ class Goal(NamedTuple):
     landmark_weight: float
 
 
-class Pull(NamedTuple):
+class Expansion(NamedTuple):
     gradient: Tensor  # (V, 3)
     blocks: Tensor  # (V, 3, 3), the Hessian
     distance: float  # the mean within pairs
     slack: Tensor  # (V,), from 0 on the target to 1 unusually far from it
 
 
-class Pulls:
+class DataTerm:
     """The pairs between one level of the mesh and the target."""
 
     def __init__(self, goal: Goal, level: Level, verts: Tensor) -> None:
@@ -54,8 +54,8 @@ class Pulls:
         self.sign: Tensor | None = None
 
     def expand(
-        self, verts: Tensor, face_normals: Tensor, normals: Tensor, progress: float, grip: float
-    ) -> Pull:
+        self, verts: Tensor, face_normals: Tensor, normals: Tensor, progress: float, tangential: float
+    ) -> Expansion:
         """Pair the two surfaces, and expand their squared distances about `verts`.
 
         A sample's Hessian is shared among its face's corners. That bounds the true one from above and
@@ -69,7 +69,7 @@ class Pulls:
                 found.distance, self._usual_scale(found.distance, self.multiple, progress), progress
             )
             weights = self.share * trust * self._facing(face_normals[found.face], self.normals)
-            terms = _terms(found.point - self.samples, self.normals, weights, grip * _SAMPLE_GRIP)
+            terms = _terms(found.point - self.samples, self.normals, weights, tangential * _SAMPLE_TANGENTIAL)
             sums += sum_corners(
                 found.barycentric[..., None] * terms[:, None], self.faces[found.face], len(verts)
             )
@@ -78,14 +78,14 @@ class Pulls:
             match = goal.target.match(verts)
             scale = self._usual_scale(match.distance, _VERTEX_SCALE, progress)
             weights = self._trust(match.distance, scale, progress) * self._facing(normals, match.normal)
-            sums += _terms(match.offset, match.direction, weights, grip * _VERTEX_GRIP)
+            sums += _terms(match.offset, match.direction, weights, tangential * _VERTEX_TANGENTIAL)
             slack = (1 - robust_weight("cauchy", match.distance / scale)).square()
             means.append(match.distance.mean())
         if len(self.pins):
             weights = torch.full_like(self.pins[:, 0], goal.landmark_weight * len(verts) / len(self.pins))
             offsets = verts[self.pinned] - self.pins
             sums.index_add_(0, self.pinned, _terms(offsets, torch.zeros_like(offsets), weights, 1))
-        return Pull(sums[:, :3], sums[:, 3:].reshape(-1, 3, 3), float(sum(means)) / len(means), slack)
+        return Expansion(sums[:, :3], sums[:, 3:].reshape(-1, 3, 3), float(sum(means)) / len(means), slack)
 
     def _usual_scale(self, distance: Tensor, multiple: float, progress: float) -> Tensor:
         # The floor is about a fiftieth of an edge. Without it, the corners of a box would be outliers.
@@ -110,9 +110,9 @@ class Pulls:
         return self.sign * agreement >= 0
 
 
-def _terms(offset: Tensor, normal: Tensor, weights: Tensor, grip: float) -> Tensor:
+def _terms(offset: Tensor, normal: Tensor, weights: Tensor, tangential: float) -> Tensor:
     """(N, 12): the gradient, then the Hessian, of `offset` squared in the metric n n^T + grip I."""
-    pulled, held = weights[:, None] * normal, weights[:, None] * grip
+    pulled, held = weights[:, None] * normal, weights[:, None] * tangential
     hessian = (pulled[:, :, None] * normal[:, None]).flatten(1)
     hessian[:, ::4] += held
     return torch.cat([pulled * (normal * offset).sum(-1, keepdim=True) + held * offset, hessian], 1)

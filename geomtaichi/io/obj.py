@@ -5,8 +5,8 @@ import warnings
 
 import numpy as np
 
-from geomtaichi.io._polygons import triangulate
-from geomtaichi.io._text import (
+from geomtaichi.io.polygons import triangulate
+from geomtaichi.io.text import (
     CUT_SHORT,
     coordinates,
     decode,

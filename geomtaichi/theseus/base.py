@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 import theseus as th
 from torch import Tensor
 
-from geomtaichi._checks import batch_shape
-from geomtaichi.theseus._robust import penalty_for, shrink
-from geomtaichi.theseus._target import Index, batch_of, coordinates_of, follow
-from geomtaichi.theseus._variables import as_aux, as_cost_weight, as_scale
+from geomtaichi.checks import batch_shape
+from geomtaichi.theseus.robust import check_robust, shrink
+from geomtaichi.theseus.target import Index, batch_of, coordinates_of, follow
+from geomtaichi.theseus.variables import as_aux, as_cost_weight, as_scale
 
 Aux: TypeAlias = th.Variable | Tensor
 
@@ -36,7 +36,8 @@ class DistanceCost(th.CostFunction):
         """`moving` holds, by attribute name, the optimisation variable and then any auxiliary ones."""
         like = next(iter(moving.values()))
         super().__init__(as_cost_weight(cost_weight, like), name=name)
-        self._count, self._index, self._penalty = count, index, penalty_for(robust, scale is not None)
+        check_robust(robust, scale is not None)
+        self._count, self._index, self._robust = count, index, robust
         self.weights = None if weights is None else as_aux("weights", weights, like, count)
         self.scale = None if scale is None else as_scale(scale, like)
         size = coordinates_of(index).shape[-2]
@@ -77,8 +78,8 @@ class DistanceCost(th.CostFunction):
         residual, gradients = self._measure(
             index, positions.expand(self._batch_size(index), -1, -1), linearize
         )
-        if self._penalty is not None and self.scale is not None:
-            residual, gradients = shrink(self._penalty, self.scale.tensor, residual, gradients)
+        if self._robust is not None and self.scale is not None:
+            residual, gradients = shrink(self._robust, self.scale.tensor, residual, gradients)
         if self.weights is None:
             return residual, gradients
         weights = self.weights.tensor[..., None]
@@ -100,11 +101,13 @@ class DistanceCost(th.CostFunction):
         # through a copy of the first, whatever else they hold. It reads `__module__` from the instance,
         # so naming the rest there keeps apart those that differ. A batch of targets cannot be stacked.
         alone = self.target is not None or math.prod(batch_of(self._index)) != 1
-        rest = id(self if alone else self._index), self._penalty, self._aux_vars_attr_names
+        rest = id(self if alone else self._index), self._robust, self._aux_vars_attr_names
         self.__module__ = f"{type(self).__module__}{rest}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        if "_penalty" in state:  # Format 1 held the losses' Penalty, or None.
+            self._robust = getattr(self.__dict__.pop("_penalty"), "robust", None)
         self._start_afresh()
 
     def _copy_impl(self, new_name: str | None = None) -> "DistanceCost":

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from geomtaichi.internals import transforms_active
+
 
 @contextmanager
 def solving(name: str, device: torch.device) -> Iterator[None]:
     """Run without a graph and in full precision."""
-    if torch._C._are_functorch_transforms_active():  # They would take the missing graph for a zero.
+    if transforms_active():  # They would take the missing graph for a zero.
         raise RuntimeError(
             f"{name} cannot run under a torch.func transform; "
             "to differentiate through a solver, use the costs in geomtaichi.theseus"

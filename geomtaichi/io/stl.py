@@ -4,8 +4,8 @@ from io import BytesIO
 
 import numpy as np
 
-from geomtaichi.io._precision import fits_float32
-from geomtaichi.io._text import coordinates, decode, split_rows
+from geomtaichi.io.precision import fits_float32
+from geomtaichi.io.text import coordinates, decode, split_rows
 
 _HEADER, _FACET = 84, 50  # Sizes in bytes, in a binary file.
 

@@ -3,38 +3,30 @@
 import torch
 from torch import Tensor
 
-from geomtaichi.losses.penalty import Penalty
+from geomtaichi.checks import check_choice
+from geomtaichi.robust import PENALTIES
 
 
-def penalty_for(robust: str | None, has_scale: bool) -> Penalty | None:
-    """The losses' penalty at a scale of one, as the real scale is a variable."""
+def check_robust(robust: str | None, has_scale: bool) -> None:
     if (robust is not None) != has_scale:
         raise ValueError(
             "robust and scale (the distance at which outliers begin) must be given together; "
             f"got {'scale' if has_scale else 'robust'} alone"
         )
-    if robust is None:
-        return None
-    return Penalty(squared=True, robust=robust, scale=1.0, trim=0, point_reduction="sum")
+    check_choice("robust", robust, None, *PENALTIES)
 
 
 def shrink(
-    penalty: Penalty, scale: Tensor, residual: Tensor, jacobian: Tensor | None
+    robust: str, scale: Tensor, residual: Tensor, jacobian: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """Residuals (B, P, R) of squared length scale^2 rho(t), and their exact Jacobians (B, P, R, N)."""
-
-    def rho(t: Tensor) -> Tensor:
-        return penalty.reduce(t[..., None], None, None)
-
     relative = residual / scale[..., None]
     # Below the rounding unit rho(t) / t is one, and at zero it would be NaN.
     t = relative.square().sum(-1, keepdim=True).clamp(min=torch.finfo(residual.dtype).eps)
+    factor = (PENALTIES[robust].value(t) / t).sqrt()
     if jacobian is None:
-        return residual * (rho(t) / t).sqrt(), None
-    value, pull_back = torch.func.vjp(rho, t)[:2]
-    (slope,) = pull_back(torch.ones_like(t))
-    factor = (value / t).sqrt()
+        return residual * factor, None
     # Across the residual the derivative is `factor`; along it, `slope / factor`.
     along = (relative[..., None] * jacobian).sum(-2, keepdim=True)
-    correction = (slope / factor - factor) * (relative / t)
+    correction = (PENALTIES[robust].slope(t) / factor - factor) * (relative / t)
     return residual * factor, factor[..., None] * jacobian + correction[..., None] * along

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import batch_shape
+from geomtaichi.checks import batch_shape
 from geomtaichi.index import MeshIndex, PointIndex
 
 Index = MeshIndex | PointIndex

@@ -13,15 +13,15 @@ from geomtaichi_kernels.lanes import (
     inline,
     lane,
     let,
+    maximum,
     power_of_two,
     power_to,
     read3,
     real,
-    upper,
     vector,
     where,
 )
-from geomtaichi_kernels.runtime.arguments import Int, Static, Value
+from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 
 
 @inline
@@ -90,7 +90,7 @@ def measure(pair: Static, squared: Int):
         # Squares overflowed or underflowed, or the input is not finite.
         reach, check, total = 0.0, 0.0, 0.0
         for axis in range(pair.size):
-            reach, check = upper(abs(pair.offset(axis)), reach), check + pair.residue(axis)
+            reach, check = maximum(abs(pair.offset(axis)), reach), check + pair.residue(axis)
         if ti.static(not pair.manhattan):
             pair.scale = power_of_two(power_to(0, reach))
             for axis in range(pair.size):

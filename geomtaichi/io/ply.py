@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from geomtaichi.io._polygons import NO_FACES, triangulate
-from geomtaichi.io._precision import fits_float32
-from geomtaichi.io._text import decode, ends_mid_line, numbers, split_rows
+from geomtaichi.io.polygons import NO_FACES, triangulate
+from geomtaichi.io.precision import fits_float32
+from geomtaichi.io.text import decode, ends_mid_line, numbers, split_rows
 
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _TYPES = {

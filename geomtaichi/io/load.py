@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from geomtaichi.io._formats import format_of
-from geomtaichi.io._precision import rounding_error
+from geomtaichi.io.formats import format_of
+from geomtaichi.io.precision import rounding_error
 from geomtaichi.shapes import Mesh, check_dtype
 
 # Rounding by more than this share of the bounding box's diagonal starts to change the shape.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import as_long, check_shape
+from geomtaichi.checks import as_long, check_shape
 
 
 def _check(values: Tensor, name: str, top: int, padded: bool) -> Tensor:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from geomtaichi.io import _glb, _obj, _off, _ply, _stl, _table
+from geomtaichi.io import glb, obj, off, ply, stl, table
 
 
 class Format(NamedTuple):
@@ -22,13 +22,13 @@ class Format(NamedTuple):
 
 
 _FORMATS = {
-    ".obj": Format(_obj.read, _obj.write),
-    ".ply": Format(_ply.read, _ply.write),
-    ".stl": Format(_stl.read, _stl.write, ("mesh",)),
-    ".off": Format(_off.read, _off.write),
-    ".glb": Format(_glb.read, _glb.write),
-    ".xyz": Format(_table.read, partial(_table.write, header="", separator=" "), ("cloud",)),
-    ".csv": Format(_table.read, partial(_table.write, header="x,y,z\n", separator=","), ("cloud",)),
+    ".obj": Format(obj.read, obj.write),
+    ".ply": Format(ply.read, ply.write),
+    ".stl": Format(stl.read, stl.write, ("mesh",)),
+    ".off": Format(off.read, off.write),
+    ".glb": Format(glb.read, glb.write),
+    ".xyz": Format(table.read, partial(table.write, header="", separator=" "), ("cloud",)),
+    ".csv": Format(table.read, partial(table.write, header="x,y,z\n", separator=","), ("cloud",)),
 }
 
 

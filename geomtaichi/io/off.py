@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from geomtaichi.io._polygons import triangulate
-from geomtaichi.io._text import coordinates, decode, ends_mid_line, format_rows, numbers, split_rows
+from geomtaichi.io.polygons import triangulate
+from geomtaichi.io.text import coordinates, decode, ends_mid_line, format_rows, numbers, split_rows
 
 
 def read(data: bytes) -> tuple[np.ndarray, np.ndarray]:

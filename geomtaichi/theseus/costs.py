@@ -10,9 +10,9 @@ from torch import Tensor
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.mesh.rows import take_rows
 from geomtaichi.mesh.vectors import cross, unit
-from geomtaichi.theseus._base import Aux, DistanceCost
-from geomtaichi.theseus._target import check_index
-from geomtaichi.theseus._variables import as_aux, as_free_points, as_pose
+from geomtaichi.theseus.base import Aux, DistanceCost
+from geomtaichi.theseus.target import check_index
+from geomtaichi.theseus.variables import as_aux, as_free_points, as_pose
 
 
 class _ToMesh(DistanceCost):

@@ -4,11 +4,11 @@ import os
 
 from torch import Tensor
 
-from geomtaichi._checks import as_floats, check_shape
-from geomtaichi._ranges import checked_cells
-from geomtaichi.io._atomic import write_atomically
-from geomtaichi.io._formats import format_of
-from geomtaichi.io._polygons import NO_FACES
+from geomtaichi.checks import as_floats, check_shape
+from geomtaichi.io.atomic import write_atomically
+from geomtaichi.io.formats import format_of
+from geomtaichi.io.polygons import NO_FACES
+from geomtaichi.ranges import checked_cells
 
 
 def save_mesh(path: str | os.PathLike[str], verts: Tensor, faces: Tensor | None = None) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from geomtaichi.io._polygons import NO_FACES
-from geomtaichi.io._text import Row, coordinates, decode, format_rows
+from geomtaichi.io.polygons import NO_FACES
+from geomtaichi.io.text import Row, coordinates, decode, format_rows
 
 # In order of preference, as commas may be decimal marks. A space stands for any white space.
 _SEPARATORS = ";|\t ,"

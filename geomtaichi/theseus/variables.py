@@ -7,7 +7,7 @@ import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi._checks import as_floats, check_shape
+from geomtaichi.checks import as_floats, check_shape
 
 
 def _batched(name: str, value: Tensor, *axes: int | str) -> Tensor:

@@ -1,0 +1,60 @@
+"""How our Functions get through torch.compile, torch.export and make_fx.
+
+Dynamo refuses a Function with a `jvp`, so calls to one are leaves of its graph. The other tracers go
+through a Function and record only the operators in its `forward`. Each of ours therefore leads back to
+its Function when a recorded graph is differentiated or mapped.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from geomtaichi import internals
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LIBRARY = torch.library.Library("geomtaichi", "FRAGMENT")
+_leaves: list[Callable[..., Any]] = []
+
+
+@internals.run_while_tracing
+def _allow_leaves() -> None:
+    """Put off until the first compile, because importing Dynamo takes over a second."""
+    while _leaves:
+        torch.compiler.allow_in_graph(_leaves.pop())
+
+
+def graph_leaf(function: F) -> F:
+    """Keep Dynamo out of a function of tensors and numbers. AOTAutograd still traces it."""
+    _leaves.append(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            _allow_leaves()
+        return function(*args, **kwargs)
+
+    return cast(F, functools.wraps(function)(call))
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], entry: Callable[..., Any]) -> Any:
+    """Define an operator, and return a function that calls it without recording a derivative.
+
+    `run` computes it and `fake` only allocates its results. `entry` applies its Function. This is not
+    `torch.library.custom_op`, which imports Dynamo and has no forward mode.
+    """
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    for key in "Autograd", "FuncTorchDynamicLayerFrontMode":
+        _LIBRARY.impl(name, entry, key)
+    torch.library.register_fake(f"geomtaichi::{name}", fake, lib=_LIBRARY)
+    operator = getattr(torch.ops.geomtaichi, name).default
+
+    def call(*args: Any) -> Any:
+        if torch.jit.is_tracing():
+            raise RuntimeError("geomtaichi does not work under torch.jit.trace; use torch.export instead")
+        with internals.below_autograd():
+            return operator(*args)
+
+    return call
