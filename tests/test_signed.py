@@ -44,7 +44,13 @@ def test_sign_is_that_of_the_exact_winding_number(change, scale, dtype, device):
     assert clear.float().mean() > 0.9 and 0.1 < (winding > 0.5).float().mean() < 0.9
     assert torch.equal(signed.abs(), distance)
     assert torch.equal((signed < 0)[clear], (winding > 0.5)[clear])
-    assert torch.equal(gt.contains(points, verts, faces), signed < 0)
+    assert torch.equal(gt.contains(points, verts, faces)[clear], (winding > 0.5)[clear])
+
+
+def test_a_box_contains_its_inside_but_not_its_surface_or_nan(device):
+    steps = torch.tensor([-0.5, 0, 2.0**-12, 0.75, 2, 2 + 2.0**-12, torch.nan])
+    points = torch.cartesian_prod(steps, steps, steps)
+    assert torch.equal(gt.contains(points, *scenes.box()), ((points > 0) & (points < 2)).all(1))
 
 
 @pytest.mark.parametrize("change", [whole, inside_out])
