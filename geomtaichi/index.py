@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from geomtaichi.autograd.entry import call
 from geomtaichi.checks import as_floats, check_shape
+from geomtaichi.families.trees import keep_tree
 from geomtaichi.internals import is_wrapped
 from geomtaichi.ops.alignment import align, optional_long
 from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces, long_faces
 from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
-from geomtaichi.ops.neighbors import Neighbors, check_cloud, find_neighbors, metric_of
+from geomtaichi.ops.neighbors import Neighbors, check_cloud, find_neighbors
 
 _Self = TypeVar("_Self", bound="_Index")
 
@@ -86,7 +86,8 @@ class MeshIndex(_Index):
 
     def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         faces = long_faces(coordinates, cells)
-        return call("keep", (), *align(verts=as_floats(verts=coordinates)[0], faces=faces), None, *old)
+        verts, faces = align(verts=as_floats(verts=coordinates)[0], faces=faces)
+        return keep_tree(verts, faces=faces, old=old)
 
     def _find(self, points: Tensor, signed: bool = False) -> FaceHits:
         return find_faces(points, self._coordinates, self._cells, signed, self._kept)
@@ -144,7 +145,7 @@ class PointIndex(_Index):
         check_cloud(coordinates)
         (points,) = as_floats(points=coordinates)
         points, lengths = align(points=points, lengths=optional_long("lengths", cells, points))
-        return () if points.shape[-1] > 3 else call("keep", (), points, None, lengths, *old)
+        return () if points.shape[-1] > 3 else keep_tree(points, lengths=lengths, old=old)
 
     @property
     def points(self) -> Tensor:
@@ -168,9 +169,7 @@ class PointIndex(_Index):
         squared: bool = False,
     ) -> Neighbors:
         """`knn` for `queries` (..., P, D)."""
-        return find_neighbors(
-            queries, self.points, k, self.lengths, radius, metric_of(norm), squared, self._kept
-        )
+        return find_neighbors(queries, self.points, k, self.lengths, radius, norm, squared, self._kept)
 
     def __repr__(self) -> str:
         return f"PointIndex(points={tuple(self.points.shape)})"

@@ -153,6 +153,52 @@ def test_kernels_are_cached_on_disk_despite_a_lock(run, tmp_path):
     run("check()", TI_OFFLINE_CACHE_FILE_PATH=str(cache))
 
 
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "missing", "listing"])
+def test_a_damaged_kernel_cache_heals(run, tmp_path, damage):
+    cache = tmp_path / "cache"
+    program = "import geomtaichi as gt; assert gt.point_distance(torch.ones(4), torch.zeros(4)) == 2"
+    run(program, TI_OFFLINE_CACHE_FILE_PATH=str(cache))
+    (kernel,) = cache.glob("*.tic")
+    path = cache / "ticache.tcb" if damage == "listing" else kernel
+    whole = path.read_bytes()
+    damaged = whole[:100] + b"?" * 50 + whole[150:] if damage == "flipped" else whole[:100]
+    path.unlink() if damage == "missing" else path.write_bytes(damaged)
+    run(program, TI_OFFLINE_CACHE_FILE_PATH=str(cache))
+    assert len(path.read_bytes()) == len(whole) and b"?" * 50 not in path.read_bytes()
+
+
+def test_ctrl_c_anywhere_in_the_first_call_heals(run):
+    run("""
+        import signal, sys
+        import geomtaichi
+        from geomtaichi_kernels.runtime.backend import impl
+
+        def interrupted(when, how):
+            def watch(frame, *_):
+                if when(frame):
+                    sys.setprofile(None)
+                    how()
+            sys.setprofile(watch)
+            try:
+                check()
+            except KeyboardInterrupt:
+                return True
+
+        def throw():
+            raise KeyboardInterrupt
+
+        def ctrl_c():
+            signal.raise_signal(signal.SIGINT)
+
+        assert interrupted(lambda _: impl.pytaichi.prog is not None, throw)
+        assert interrupted(lambda _: impl.pytaichi.prog is not None, ctrl_c)
+        for name in "box_of", "visit_leaf", "project", "bind":
+            assert interrupted(lambda frame: frame.f_code.co_name == name, ctrl_c), name
+        check()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    """)
+
+
 def test_data_loader_workers(run):
     run("""
         import warnings

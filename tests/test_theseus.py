@@ -11,7 +11,8 @@ import torch
 
 import geomtaichi as gt
 import reference
-from geomtaichi.autograd import searches
+from geomtaichi_kernels.search.probe import Probe
+from geomtaichi_kernels.tree import reuse
 
 th = pytest.importorskip("theseus")
 
@@ -86,10 +87,9 @@ def same_linearization(actual, expected):
 def calls(monkeypatch):
     """The names of the searches ("find") and of the builds and refits ("keep") that have run."""
     seen = []
-    for name, operator in list(searches.OPERATORS.items()):
-        monkeypatch.setitem(
-            searches.OPERATORS, name, lambda *args, n=name, run=operator: seen.append(n) or run(*args)
-        )
+    keep, find = reuse.keep, Probe.run.__func__
+    monkeypatch.setattr(reuse, "keep", lambda *args: seen.append("keep") or keep(*args))
+    monkeypatch.setattr(Probe, "run", classmethod(lambda *args: seen.append("find") or find(*args)))
     return seen
 
 

@@ -1,11 +1,13 @@
 """Every op under every transform, against the same transform of a brute-force reference."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad, functional
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import geomtaichi as gt
@@ -200,6 +202,24 @@ def checkpointed(reentrant):
     return lambda f, p, v: backward(lambda p, v: checkpoint(f, p, v, use_reentrant=reentrant), p, v)
 
 
+class Wrapped(torch.nn.Module):
+    def __init__(self, f):
+        super().__init__()
+        self.f = f
+
+    def forward(self, p, v):
+        return self.f(p, v)
+
+
+# Each records a graph of an op. The graph must then have the op's derivatives.
+RECORDERS = {
+    "export": lambda f, p, v: torch.export.export(Wrapped(f), (p, v)).module(),
+    "export_decomposed": lambda f, p, v: (
+        torch.export.export(Wrapped(f), (p, v)).run_decompositions().module()
+    ),
+    "make_fx": lambda f, p, v: make_fx(lambda p, v: f(p, v))(p, v),
+}
+
 TRANSFORMS = {
     "value": lambda f, p, v: f(p, v),
     "backward": backward,
@@ -235,7 +255,9 @@ TRANSFORMS = {
     "inference_mode": inference,
 }
 # torch's own linearize, forward mode and compiler warn about themselves.
-pytestmark = pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Attempted to insert a get_attr", "ignore::DeprecationWarning", "ignore:.*LeafSpec"
+)
 
 
 def assert_same(got, expected):
@@ -283,6 +305,50 @@ def test_compile(op, compiler, device):
     compiled = torch.compile(ours, fullgraph=True, backend=compiler)
     assert_same(compiled(*scene()), reference(*scene()))
     assert_same(backward(compiled, *scene()), backward(reference, *scene()))
+
+
+@pytest.mark.parametrize("recorder", RECORDERS)
+@pytest.mark.parametrize("op", OPS)
+def test_a_recorded_graph_has_the_derivatives(op, recorder):
+    ours, reference = OPS[op]
+    graph = RECORDERS[recorder](ours, *(x * 0.7 + 0.1 for x in scene()))
+    for name in "value", "backward", "double_backward", "jvp", "dual", "vmap_jacrev":
+        assert_same(TRANSFORMS[name](graph, *scene()), TRANSFORMS[name](reference, *scene()))
+
+
+@pytest.mark.parametrize("op", ["knn", "closest_point"])
+def test_recorded_derivatives_have_derivatives_too(op):
+    def derivatives(f):
+        return lambda p, v: func.grad(scalar(f))(p, v).sum() + func.jvp(f, (p, v), (p * p, v * v))[1].sum()
+
+    ours, reference = map(derivatives, OPS[op])
+    assert_same(backward(make_fx(ours)(*scene()), *scene()), backward(reference, *scene()))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("op", OPS)
+def test_jit_trace_is_refused_by_name(op):
+    with pytest.raises(RuntimeError, match=r"geomtaichi does not work under torch\.jit\.trace"):
+        torch.jit.trace(lambda p, v: OPS[op][0](p, v), scene())
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_jvp_inside_compile(op):
+    ours, reference = (partial(TRANSFORMS["jvp"], f) for f in OPS[op])
+    torch.compiler.reset()
+    assert_same(torch.compile(ours, fullgraph=True, backend="aot_eager")(*scene()), reference(*scene()))
+
+
+def test_new_options_and_index_sizes_stay_under_the_recompile_limit():
+    def work(points, k, radius):
+        return gt.PointIndex(points).knn(points[:5], k, radius=radius).distance
+
+    torch.compiler.reset()
+    compiled = torch.compile(work, fullgraph=True, backend="aot_eager")
+    for i in range(12):
+        points, k, radius = torch.randn(20 + i**4, 3, dtype=torch.float64), 2 + i, 0.5 + 0.1 * i
+        expected = ref.knn(points[:5], points, k)[0]
+        assert_same(compiled(points, k, radius), expected.where(expected <= radius, torch.inf))
 
 
 def test_compile_with_changing_sizes_and_an_outside_index(device):

@@ -94,7 +94,7 @@ def test_launches_do_not_grow_with_vmap_and_a_shared_mesh_is_built_once(device, 
         return dict(launches)
 
     assert count(2) == count(30)
-    assert [tree.info.shape[:-1].numel() for tree in trees] == [2, 2]
+    assert [info.shape[:-1].numel() for _, info in trees] == [2, 2]
 
 
 def test_only_wanted_gradients_are_computed(device):
@@ -180,3 +180,22 @@ def test_an_expanded_input_counts_once_for_each_copy(op, deterministic, device):
     finally:
         torch.use_deterministic_algorithms(False)
     assert_gradient(v.grad[0], -4)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, shared: gt.point_distance(x, shared[0]),
+        lambda x, shared: gt.point_distance(x[:, None], shared[:1]),
+        lambda x, shared: gt.knn(x, shared[:1]).distance,
+        lambda x, shared: gt.knn(shared[:1], x[:30_000], 30_000).distance,
+        lambda x, shared: gt.knn(x.repeat(1, 2), shared[:1].repeat(1, 2)).distance / 2**0.5,
+        lambda x, shared: gt.point_face_distance(x, shared, torch.tensor([[0, 1, 2]])),
+        lambda x, shared: gt.face_point_distance(shared[:1], x, torch.zeros_like(x, dtype=torch.int64)),
+    ],
+    ids=["paired", "batch", "knn", "query", "knn-6d", "faces", "from-faces"],
+)
+def test_a_long_sum_of_gradients_does_not_drift(op, device):
+    shared = torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 1, 0]], requires_grad=True)
+    op(torch.tensor([-3.0, -4, 0]).repeat(300_000, 1), shared).mean().backward()
+    torch.testing.assert_close(shared.grad[0], torch.tensor([0.6, 0.8, 0]), rtol=1e-6, atol=0)

@@ -1,1 +1,1 @@
-"""The autograd Functions, and how they get through vmap, tracing and higher orders."""
+"""What every Function shares: how it gets through vmap, tracing and higher orders to its kernels."""

@@ -1,4 +1,4 @@
-"""A family's three kernels and its torch formula, joined up for a Function to call."""
+"""A family's three kernels and its torch formula, joined up for its Function to call."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,94 +12,99 @@ from geomtaichi.autograd.derivatives import Derivative, Formula, Rule, adjoint_o
 from geomtaichi.autograd.operator import Operator
 from geomtaichi_kernels.evaluate import repeatable
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, leading
-
-
-class _Adjoint(Operator):
-    """Its `fill` is also told the batch: an axis along which all inputs are expanded still adds to a sum."""
-
-    def run(self, tensors: Sequence[Any], options: Sequence[Any]) -> list[Tensor]:
-        wrt, *rest = options
-        return super().run(tensors, (wrt, leading(tensors[0].ndim - 2, *tensors), *rest))
+from geomtaichi_kernels.runtime.batch import empty
 
 
 class Family:
-    """Its inputs are a search's hits, if it has a search, and then two sets of coordinates.
+    """Its inputs are a search's hits, if it has a search, and then any number of sets of coordinates.
 
-    `kernels` has `forward`, `adjoint` and `tangent`. `outputs(options, first input)` gives the
-    results' shapes after the batch axes, and `columns(hits)` how many columns of the hits are indices.
+    Args:
+        function: the Function, whose first argument is a tuple of options.
+        kernels: a module with `forward`, `adjoint` and `tangent`, which take those options last.
+        formula: `formula(*inputs, *options)` in plain torch, for second and higher derivatives.
+        outputs: `outputs(first input, *options)` gives the results' shapes after the batch axes.
+        columns: for each set of coordinates, the columns of the hits that index it, or None if it has a
+            row for each row of the results.
     """
 
     def __init__(
         self,
         name: str,
+        function: Any,
         kernels: ModuleType,
         formula: Formula,
         outputs: Callable[..., list[tuple[int, ...]]],
-        columns: Callable[[Tensor], int] | None = None,
+        columns: Sequence[slice | None],
     ) -> None:
         self.kernels, self.formula, self.outputs, self.columns = kernels, formula, outputs, columns
-        self.first = 0 if columns is None else 1
-        self.forward = Operator(
-            f"{name}_forward", self._like_outputs, partial(_unless_empty, kernels.forward)
-        )
-        self.tangent = Operator(
-            f"{name}_tangent", self._like_outputs, partial(_unless_empty, kernels.tangent)
-        )
-        self.adjoint = _Adjoint(f"{name}_adjoint", self._like_input, self._fill_gradient)
+        self.first = int(any(columns))
+        self.count = self.first + len(columns)
+        forward, tangent = (partial(_unless_empty, fill) for fill in (kernels.forward, kernels.tangent))
+        self.forward = Operator(f"{name}_forward", self._like_outputs, forward, partial(apply, function))
+        self.tangent = Operator(f"{name}_tangent", self._like_outputs, tangent, self.push)
+        self.adjoint = Operator(f"{name}_adjoint", self._like_inputs, self._fill_gradients, self.pull)
 
-    def gradient(
-        self, options: tuple[int, ...], wrt: int, inputs: Sequence[Any], cotangents: Sequence[Any]
-    ) -> Tensor:
-        """The gradient in the first (`wrt` 0) or the second set of coordinates."""
-        formula = partial(adjoint_of, partial(self.formula, options), len(inputs), [self.first + wrt])
-        rule = Rule(partial(self.adjoint, (wrt, *options)), formula)
-        return apply(Derivative, rule, *inputs, *cotangents)[0]
+    def pull(self, options: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
+        """Gradients from inputs and cotangents. The first option has a bit for each gradient wanted."""
+        formula = partial(adjoint_of, self._formula(options[1:]), self.count, self._places(options[0]))
+        return apply(Derivative, Rule(partial(self.adjoint, options), formula), *tensors)
+
+    def push(self, options: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
+        """The results' tangents, from the inputs and the tangents of the coordinates."""
+        formula = partial(tangent_of, self._formula(options), self.count, range(self.first, self.count))
+        return apply(Derivative, Rule(partial(self.tangent, options), formula), *tensors)
 
     def backward(self, ctx: Any, cotangents: Sequence[Any]) -> tuple[Tensor | None, ...]:
-        inputs, given = ctx.saved_tensors, any(cotangent is not None for cotangent in cotangents)
-        gradients = (
-            self.gradient(ctx.settings, wrt, inputs, cotangents) if needed and given else None
-            for wrt, needed in enumerate(ctx.needs_input_grad[-2:])
-        )
-        return None, *[None] * self.first, *gradients
+        wanted = sum(needed << wrt for wrt, needed in enumerate(ctx.needs_input_grad[1 + self.first :]))
+        gradients = {}
+        if wanted and any(cotangent is not None for cotangent in cotangents):
+            pulled = self.pull((wanted, *ctx.settings), *ctx.saved_tensors, *cotangents)
+            gradients = dict(zip(self._places(wanted), pulled))
+        return None, *map(gradients.get, range(self.count))
 
     def jvp(self, ctx: Any, tangents: Sequence[Any]) -> tuple[Tensor, ...]:
-        inputs = ctx.saved_tensors
-        formula = partial(
-            tangent_of, partial(self.formula, ctx.settings), len(inputs), [self.first, self.first + 1]
-        )
-        return apply(Derivative, Rule(partial(self.tangent, ctx.settings), formula), *inputs, *tangents[-2:])
+        return self.push(ctx.settings, *ctx.saved_tensors, *tangents[1 + self.first :])
 
-    def _like_outputs(self, options: Sequence[int], *tensors: Any) -> list[Tensor]:
-        like = tensors[self.first]
-        batch = leading(like.ndim - 2, *tensors)
-        return [empty(like, *batch, *shape) for shape in self.outputs(options, tensors[0])]
+    def _formula(self, options: Sequence[Any]) -> Formula:
+        return lambda *inputs: self.formula(*inputs, *options)
 
-    def _like_input(self, options: Sequence[int], *tensors: Any) -> list[Tensor]:
-        like = tensors[self.first + options[0]]
-        return [empty(like, *like.shape)]
+    def _places(self, wanted: int) -> list[int]:
+        return [self.first + wrt for wrt in range(len(self.columns)) if wanted >> wrt & 1]
 
-    def _fill_gradient(
-        self, backend: Backend, inputs: list[Any], results: list[Tensor], wrt: int, batch: Any, *options: int
+    def _like_outputs(self, batch: tuple[int, ...], tensors: Sequence[Any], *options: Any) -> list[Tensor]:
+        return [empty(tensors[self.first], *batch, *shape) for shape in self.outputs(tensors[0], *options)]
+
+    def _like_inputs(
+        self, batch: tuple[int, ...], tensors: Sequence[Any], wanted: int, *_: Any
+    ) -> list[Tensor]:
+        return [empty(tensors[place], *tensors[place].shape) for place in self._places(wanted)]
+
+    def _fill_gradients(
+        self,
+        backend: Backend,
+        batch: Any,
+        inputs: list[Any],
+        results: list[Tensor],
+        wanted: int,
+        *options: Any,
     ) -> None:
-        def run(inputs: list[Any], gradient: Tensor) -> None:
+        def run(wrt: int, inputs: list[Any], gradient: Tensor) -> None:
             self.kernels.adjoint(backend, batch, inputs, gradient, wrt, *options)
 
-        (gradient,) = results
-        if any(
-            tensor is not None and tensor.numel() == 0 for tensor in (*inputs[self.first + 2 :], gradient)
-        ):
-            gradient.zero_()
-        elif repeatable.wanted(backend, gradient):
-            scattered = self.columns(inputs[0]) if self.columns and wrt else 0
-            repeatable.adjoint(run, batch, inputs, gradient, scattered)
-        else:
-            run(inputs, gradient)
+        for place, gradient in zip(self._places(wanted), results):
+            wrt = place - self.first
+            if any(
+                tensor is not None and tensor.numel() == 0 for tensor in (*inputs[self.count :], gradient)
+            ):
+                gradient.zero_()
+            elif repeatable.wanted(backend, gradient):
+                repeatable.adjoint(partial(run, wrt), batch, inputs, gradient, place, self.columns[wrt])
+            else:
+                run(wrt, inputs, gradient)
 
 
 def _unless_empty(
-    fill: Callable[..., None], backend: Backend, inputs: Any, results: list[Tensor], *options: int
+    fill: Callable[..., None], backend: Backend, batch: Any, inputs: Any, results: list[Tensor], *options: Any
 ) -> None:
     if results[0].numel():
-        fill(backend, inputs, results, *options)
+        fill(backend, batch, inputs, results, *options)

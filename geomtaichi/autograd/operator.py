@@ -1,4 +1,4 @@
-"""Kernel launches as torch operators, so that torch.compile and linearize can trace them."""
+"""Kernel launches as torch operators, so that tracers can record them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,42 +6,66 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from geomtaichi import internals
+from geomtaichi.tracing import define
 from geomtaichi_kernels.runtime import backend
-from geomtaichi_kernels.runtime.batch import compact
+from geomtaichi_kernels.runtime.batch import leading
+from geomtaichi_kernels.runtime.launch import LIMIT, check_size
 
-_LIBRARY = torch.library.Library("geomtaichi", "FRAGMENT")
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
 
 
 class Operator:
     """Tensors (or None) and numeric options in, new tensors out.
 
-    All tensors have the same number of batch axes, which broadcast; the first has two more axes.
-    `shapes(options, *tensors)` allocates the results, and `fill(backend, inputs, results, *options)`
-    writes them from contiguous inputs.
+    All tensors have equally many batch axes, which broadcast to `batch`; the first has two more axes.
+    `allocate(batch, tensors, *options)` makes the results, `fill(backend, batch, inputs, results, *options)`
+    writes them from contiguous inputs, and `entry(options, *tensors)` applies the operator's Function.
     """
 
-    def __init__(self, name: str, shapes: Callable[..., list[Tensor]], fill: Callable[..., None]) -> None:
-        self.shapes, self.fill = shapes, fill
-        _LIBRARY.define(f"{name}(Tensor?[] tensors, Scalar[] options) -> Tensor[]")
-        _LIBRARY.impl(name, self.run, "CompositeExplicitAutograd")
-        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # Our Functions see to that.
-        torch.library.register_fake(
-            f"geomtaichi::{name}", lambda t, options: shapes(options, *t), lib=_LIBRARY
+    def __init__(
+        self,
+        name: str,
+        allocate: Callable[..., list[Tensor]],
+        fill: Callable[..., None],
+        entry: Callable[..., Any],
+    ) -> None:
+        self.allocate, self.fill = allocate, fill
+        self.traceable = define(
+            f"{name}(Tensor?[] tensors, Scalar[] options) -> Tensor[]",
+            self.run,
+            lambda tensors, options: allocate(leading(tensors[0].ndim - 2, *tensors), tensors, *options),
+            lambda tensors, options: list(entry(tuple(options), *tensors)),
         )
-        self.traceable = getattr(torch.ops.geomtaichi, name).default
 
     def run(self, tensors: Sequence[Any], options: Sequence[Any]) -> list[Tensor]:
-        first = tensors[0]
-        rank = first.ndim - 2
+        rank = tensors[0].ndim - 2
+        batch = leading(rank, *tensors)
         with backend.lock:
-            active = backend.active(first.device)
-            results = self.shapes(options, *tensors)
-            self.fill(active, [compact(active, rank, tensor) for tensor in tensors], results, *options)
+            active = backend.active(tensors[0].device)
+            results = self.allocate(batch, tensors, *options)
+            inputs = [t if t is None else _compact(t, rank, active.cuda) for t in tensors]
+            self.fill(active, batch, inputs, results, *options)
         return results
 
     def __call__(self, options: Sequence[Any], *tensors: Any) -> tuple[Tensor, ...]:
-        watched = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
+        watched = internals.dispatch_modes() or torch.jit.is_tracing()
         if watched or not _ORDINARY.issuperset(map(type, tensors)) or tensors[0].is_meta:
             return tuple(self.traceable(tensors, options))
         return tuple(self.run(tensors, options))  # The dispatcher costs as much as a small kernel.
+
+
+def _compact(tensor: Tensor, rank: int, on_gpu: bool) -> Tensor:
+    """The tensor made contiguous, with each expanded batch axis back at size one."""
+    if not tensor.is_contiguous():
+        for axis in range(rank):
+            if tensor.stride(axis) == 0 and tensor.shape[axis] > 1:
+                tensor = tensor.narrow(axis, 0, 1)
+    if tensor.numel() > LIMIT:
+        check_size(tensor.shape)
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
+    if internals.is_zero_tensor(tensor) or (on_gpu and not tensor.is_cuda):
+        # A zero tangent has no memory. A host array is written back after a launch on the GPU.
+        return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
+    return tensor.contiguous()

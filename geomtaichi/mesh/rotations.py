@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from geomtaichi.internals import forward_mode
 from geomtaichi.mesh.rows import sum_corners
 from geomtaichi.mesh.vectors import cross
+from geomtaichi.tracing import define, graph_leaf
 
 
 def _normalized(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,7 +34,7 @@ def _frame(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _solve(covariance: Tensor) -> Tensor:
-    """A one-sided Jacobi SVD, with the batch as the last axis so that every step is vectorised."""
+    """A one-sided Jacobi SVD (Hestenes, 1958), with the batch last so that every step is vectorised."""
     matrix = _normalized(covariance)[0].reshape(-1, 3, 3)
     identity = torch.eye(3, dtype=matrix.dtype, device=matrix.device).expand_as(matrix)
     # Turning the columns of [S; I] until the top halves are orthogonal leaves [U diag(s); V].
@@ -75,7 +77,7 @@ def _adjugate(symmetric: Tensor) -> tuple[Tensor, Tensor]:
 class _BestRotation(torch.autograd.Function):
     @staticmethod
     def forward(covariance: Tensor) -> Tensor:
-        return _solve(covariance)
+        return _operator(covariance)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -90,27 +92,29 @@ class _BestRotation(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor) -> Tensor:
         # torch turns forward mode off in here, which would make jacfwd(jacfwd) silently wrong.
-        with forward_ad._set_fwd_grad_enabled(True):
-            covariance, rotation = (forward_ad.unpack_dual(saved).primal for saved in ctx.saved_tensors)
+        with forward_mode(True):
+            # Under torch.compile no level seems to be open, so name the only one that there can be.
+            covariance, rotation = (forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors)
             return _derivative(covariance, rotation, tangent)
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int], covariance: Tensor) -> tuple[Tensor, int]:
-        return _apply(covariance.movedim(dims[0], 0)), 0
+        return _BestRotation.apply(covariance.movedim(dims[0], 0)), 0
 
 
-def _apply(covariance: Tensor) -> Tensor:
-    return _BestRotation.apply(covariance)
+# As an operator, so that a recorded graph never differentiates the iterations.
+_operator = define(
+    "best_rotation(Tensor covariance) -> Tensor", _solve, lambda c: c.new_empty(c.shape), _BestRotation.apply
+)
 
 
+@graph_leaf
 def best_rotation(covariance: Tensor) -> Tensor:
     """The proper rotations R (..., 3, 3) that maximise sum(R * covariance).
 
     For covariance = sum of w y x^T, R minimises the sum of w |y - R x|^2. Differentiable to any order.
     """
-    if torch.compiler.is_compiling():
-        import geomtaichi.mesh._compile  # noqa: F401
-    return _apply(covariance)
+    return _BestRotation.apply(covariance)
 
 
 def vertex_rotations(spans: Tensor, rest_spans: Tensor, edges: Tensor, weights: Tensor, count: int) -> Tensor:

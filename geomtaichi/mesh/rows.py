@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from geomtaichi.checks import batch_shape
+from geomtaichi_kernels.evaluate.rows import LONG_SUM
 
 
 def _aligned(values: Tensor, index: Tensor, spare: int) -> tuple[Tensor, Tensor]:
@@ -17,15 +18,20 @@ def _aligned(values: Tensor, index: Tensor, spare: int) -> tuple[Tensor, Tensor]
     return values.expand(*batch, -1, -1), index.expand(*batch, -1, values.shape[-1])
 
 
-def take_rows(values: Tensor, index: Tensor) -> Tensor:
-    """Rows `index` (..., N) of `values` (..., M, C), as (..., N, C). Row -1 is zero."""
+def take_rows(values: Tensor, index: Tensor, shared: bool = False) -> Tensor:
+    """Rows `index` (..., N) of `values` (..., M, C), as (..., N, C). Row -1 is zero.
+
+    If a row may be `shared` by very many, its gradient is summed in float64.
+    """
+    if shared and values.dtype == torch.float32 and torch.is_grad_enabled() and index.shape[-1] > LONG_SUM:
+        return take_rows(values.double(), index).float()
     values, index = _aligned(pad(values, (0, 0, 0, 1)), index, values.shape[-2])
     return values.gather(-2, index)
 
 
-def take_corners(values: Tensor, cells: Tensor) -> Tensor:
+def take_corners(values: Tensor, cells: Tensor, shared: bool = False) -> Tensor:
     """The rows of `values` (..., M, C) at each corner of `cells` (..., N, K), as (..., N, K, C)."""
-    return take_rows(values, cells.flatten(-2)).unflatten(-2, cells.shape[-2:])
+    return take_rows(values, cells.flatten(-2), shared).unflatten(-2, cells.shape[-2:])
 
 
 def sum_corners(values: Tensor, cells: Tensor, size: int) -> Tensor:

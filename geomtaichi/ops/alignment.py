@@ -1,11 +1,13 @@
 """Turn a user's arguments into what the Functions take."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
 from geomtaichi.checks import as_long, batch_shape, check_shape
+from geomtaichi.ranges import require
 
 
 def optional_long(name: str, value: Tensor | None, like: Tensor) -> Tensor | None:
@@ -14,6 +16,17 @@ def optional_long(name: str, value: Tensor | None, like: Tensor) -> Tensor | Non
         return None
     check_shape(name, value)
     return as_long(name, value, like.device)
+
+
+def as_limit(name: str, value: float | Tensor, like: Tensor) -> Tensor:
+    """A distance as a tensor with the axes of `like`, so that a new value does not compile again."""
+    if isinstance(value, Tensor) and value.ndim == 0:
+        value = require(value.detach(), value >= 0, f"{name} must be at least 0").to(like)
+    elif not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{name} must be a number or None, got {type(value).__name__}")
+    elif not value >= 0:
+        raise ValueError(f"{name} must be at least 0, got {value}")
+    return like.new_ones((1,) * like.ndim) * (value if isinstance(value, (Tensor, float)) else float(value))
 
 
 def align(**tensors: Any) -> list[Any]:

@@ -1,17 +1,15 @@
 """Distances between points and triangles."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from geomtaichi.autograd.entry import call
 from geomtaichi.checks import as_floats, as_long, check_shape
+from geomtaichi.families.faces import face_values, find_face, find_from_face, find_signed_face
 from geomtaichi.mesh.rows import take_rows
 from geomtaichi.ops.alignment import align, align_kept, optional_long
 from geomtaichi.ranges import checked_cells
-from geomtaichi_kernels.search.probes import FROM_TRIANGLE, TO_TRIANGLES
 from geomtaichi_kernels.tree.layout import MAX_FACES
 
 
@@ -34,10 +32,10 @@ class FaceHits(NamedTuple):
     faces: Tensor
 
     def distance(self, squared: bool = False) -> Tensor:
-        return call("faces", (int(squared), 0), self.hits, self.points, self.verts)[0]
+        return face_values(self.hits, self.points, self.verts, squared=bool(squared))[0]
 
     def closest_point(self) -> ClosestPoint:
-        distance, point, barycentric = call("faces", (0, 1), self.hits, self.points, self.verts)
+        distance, point, barycentric = face_values(self.hits, self.points, self.verts, full=True)
         return ClosestPoint(point, distance, self.face, barycentric)
 
 
@@ -57,8 +55,8 @@ def find_faces(
     faces = long_faces(verts, faces)
     points, verts = as_floats(points=points, verts=verts)
     points, verts, faces = align(points=points, verts=verts, faces=faces)
-    options = TO_TRIANGLES, 1, math.inf, int(signed)
-    hits, face = call("find", options, points, verts, faces, None, *align_kept(kept, verts))
+    find = find_signed_face if signed else find_face
+    hits, face = find(points, verts, target_faces=faces, kept=align_kept(kept, verts))
     return FaceHits(hits, face, points, verts, faces)
 
 
@@ -103,5 +101,5 @@ def face_point_distance(
     points, verts = as_floats(points=points, verts=verts)
     lengths = optional_long("lengths", lengths, points)
     points, verts, faces, lengths = align(points=points, verts=verts, faces=faces, lengths=lengths)
-    hits, index = call("find", (FROM_TRIANGLE, 1, math.inf, 0), verts, points, faces, lengths)
-    return call("faces", (int(squared), 0), hits, take_rows(points, index), verts)[0]
+    hits, index = find_from_face(verts, points, query_faces=faces, lengths=lengths)
+    return face_values(hits, take_rows(points, index, shared=True), verts, squared=bool(squared))[0]

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from geomtaichi.autograd.entry import call
 from geomtaichi.checks import as_floats, check_count
+from geomtaichi.families.farthest import choose_farthest
 from geomtaichi.ops.alignment import align, optional_long
 from geomtaichi.ops.neighbors import check_cloud
 
@@ -26,4 +26,4 @@ def farthest_points(
     if start is not None and not isinstance(start, Tensor):
         start = torch.tensor(check_count("start", start), device=points.device)
     lengths, start = optional_long("lengths", lengths, points), optional_long("start", start, points)
-    return call("choose", (check_count("k", k),), *align(points=points, lengths=lengths, start=start))[0]
+    return choose_farthest(*align(points=points, lengths=lengths, start=start), k=check_count("k", k))

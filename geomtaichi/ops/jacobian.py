@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.autograd.entry import call
 from geomtaichi.checks import check_choice
+from geomtaichi.families.faces import distance_gradient
 from geomtaichi.internals import pytree
 from geomtaichi.mesh.rows import take_rows
 from geomtaichi.ops.faces import FaceHits, find_faces
@@ -73,8 +73,7 @@ def point_face_jacobian(
 def jacobian_at(found: FaceHits) -> DistanceJacobian:
     closest = found.closest_point()
     distance, has_face = closest.distance, found.face[..., None] >= 0
-    points = found.points.expand(*distance.shape, 3)
-    (d_points,) = call("face_gradient", (0, 0), found.hits, points, found.verts, torch.ones_like(distance))
+    d_points = distance_gradient(found.hits, found.points.expand(*distance.shape, 3), found.verts)
     d_corners = closest.barycentric.where(has_face, 0)[..., None] * -d_points[..., None, :]
     result = DistanceJacobian(
         distance, d_points, d_corners, take_rows(found.faces, found.face).where(has_face, -1)

@@ -1,16 +1,13 @@
 """Nearest neighbours."""
 
-import math
-from collections.abc import Sequence
-from numbers import Real
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from geomtaichi.autograd.entry import call
 from geomtaichi.checks import as_floats, check_choice, check_count, check_shape
-from geomtaichi.ops.alignment import align, align_kept, optional_long
-from geomtaichi_kernels.search.probes import EUCLIDEAN, MANHATTAN, WITHIN
+from geomtaichi.families.neighbors import find_euclidean, find_manhattan, find_within, neighbor_distance
+from geomtaichi.ops.alignment import align, align_kept, as_limit, optional_long
 
 
 class Neighbors(NamedTuple):
@@ -41,19 +38,14 @@ def knn(
     Among equal distances the lowest index comes first. Up to three dimensions the search is on a
     tree; above that it is brute force.
     """
-    return find_neighbors(queries, points, k, lengths, radius, metric_of(norm), squared)
+    return find_neighbors(queries, points, k, lengths, radius, norm, squared)
 
 
 def first_within(
     queries: Tensor, points: Tensor, k: int, radius: float, *, lengths: Tensor | None = None
 ) -> Neighbors:
     """The `k` lowest indices strictly within `radius`, with squared distances."""
-    return find_neighbors(queries, points, k, lengths, radius, WITHIN, True)
-
-
-def metric_of(norm: int) -> int:
-    check_choice("norm", norm, 1, 2)
-    return MANHATTAN if norm == 1 else EUCLIDEAN
+    return find_neighbors(queries, points, k, lengths, radius, 2, True, find=find_within)
 
 
 def check_cloud(points: Tensor) -> None:
@@ -68,27 +60,19 @@ def find_neighbors(
     k: int,
     lengths: Tensor | None,
     radius: float | None,
-    metric: int,
+    norm: int,
     squared: bool,
     kept: Sequence[Tensor] = (),
+    find: Callable[..., tuple[Tensor, Tensor]] | None = None,
 ) -> Neighbors:
     check_cloud(points)
     check_shape("queries", queries, "P", points.shape[-1])
-    options = metric, check_count("k", k, 1), _checked_radius(radius), 0
+    check_choice("norm", norm, 1, 2)
+    k, find = check_count("k", k, 1), find or (find_manhattan if norm == 1 else find_euclidean)
     queries, points = as_floats(queries=queries, points=points)
     queries, points, lengths = align(
         queries=queries, points=points, lengths=optional_long("lengths", lengths, points)
     )
-    hits, index = call("find", options, queries, points, None, lengths, *align_kept(kept, points))
-    (distance,) = call("neighbors", (int(squared), 1 if metric == MANHATTAN else 2), hits, queries, points)
-    return Neighbors(distance, index)
-
-
-def _checked_radius(radius: float | None) -> float:
-    if radius is None:
-        return math.inf
-    if not isinstance(radius, (float, int, Real)) and not (isinstance(radius, Tensor) and radius.ndim == 0):
-        raise TypeError(f"radius must be a number or None, got {type(radius).__name__}")
-    if not radius >= 0:
-        raise ValueError(f"radius must be at least 0, got {radius}")
-    return float(radius)
+    limits = None if radius is None else as_limit("radius", radius, queries)
+    hits, index = find(queries, points, k=k, limits=limits, lengths=lengths, kept=align_kept(kept, points))
+    return Neighbors(neighbor_distance(hits, queries, points, squared=bool(squared), norm=int(norm)), index)

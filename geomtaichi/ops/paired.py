@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from geomtaichi.autograd.entry import call
 from geomtaichi.checks import as_floats, batch_shape, check_shape
+from geomtaichi.families.paired import paired_distance
 
 
 def point_distance(x: Tensor, y: Tensor, *, squared: bool = False) -> Tensor:
@@ -18,5 +18,5 @@ def point_distance(x: Tensor, y: Tensor, *, squared: bool = False) -> Tensor:
     rank, rows = max(len(shape), 1) + 1, shape[-1] if shape else 1
     x, y = (points[(None,) * (rank - points.ndim)] for points in (x, y))
     x, y = (points.expand(*points.shape[:-2], rows, -1) for points in (x, y))
-    (distance,) = call("paired", (int(squared),), x, y)
+    distance = paired_distance(x, y, squared=bool(squared))
     return distance if shape else distance[0]

@@ -26,14 +26,17 @@ def _wrap(corner: Any) -> Any:
 
 
 @inline
-def write(hits: Any, item: Any, row: Any, faces: Any, slot: Any, face: Any, turn: Any, feature: Any) -> None:
-    """Record a `triangle.feature` of a face that `triangle.prepare` turned by `turn`."""
+def write(hits: Any, item: Any, row: Any, mesh: Any, face: Any, rotation: Any, feature: Any) -> None:
+    """Record a `triangle.feature` of a face that `triangle.prepare` rotated by `rotation` corners."""
     inside = let(feature == triangle.INSIDE)
     first, second = let(feature & 3), let(feature >> 2)
     dimension = where(inside, 2, where(first == second, 0, 1))
     second = where(dimension == 1, second, first + 1)
-    first, second = _wrap(first + turn), _wrap(second + turn)
-    ids = [let(ti.cast(at(faces, slot, face, k), ti.i32)) for k in (first, second, 3 - first - second)]
+    first, second = _wrap(first + rotation), _wrap(second + rotation)
+    ids = [
+        let(ti.cast(at(mesh.faces, mesh.cells_slot, face, k), ti.i32))
+        for k in (first, second, 3 - first - second)
+    ]
     reverse = where(_wrap(first + 1) == second, 0, REVERSED)
     _store(hits, item, row, [*ids, dimension | first << FIRST_SHIFT | second << SECOND_SHIFT | reverse])
 

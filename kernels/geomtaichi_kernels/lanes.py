@@ -27,6 +27,7 @@ def inline(function: F) -> F:
 class Format(NamedTuple):
     """A floating-point format, and the powers of two at which squares are safe in it."""
 
+    dtype: Any
     bits: Any
     mantissa: int
     bias: int
@@ -46,7 +47,7 @@ class Format(NamedTuple):
         return 2.0 ** (self.bias - 1)
 
 
-SINGLE, DOUBLE = Format(ti.i32, 23, 127, 28, 56), Format(ti.i64, 52, 1023, 400, 480)
+SINGLE, DOUBLE = Format(ti.f32, ti.i32, 23, 127, 28, 56), Format(ti.f64, ti.i64, 52, 1023, 400, 480)
 
 
 @inline
@@ -187,8 +188,7 @@ def finite(value: Any) -> Any:
 @inline
 def power_of_two(power: Any) -> Any:
     form = real()
-    dtype = impl.get_runtime().default_fp
-    return each(lambda x: ti.bit_cast(ti.cast(x, form.bits) << form.mantissa, dtype), power + form.bias)
+    return each(lambda x: ti.bit_cast(ti.cast(x, form.bits) << form.mantissa, form.dtype), power + form.bias)
 
 
 @inline
@@ -282,14 +282,19 @@ def residue(a: V3) -> Any:
 
 
 @inline
+def flat(array: Any, place: Any) -> Any:
+    """An element of a 3-D array by its offset. Taichi would load the shape and multiply for each one."""
+    if not impl.current_cfg().check_out_of_bound:
+        return at(array, 0, 0, place)
+    row = let(place // array.shape[2])
+    return at(array, row // array.shape[1], row % array.shape[1], place % array.shape[2])
+
+
+@inline
 def cells(array: Any, slot: Any, row: Any, width: int) -> list[Any]:
     """The elements of a row, in an array of shape (slots, rows, width)."""
-    row = let(row)
-    if impl.current_cfg().check_out_of_bound:
-        return [at(array, slot, row, i) for i in range(width)]
-    # Taichi would load the shape again and redo the products for each element.
     first = let((slot * array.shape[1] + row) * width)
-    return [at(array, 0, 0, first + i) for i in range(width)]
+    return [flat(array, first + i) for i in range(width)]
 
 
 @inline

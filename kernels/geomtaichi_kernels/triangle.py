@@ -70,9 +70,9 @@ def segment(offset: V3, edge: V3) -> tuple[Any, V3]:
 
 @inline
 def prepare(p: V3, q: V3, r: V3) -> tuple[list[Any], Any]:
-    """The FIELDS that `measure` reads, and by how many corners the triangle was turned.
+    """The FIELDS that `measure` reads, and by how many corners the triangle was rotated.
 
-    It is turned so that its longest edge is the base a-b, which puts the apex c above the base.
+    It is rotated so that its longest edge is the base a-b, which puts the apex c above the base.
     """
     pq, qr, rp = (dot(edge, edge) for edge in (q - p, r - q, p - r))
     first, second = let(pq >= maximum(qr, rp)), let(qr >= rp)
@@ -108,7 +108,7 @@ def measure(point: V3, fields: list[Any]) -> Bundle:
 
 @inline
 def feature(found: Bundle) -> Any:
-    """The nearest part, as `first | second << 2` in turned corners.
+    """The nearest part, as `first | second << 2` in rotated corners.
 
     Those are an edge's two ends, or a vertex twice. The inside is INSIDE.
     """

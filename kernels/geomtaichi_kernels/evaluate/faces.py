@@ -10,7 +10,7 @@ from torch import Tensor
 
 from geomtaichi_kernels import hits as hit_rows
 from geomtaichi_kernels.evaluate.projection import Projection
-from geomtaichi_kernels.evaluate.rows import Share, matters, optional, row_plan, sum_plan, sum_tasks
+from geomtaichi_kernels.evaluate.rows import Share, launch_adjoint, launch_by_row, matters, sum_tasks
 from geomtaichi_kernels.hits import BROKEN
 from geomtaichi_kernels.lanes import (
     INF,
@@ -27,10 +27,9 @@ from geomtaichi_kernels.lanes import (
     where,
     write3,
 )
-from geomtaichi_kernels.runtime.annotations import Int, Ints2, Ints3, Reals2, Reals3, Static
+from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Ints3, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, slots_of, span
-from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.runtime.batch import count_tasks, optional, slots_of, span
 
 
 @inline
@@ -66,7 +65,7 @@ def _pick(vectors: V3, place: Any) -> V3:
 
 @inline
 def _optional3(array: Any, slot: Any, row: Any) -> V3:
-    return V3(*(optional(array, slot, row, axis) for axis in range(3)))
+    return V3(*(optional(array, slot, row, axis, 0.0) for axis in range(3)))
 
 
 @ti.func
@@ -155,6 +154,7 @@ def faces_adjoint(
     by_nearest: Reals3,
     by_weights: Reals3,
     gradient: Reals3,
+    sums: Doubles3,
     slots: Ints2,
     repeats: Int,
     block: Int,
@@ -162,7 +162,7 @@ def faces_adjoint(
     squared: Int,
 ):
     for task in range(sum_tasks(width > 1, gradient, hits.shape[1], repeats, block)):
-        share = Share(width > 1, task, gradient, hits.shape[1], repeats, block, of_points)
+        share = Share(width > 1, task, gradient, sums, hits.shape[1], repeats, block, of_points)
         group = Group(width, 3 if ti.static(full) else 1)
         for item in range(share.first_item, share.first_item + share.items):
             hit_slot, point_slot, verts_slot, distance_slot, nearest_slot, weight_slot = slots_of(
@@ -194,6 +194,7 @@ def faces_adjoint(
                         for k in ti.static(range(3)):
                             if share.owns(group.hit[k][i]):
                                 share.add3(group.hit[k][i], _pick(to_corners[k], i))
+        share.finish()
 
 
 @inline
@@ -240,42 +241,26 @@ def _width(backend: Backend, like: Tensor) -> int:
     return 32 // like.element_size() if backend.variant.wide else 1
 
 
-def forward(backend: Backend, inputs: list[Tensor], outputs: list[Tensor], squared: int, full: int) -> None:
+def forward(
+    backend: Backend, batch: Any, inputs: list[Tensor], outputs: Any, squared: bool, full: bool
+) -> None:
     """Inputs hits, points, verts; outputs distance and, if `full`, the nearest point and the weights."""
-    _by_row(backend, faces_forward, inputs, outputs, squared)
+    statics, outputs = (_width(backend, inputs[1]),), [*outputs, None, None][:3]
+    launch_by_row(backend, faces_forward, statics, batch, inputs, outputs, squared)
 
 
 def adjoint(
-    backend: Backend,
-    batch: tuple[int, ...],
-    inputs: list[Any],
-    gradient: Tensor,
-    wrt: int,
-    squared: int,
-    full: int,
+    backend: Backend, batch: Any, inputs: list[Any], gradient: Tensor, wrt: int, squared: bool, full: bool
 ) -> None:
     """Inputs hits, points, verts and a cotangent, or None, for each output."""
     inputs = [*inputs, None, None][:6]
-    plan = sum_plan(backend, batch, gradient, wrt == 0, *inputs)
     statics = _width(backend, gradient), inputs[4] is not None or inputs[5] is not None
-    launch(backend, faces_adjoint, gradient.dtype, statics, *inputs, gradient, *plan, squared)
+    launch_adjoint(backend, faces_adjoint, statics, batch, inputs, gradient, wrt == 0, 1, squared)
 
 
-def tangent(backend: Backend, inputs: list[Tensor], outputs: list[Tensor], squared: int, full: int) -> None:
+def tangent(
+    backend: Backend, batch: Any, inputs: list[Tensor], outputs: Any, squared: bool, full: bool
+) -> None:
     """Inputs hits, points, verts and the tangents of the last two."""
-    _by_row(backend, faces_tangent, inputs, outputs, squared)
-
-
-def _by_row(backend: Backend, kernel: Any, inputs: list[Tensor], outputs: list[Tensor], squared: int) -> None:
-    distance = outputs[0]
-    plan = row_plan(backend, distance.shape[:-1], distance.shape[-1], *inputs)
-    launch(
-        backend,
-        kernel,
-        distance.dtype,
-        (_width(backend, distance),),
-        *inputs,
-        *[*outputs, None, None][:3],
-        *plan,
-        squared,
-    )
+    statics, outputs = (_width(backend, inputs[1]),), [*outputs, None, None][:3]
+    launch_by_row(backend, faces_tangent, statics, batch, inputs, outputs, squared)

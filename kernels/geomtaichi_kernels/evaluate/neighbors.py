@@ -1,16 +1,17 @@
 """knn: each query against the points that a search picked for it."""
 
+from typing import Any
+
 import taichi as ti
 from torch import Tensor
 
 from geomtaichi_kernels.evaluate.offset import Pair, add_slopes, measure
-from geomtaichi_kernels.evaluate.rows import Share, matters, optional, row_plan, sum_plan, sum_tasks
+from geomtaichi_kernels.evaluate.rows import Share, launch_adjoint, launch_by_row, matters, sum_tasks
 from geomtaichi_kernels.hits import BROKEN
 from geomtaichi_kernels.lanes import INF, NAN, where
-from geomtaichi_kernels.runtime.annotations import Int, Ints2, Ints3, Reals3, Static
+from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Ints3, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, slots_of, span
-from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.runtime.batch import count_tasks, optional, slots_of, span
 
 
 @ti.kernel
@@ -49,6 +50,7 @@ def neighbors_adjoint(
     points: Reals3,
     weights: Reals3,
     gradient: Reals3,
+    sums: Doubles3,
     slots: Ints2,
     repeats: Int,
     block: Int,
@@ -56,7 +58,7 @@ def neighbors_adjoint(
     squared: Int,
 ):
     for task in range(sum_tasks(wide, gradient, hits.shape[1], repeats, block)):
-        share = Share(wide, task, gradient, hits.shape[1], repeats, block, of_queries)
+        share = Share(wide, task, gradient, sums, hits.shape[1], repeats, block, of_queries)
         for item in range(share.first_item, share.first_item + share.items):
             hit_slot, query_slot, point_slot, weight_slot = slots_of(slots, item, 4)
             for row in range(share.begin, share.end):
@@ -71,6 +73,7 @@ def neighbors_adjoint(
                         elif hit == BROKEN:
                             for axis in range(queries.shape[2]):
                                 share.add(target, axis, NAN)
+        share.finish()
 
 
 @ti.kernel
@@ -98,42 +101,34 @@ def neighbors_tangent(
                     pair = Pair(three, manhattan, queries, query_slot, row, points, point_slot, hit)
                     measure(pair, squared)
                     for axis in range(pair.size):
-                        move = optional(d_queries, dq_slot, row, axis) - optional(
-                            d_points, dp_slot, hit, axis
+                        move = optional(d_queries, dq_slot, row, axis, 0.0) - optional(
+                            d_points, dp_slot, hit, axis, 0.0
                         )
                         total += pair.slope(axis) * move
                 change[item, row, rank] = total
 
 
-def forward(backend: Backend, inputs: list[Tensor], outputs: list[Tensor], squared: int, norm: int) -> None:
+def forward(
+    backend: Backend, batch: Any, inputs: list[Tensor], outputs: Any, squared: bool, norm: int
+) -> None:
     """Inputs hits, queries, points; output distance."""
-    _by_row(backend, neighbors_forward, inputs, outputs[0], squared, norm)
+    launch_by_row(backend, neighbors_forward, _statics(inputs, norm), batch, inputs, outputs, squared)
 
 
 def adjoint(
-    backend: Backend,
-    batch: tuple[int, ...],
-    inputs: list[Tensor],
-    gradient: Tensor,
-    wrt: int,
-    squared: int,
-    norm: int,
+    backend: Backend, batch: Any, inputs: list[Tensor], gradient: Tensor, wrt: int, squared: bool, norm: int
 ) -> None:
     """Inputs hits, queries, points and the distance's cotangent."""
-    plan = sum_plan(backend, batch, gradient, wrt == 0, *inputs)
-    statics = gradient.shape[-1] == 3, norm == 1, backend.variant.wide
-    launch(backend, neighbors_adjoint, gradient.dtype, statics, *inputs, gradient, *plan, squared)
+    statics, terms = (*_statics(inputs, norm), backend.variant.wide), 1 if wrt else inputs[0].shape[-1]
+    launch_adjoint(backend, neighbors_adjoint, statics, batch, inputs, gradient, wrt == 0, terms, squared)
 
 
-def tangent(backend: Backend, inputs: list[Tensor], outputs: list[Tensor], squared: int, norm: int) -> None:
-    """Inputs hits, queries, points and the tangents of the last two."""
-    _by_row(backend, neighbors_tangent, inputs, outputs[0], squared, norm)
-
-
-def _by_row(
-    backend: Backend, kernel: object, inputs: list[Tensor], output: Tensor, squared: int, norm: int
+def tangent(
+    backend: Backend, batch: Any, inputs: list[Tensor], outputs: Any, squared: bool, norm: int
 ) -> None:
-    plan = row_plan(backend, output.shape[:-2], output.shape[-2], *inputs)
-    launch(
-        backend, kernel, output.dtype, (inputs[1].shape[-1] == 3, norm == 1), *inputs, output, *plan, squared
-    )
+    """Inputs hits, queries, points and the tangents of the last two."""
+    launch_by_row(backend, neighbors_tangent, _statics(inputs, norm), batch, inputs, outputs, squared)
+
+
+def _statics(inputs: list[Tensor], norm: int) -> tuple[bool, bool]:
+    return inputs[1].shape[-1] == 3, norm == 1

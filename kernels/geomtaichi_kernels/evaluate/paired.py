@@ -1,15 +1,16 @@
 """point_distance: row i of x against row i of y."""
 
+from typing import Any
+
 import taichi as ti
 from torch import Tensor
 
 from geomtaichi_kernels.evaluate.offset import Pair, add_slopes, measure
-from geomtaichi_kernels.evaluate.rows import Share, matters, optional, row_plan, sum_plan, sum_tasks
+from geomtaichi_kernels.evaluate.rows import Share, launch_adjoint, launch_by_row, matters, sum_tasks
 from geomtaichi_kernels.lanes import where
-from geomtaichi_kernels.runtime.annotations import Int, Ints2, Reals2, Reals3, Static
+from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, slots_of, span
-from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.runtime.batch import count_tasks, optional, slots_of, span
 
 
 @ti.kernel
@@ -33,6 +34,7 @@ def paired_adjoint(
     y: Reals3,
     weights: Reals2,
     gradient: Reals3,
+    sums: Doubles3,
     slots: Ints2,
     repeats: Int,
     block: Int,
@@ -41,7 +43,7 @@ def paired_adjoint(
     squared: Int,
 ):
     for task in range(sum_tasks(wide, gradient, x.shape[1], repeats, block)):
-        share = Share(wide, task, gradient, x.shape[1], repeats, block, by_row)
+        share = Share(wide, task, gradient, sums, x.shape[1], repeats, block, by_row)
         for item in range(share.first_item, share.first_item + share.items):
             x_slot, y_slot, weight_slot = slots_of(slots, item, 3)
             for row in range(share.begin, share.end):
@@ -50,6 +52,7 @@ def paired_adjoint(
                     pair = Pair(three, False, x, x_slot, row, y, y_slot, row)
                     measure(pair, squared)
                     add_slopes(pair, share, row, where(of_y != 0, -weight, weight))
+        share.finish()
 
 
 @ti.kernel
@@ -73,30 +76,24 @@ def paired_tangent(
             total = 0.0
             for axis in range(pair.size):
                 total += pair.slope(axis) * (
-                    optional(dx, dx_slot, row, axis) - optional(dy, dy_slot, row, axis)
+                    optional(dx, dx_slot, row, axis, 0.0) - optional(dy, dy_slot, row, axis, 0.0)
                 )
             change[item, row] = total
 
 
-def forward(backend: Backend, inputs: list[Tensor], outputs: list[Tensor], squared: int) -> None:
+def forward(backend: Backend, batch: Any, inputs: list[Tensor], outputs: list[Tensor], squared: bool) -> None:
     """Inputs x, y; output distance."""
-    x, (distance,) = inputs[0], outputs
-    plan = row_plan(backend, distance.shape[:-1], distance.shape[-1], *inputs)
-    launch(backend, paired_forward, x.dtype, (x.shape[-1] == 3,), *inputs, distance, *plan, squared)
+    launch_by_row(backend, paired_forward, (inputs[0].shape[-1] == 3,), batch, inputs, outputs, squared)
 
 
 def adjoint(
-    backend: Backend, batch: tuple[int, ...], inputs: list[Tensor], gradient: Tensor, wrt: int, squared: int
+    backend: Backend, batch: Any, inputs: list[Tensor], gradient: Tensor, wrt: int, squared: bool
 ) -> None:
     """Inputs x, y and the distance's cotangent."""
-    x = inputs[0]
-    plan = sum_plan(backend, batch, gradient, True, *inputs)
-    statics = x.shape[-1] == 3, backend.variant.wide
-    launch(backend, paired_adjoint, x.dtype, statics, *inputs, gradient, *plan, wrt, squared)
+    statics = gradient.shape[-1] == 3, backend.variant.wide
+    launch_adjoint(backend, paired_adjoint, statics, batch, inputs, gradient, True, 1, wrt, squared)
 
 
-def tangent(backend: Backend, inputs: list[Tensor], outputs: list[Tensor], squared: int) -> None:
+def tangent(backend: Backend, batch: Any, inputs: list[Tensor], outputs: list[Tensor], squared: bool) -> None:
     """Inputs x, y and their tangents."""
-    x, (change,) = inputs[0], outputs
-    plan = row_plan(backend, change.shape[:-1], change.shape[-1], *inputs)
-    launch(backend, paired_tangent, x.dtype, (x.shape[-1] == 3,), *inputs, change, *plan, squared)
+    launch_by_row(backend, paired_tangent, (inputs[0].shape[-1] == 3,), batch, inputs, outputs, squared)

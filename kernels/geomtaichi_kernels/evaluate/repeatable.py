@@ -22,25 +22,28 @@ def adjoint(
     batch: tuple[int, ...],
     inputs: list[Any],
     gradient: Tensor,
-    scattered: int,
+    place: int,
+    columns: slice | None,
 ) -> None:
     """Let every row write to a place of its own, and leave the sums to torch's deterministic ops.
 
-    If `scattered` is not zero, the gradient is that of the targets, inputs[2], and that many columns
-    of the hits, inputs[0], index them.
+    The gradient is that of `inputs[place]`, which `columns` of the hits, `inputs[0]`, may index.
     """
     total = empty(gradient, *batch, *gradient.shape[-2:])
-    if scattered:
-        hits, targets = inputs[0].expand(*batch, -1, -1).clone(), inputs[2].expand(*batch, -1, -1)
-        found = hits[..., :scattered]
+    if columns is None:
+        run(inputs, total)
+    else:
+        hits = inputs[0].expand(*batch, -1, -1).clone(memory_format=torch.contiguous_format)
+        found = hits[..., columns]
         rows = rearrange(found.clamp(min=0).long(), "... p k -> ... (p k) 1").expand(
             *batch, -1, total.shape[-1]
         )
-        private = empty(gradient, *rows.shape)
+        private, gathered = (
+            empty(gradient, *rows.shape),
+            inputs[place].expand(*batch, -1, -1).gather(-2, rows),
+        )
         own = torch.arange(rows.shape[-2], dtype=torch.int32, device=hits.device).view(found.shape[-2:])
         found.copy_(own.where(found >= 0, found))
-        run([hits.contiguous(), inputs[1], targets.gather(-2, rows), *inputs[3:]], private)
-        total.zero_().scatter_add_(-2, rows, private)
-    else:
-        run(inputs, total)
+        run([hits, *inputs[1:place], gathered, *inputs[place + 1 :]], private)
+        total = torch.zeros_like(total, dtype=torch.float64).scatter_add_(-2, rows, private.double())
     gradient.copy_(total.sum_to_size(gradient.shape))

@@ -1,8 +1,8 @@
-"""How the rows of an evaluation are dealt out to tasks.
+"""How the rows of an evaluation are divided among tasks.
 
 A gradient is a sum over rows. On the CPU each task owns a range of the gradient and adds the rows
 that touch it, in order: no atomics, and the same bits for any number of threads. On a GPU each row
-has a thread, which adds atomically.
+has a thread, which adds atomically. Sums that may be long are taken in float64.
 """
 
 import ctypes
@@ -10,40 +10,79 @@ from math import prod
 from typing import Any
 
 import taichi as ti
+import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import V3, Bundle, at, cells, inline, let, magnitude, put, real, where
-from geomtaichi_kernels.runtime.annotations import Int, Static
+from geomtaichi_kernels.lanes import Bundle, at, cells, flat, inline, let, magnitude, put, real, where
+from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import grain, slot_table, span
+from geomtaichi_kernels.runtime.batch import empty, grain, slot_table, span, worker
+from geomtaichi_kernels.runtime.launch import launch
 
 LEAST = 512  # Fewer rows are not worth a thread.
+LONG_SUM = 1 << 13  # This many equal terms leave a float32 sum about 1e-4 off.
 
 
-def row_plan(backend: Backend, batch: tuple[int, ...], rows: int, *inputs: Tensor | None) -> tuple[Any, int]:
-    """The `slots` and `block` arguments of a forward or tangent kernel."""
-    return slot_table(batch, *inputs), grain(backend, prod(batch), rows, LEAST)
+def launch_by_row(
+    backend: Backend,
+    kernel: Any,
+    statics: Any,
+    batch: Any,
+    inputs: list[Any],
+    outputs: list[Any],
+    *options: Any,
+) -> None:
+    """Run a forward or tangent `kernel(*statics, *inputs, *outputs, slots, block, *options)`."""
+    plan = slot_table(batch, *inputs), grain(backend, prod(batch), inputs[0].shape[-2], LEAST)
+    launch(backend, kernel, outputs[0].dtype, statics, *inputs, *outputs, *plan, *options)
 
 
-def sum_plan(
-    backend: Backend, batch: tuple[int, ...], gradient: Tensor, by_row: bool, *inputs: Tensor | None
-) -> tuple[Any, int, int, int]:
-    """The `slots`, `repeats`, `block` and `by_row` arguments of an adjoint kernel. Zeroes the gradient.
+def launch_adjoint(
+    backend: Backend, kernel: Any, statics: Any, batch: Any, inputs: list[Any], gradient: Tensor,
+    by_row: bool, terms: int, *options: Any,
+) -> None:  # fmt: skip
+    """Run `kernel(*statics, *inputs, gradient, sums, slots, repeats, block, by_row, *options)`.
 
-    `by_row` says that row i adds to row i of the gradient alone. `repeats` consecutive items add to
-    each slot of the gradient.
+    A row adds at most `terms` times to one row of the gradient; with `by_row`, to its own alone.
+    `repeats` consecutive items add to each slot of the gradient.
     """
-    slots = slot_table(batch, *inputs, gradient)
-    outputs, size = prod(gradient.shape[:-2]), gradient.shape[-2]
+    slots, wide = slot_table(batch, *inputs, gradient), backend.variant.wide
+    outputs, (size, axes) = prod(gradient.shape[:-2]), gradient.shape[-2:]
     repeats = prod(batch) // outputs
     if slots is not None and repeats > 1 and outputs > 1:
         slots = slots[slots[:, -1].argsort(stable=True)]
-    if gradient.is_cuda or gradient.nbytes > 1 << 23:
-        gradient.zero_()
-    else:  # torch would wake its own threads, which then spin against ours.
-        ctypes.memset(gradient.data_ptr(), 0, gradient.nbytes)
     # Every owner of a scattered gradient reads all rows, so more owners than threads would be waste.
-    return slots, repeats, grain(backend, outputs * (1 if by_row else 2), size, LEAST // 4), by_row
+    block, sums = grain(backend, outputs * (1 if by_row else 2), size, LEAST // 4), None
+    if gradient.dtype == torch.float32 and repeats * terms * (by_row or inputs[0].shape[-2]) > LONG_SUM:
+        shape = (backend.threads, block, axes) if wide else gradient.shape
+        sums = empty(gradient, *shape, dtype=torch.float64)
+    if not wide:
+        (gradient if sums is None else sums).zero_()
+    elif sums is None:
+        _zero(gradient)
+    launch(
+        backend,
+        kernel,
+        gradient.dtype,
+        statics,
+        *inputs,
+        gradient,
+        sums,
+        slots,
+        repeats,
+        block,
+        by_row,
+        *options,
+    )
+    if sums is not None and not wide:
+        gradient.copy_(sums)
+
+
+def _zero(tensor: Tensor) -> None:
+    if tensor.nbytes > 1 << 23:
+        tensor.zero_()
+    else:  # torch would wake its own threads, which then spin against ours.
+        ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
 
 
 @inline
@@ -53,41 +92,79 @@ def sum_tasks(wide: bool, gradient: Any, rows: Any, repeats: Any, block: Any) ->
 
 @inline
 class Share(Bundle):
-    """A task's batch items and rows, and the rows `low` to `high` of the gradient that it adds to."""
+    """A task's batch items and rows, and the rows `low` to `high` of the gradient that it adds to.
+
+    Call `finish` last. If there are `sums`, they stand for the task's range on the CPU, and for the whole
+    gradient on a GPU.
+    """
 
     def __init__(
-        self, wide: bool, task: Any, gradient: Any, rows: Any, repeats: Any, block: Any, by_row: Any
+        self,
+        wide: bool,
+        task: Any,
+        gradient: Any,
+        sums: Any,
+        rows: Any,
+        repeats: Any,
+        block: Any,
+        by_row: Any,
     ):
-        self.wide, self.gradient = wide, gradient
+        self.wide, self.gradient, self.sums, self.precise = wide, gradient, sums, let(sums.shape[0] > 0)
         if wide:
             self.slot, self.low, self.high = span(task, gradient.shape[1], block)
             self.first_item, self.items = let(self.slot * repeats), repeats
             self.begin, self.end = where(by_row != 0, self.low, 0), where(by_row != 0, self.high, rows)
+            self.sums_slot = worker(wide, task)
+            self._clear()
         else:
             self.first_item, self.begin, self.end = span(task, rows, 1)
-            self.slot, self.items = let(self.first_item // repeats), 1
-            self.low, self.high = 0, gradient.shape[1]
+            self.slot = self.sums_slot = let(self.first_item // repeats)
+            self.low, self.high, self.items = 0, gradient.shape[1], 1
+
+    @ti.func
+    def _clear(self):
+        first = self.sums_slot * self.sums.shape[1] * self.sums.shape[2]
+        for i in range(where(self.precise, (self.high - self.low) * self.sums.shape[2], 0)):
+            put(flat(self.sums, first + i), ti.f64(0.0))
+
+    @ti.func
+    def finish(self):
+        if ti.static(self.wide):
+            axes = self.sums.shape[2]
+            source, target = (
+                self.sums_slot * self.sums.shape[1],
+                self.slot * self.gradient.shape[1] + self.low,
+            )
+            for i in range(where(self.precise, (self.high - self.low) * axes, 0)):
+                put(flat(self.gradient, target * axes + i), float(flat(self.sums, source * axes + i)))
 
     @inline
     def owns(self, row: Any) -> Any:
         return (row >= self.low) & (row < self.high)
 
     @inline
-    def add(self, row: Any, axis: Any, value: Any) -> None:
+    def _accumulate(self, places: list[Any], values: Any, dtype: Any) -> None:
+        values = [ti.cast(value, dtype) for value in values]
         if self.wide:
-            put(at(self.gradient, self.slot, row, axis), at(self.gradient, self.slot, row, axis) + value)
-        else:
-            let(ti.atomic_add(at(self.gradient, self.slot, row, axis), value))
-
-    @inline
-    def add3(self, row: Any, value: V3) -> None:
-        places = cells(self.gradient, self.slot, row, 3)
-        if self.wide:
-            for place, total in zip(places, V3(*places) + value):
+            for place, total in zip(places, [let(place + value) for place, value in zip(places, values)]):
                 put(place, total)
         else:
-            for place, x in zip(places, value):
-                let(ti.atomic_add(place, x))
+            for place, value in zip(places, values):
+                let(ti.atomic_add(place, value))
+
+    @ti.func
+    def add(self, row: Int, axis: Int, value: Value):
+        if self.precise:
+            self._accumulate([at(self.sums, self.sums_slot, row - self.low, axis)], [value], ti.f64)
+        else:
+            self._accumulate([at(self.gradient, self.slot, row, axis)], [value], float)
+
+    @ti.func
+    def add3(self, row: Int, value: Static):
+        if self.precise:
+            self._accumulate(cells(self.sums, self.sums_slot, row - self.low, 3), value, ti.f64)
+        else:
+            self._accumulate(cells(self.gradient, self.slot, row, 3), value, float)
 
 
 @inline
@@ -95,12 +172,3 @@ def matters(weight: Any) -> Any:
     """Whether a cotangent is not zero; read from the bits, so that NaN counts. Skipping the rest makes
     the one-hot rows of a Jacobian cheap, and keeps a NaN that the loss masks out of the gradient."""
     return ti.bit_cast(magnitude(weight), real().bits) != 0
-
-
-@ti.func
-def optional(array: Static, slot: Int, row: Int, axis: Int):
-    """An element of a tangent or cotangent, which is zero if the array was left out."""
-    value = 0.0
-    if array.shape[0] > 0:
-        value = array[slot, row, axis]
-    return value

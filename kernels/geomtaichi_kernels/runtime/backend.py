@@ -13,7 +13,7 @@ import taichi as ti
 import torch
 from taichi.lang import impl
 
-from geomtaichi_kernels.runtime import pool, quiet
+from geomtaichi_kernels.runtime import cache, pool, quiet
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,12 +88,13 @@ def active(device: torch.device) -> Backend:
     cuda = device.type != "cpu" and _check_gpu(device)
     program, threads = impl.pytaichi.prog, torch.get_num_threads()
     if program is None:
-        _backend = _start(cuda)
+        _start(cuda)
     elif _backend is None or _backend.program is not program:
         _backend = Backend(program, ours=False)
+    assert _backend is not None
     if not _backend.cuda and (cuda or threads > _backend.pool):
         if _backend.replaceable():
-            _backend = _start(cuda)
+            _start(cuda)
         elif cuda:
             raise RuntimeError(
                 f"got a tensor on {device}, but Taichi is running on the CPU; call ti.init(ti.cuda) "
@@ -118,14 +119,16 @@ def _check_gpu(device: torch.device) -> bool:
     return True
 
 
-def _start(cuda: bool) -> Backend:
+@quiet.uninterrupted()
+def _start(cuda: bool) -> None:
+    global _backend
     choice = os.environ.get("GEOMTAICHI_BACKEND", "auto")
     if choice not in ("auto", "cpu", "cuda"):
         raise ValueError(f"GEOMTAICHI_BACKEND must be auto, cpu or cuda; got {choice!r}")
     if cuda and choice == "cpu":
         raise RuntimeError("got a CUDA tensor, but GEOMTAICHI_BACKEND=cpu; unset it or move the tensor")
     cuda = cuda or choice == "cuda"
-    folder = quiet.cache_folder()
+    folder = cache.usable_folder()
     flushing = _flushes_denormals()
     variables = quiet.taichi_environment(
         TI_ARCH=None, TI_CPU_MAX_NUM_THREADS=None, TI_OFFLINE_CACHE_FILE_PATH=None
@@ -145,8 +148,10 @@ def _start(cuda: bool) -> Backend:
                 offline_cache_file_path=folder,
                 max_block_dim=128,  # Taichi keeps a random state for every GPU thread it might run.
             )
-    except RuntimeError as error:
-        if not cuda:
+        _backend = Backend(impl.pytaichi.prog, ours=True)
+    except BaseException as error:
+        ti.reset()  # A half-made program would fail every later call.
+        if not (cuda and isinstance(error, RuntimeError)):
             raise
         raise RuntimeError(
             "Taichi could not start on CUDA. It loads the driver as libcuda.so: if only libcuda.so.1 "
@@ -154,7 +159,6 @@ def _start(cuda: bool) -> Backend:
         ) from error
     finally:
         torch.set_flush_denormal(flushing)  # ti.init turns it on, which changes torch's results.
-    return Backend(impl.pytaichi.prog, ours=True)
 
 
 def _flushes_denormals() -> bool:

@@ -9,9 +9,9 @@ from einops import rearrange
 from torch import Tensor
 
 from geomtaichi_kernels.lanes import inline, let, where
-from geomtaichi_kernels.runtime.annotations import Int, Static
+from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.launch import LIMIT, check_size
+from geomtaichi_kernels.runtime.launch import check_size
 
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -29,24 +29,6 @@ def leading(rank: int, *tensors: Tensor | None) -> tuple[int, ...]:
     return shape
 
 
-def compact(backend: Backend, rank: int, tensor: Any) -> Any:
-    """The tensor (or None) made contiguous, with each expanded batch axis back at size one."""
-    if tensor is None:
-        return None
-    if not tensor.is_contiguous():
-        for axis in range(rank):
-            if tensor.stride(axis) == 0 and tensor.shape[axis] > 1:
-                tensor = tensor.narrow(axis, 0, 1)
-    if tensor.numel() > LIMIT:
-        check_size(tensor.shape)
-    if tensor.is_neg():
-        tensor = tensor.resolve_neg()
-    if tensor._is_zerotensor() or (backend.cuda and not tensor.is_cuda):
-        # A zero tangent has no memory. A host array is written back after a launch on the GPU.
-        return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
-    return tensor.contiguous()
-
-
 def slot_table(batch: tuple[int, ...], *tensors: Tensor | None) -> Tensor | None:
     """(items, tensors): the slot that each item reads in each tensor. None if always its own."""
     if not batch:
@@ -56,8 +38,10 @@ def slot_table(batch: tuple[int, ...], *tensors: Tensor | None) -> Tensor | None
         return None
     check_size((*batch, len(tensors)))
     device = next(tensor.device for tensor in tensors if tensor is not None)
-    columns = [torch.arange(prod(s), dtype=torch.int32, device=device).view(s).expand(batch) for s in shapes]
-    return rearrange(torch.stack(columns, -1), "... tensor -> (...) tensor")
+    made = {
+        s: torch.arange(prod(s), dtype=torch.int32, device=device).view(s).expand(batch) for s in {*shapes}
+    }
+    return rearrange(torch.stack([made[shape] for shape in shapes], -1), "... tensor -> (...) tensor")
 
 
 def grain(backend: Backend, items: int, rows: int, least: int) -> int:
@@ -70,6 +54,16 @@ def grain(backend: Backend, items: int, rows: int, least: int) -> int:
 
 def tasks(items: int, rows: int, size: int) -> int:
     return items * -(-rows // size)
+
+
+def workers(backend: Backend, tasks: int) -> int:
+    return backend.threads if backend.variant.wide else tasks
+
+
+@inline
+def worker(wide: bool, task: Any) -> Any:
+    """In a kernel: whose part of the scratch arrays a task uses: its CPU thread's, or on a GPU its own."""
+    return let(ti.lang.impl.call_internal("linear_thread_idx") if wide else task)
 
 
 @inline
@@ -88,6 +82,15 @@ def slot(table: Static, item: Int, column: Static):
     if table.shape[0] > 0:
         result = table[item, column]
     return result
+
+
+@ti.func
+def optional(array: Static, slot: Int, row: Int, axis: Int, default: Value):
+    """In a kernel: an element of an array that may have been left out."""
+    value = default
+    if array.shape[0] > 0:
+        value = array[slot, row, axis]
+    return value
 
 
 @inline

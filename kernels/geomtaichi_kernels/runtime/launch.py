@@ -112,6 +112,7 @@ def _null_stream(values: tuple[Any, ...]) -> Iterator[None]:
     current.wait_stream(null)
 
 
+@quiet.uninterrupted()
 def _compile(
     backend: Backend, kernel: Any, real: torch.dtype, statics: tuple[Any, ...], values: tuple[Any, ...]
 ) -> Compiled:

@@ -28,7 +28,7 @@ def naming_new_threads() -> Iterator[None]:
 
 
 def spread(groups: int) -> None:
-    """Deal the caller's cores into `groups` hands, and give consecutive threads different hands."""
+    """Split the caller's cores into `groups` disjoint sets, and pin consecutive threads to different sets."""
     with contextlib.suppress(OSError):
         tasks = Path("/proc/self/task").iterdir()
         ours = sorted(int(task.name) for task in tasks if (task / "comm").read_text().strip() == _NAME)

@@ -5,9 +5,10 @@ import contextlib
 import importlib
 import os
 import shutil
+import signal
 import sys
 import tempfile
-import time
+import threading
 import warnings
 from collections.abc import Iterator
 from functools import cache
@@ -66,16 +67,20 @@ def taichi_environment(**more: str | None) -> contextlib.AbstractContextManager[
     )
 
 
-def cache_folder() -> str:
-    """A writable folder for compiled kernels, without the lock that a killed process may have left."""
-    folder = Path(os.environ.get("TI_OFFLINE_CACHE_FILE_PATH") or Path(cache_home(), "taichi", "geomtaichi"))
-    if not writable(folder):
-        return spare_folder()
-    lock = folder / "ticache.lock"
-    with contextlib.suppress(OSError):
-        if time.time() - lock.stat().st_mtime > 60:
-            lock.unlink()
-    return str(folder)
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back until the end, as Taichi cannot recover from one while it starts or compiles."""
+    handler, pending = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pending:
+            handler(*pending[0])
 
 
 @contextlib.contextmanager

@@ -17,7 +17,6 @@ from geomtaichi_kernels.lanes import (
     lane,
     lane_numbers,
     let,
-    magnitude,
     maximum,
     minimum,
     put,
@@ -29,8 +28,7 @@ from geomtaichi_kernels.runtime.annotations import (
     Int,
     Ints2,
     Ints3,
-    Longs3,
-    Real,
+    Longs1,
     RealRows,
     Reals3,
     Static,
@@ -41,52 +39,56 @@ from geomtaichi_kernels.runtime.batch import (
     empty,
     grain,
     leading,
+    optional,
     slot_table,
     slots_of,
     span,
     tasks,
+    worker,
+    workers,
 )
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search.candidates import Candidates, candidate_rows, offer, write_neighbors
-from geomtaichi_kernels.search.probes import MANHATTAN, as_rank, distance_limit, query_scale
-from geomtaichi_kernels.search.walk import worker, workers
+from geomtaichi_kernels.search.probe import Inputs
 from geomtaichi_kernels.tree.build import IndexOutOfRange
 from geomtaichi_kernels.tree.device import power_for
+from geomtaichi_kernels.tree.layout import query_scale
 
 # Queries that share each load of a row. That many independent sums also keep the adders busy.
 GROUP = 4
 
 
 @inline
-def _accumulate(metric: int, sums: list[Any], row: Any, scaled: Any, share: Any, axis: Any) -> None:
+def _accumulate(kind: Any, sums: list[Any], row: Any, scaled: Any, own: Any, axis: Any) -> None:
     row = let(row)
     for member, total in enumerate(sums):
-        offset = let(row - at(scaled, share, axis, member))
-        put(total, total + (magnitude(offset) if metric == MANHATTAN else offset * offset))
+        offset = let(row - at(scaled, own, axis, member))
+        put(total, total + kind.term(offset))
 
 
 @ti.kernel
 def search_all(
-    metric: Static,
+    kind: Static,
     many: Static,
     wide: Static,
     queries: Reals3,
+    radii: Reals3,
     rows: RealRows,
     info: Ints2,
     slots: Ints2,
     scaled: Reals3,
     best_rows: DoubleRows,
     hits: Ints3,
-    index: Longs3,
+    index: Longs1,
     leaves: Int,
     block: Int,
-    radius: Real,
 ):
     for task in range(count_tasks(hits, block)):
         item, begin, end = span(task, hits.shape[1], block)
-        query_slot, cloud = slots_of(slots, item, 2)
+        query_slot, radius_slot, cloud = slots_of(slots, item, 3)
+        radius = optional(radii, radius_slot, 0, 0, INF)
         lanes, group = ti.static(rows.element_shape()[0], GROUP if wide else 1)
-        share, size, k = worker(wide, task), queries.shape[2], hits.shape[2]
+        own, size, k = worker(wide, task), queries.shape[2], hits.shape[2]
         count, power, sound = info[cloud, 0], info[cloud, 1], info[cloud, 2] != 0
         for turn in range((end - begin - 1) // group + 1):
             first = begin + turn * group
@@ -97,22 +99,19 @@ def search_all(
                     reach = maximum(abs(queries[query_slot, row, axis]), reach)
                     check += queries[query_slot, row, axis] * 0.0
                 scale = query_scale(power, reach)
-                limits[member], usable[member] = (
-                    distance_limit(metric, radius, scale),
-                    sound and finite(check),
-                )
+                limits[member], usable[member] = kind.limit_for(radius * scale), sound and finite(check)
                 for axis in range(size):
-                    scaled[share, axis, member] = where(
+                    scaled[own, axis, member] = where(
                         finite(check), queries[query_slot, row, axis] * scale, INF
                     )
-            lists = _lists(many, group, limits, k, best_rows, share, lanes)
+            lists = _lists(many, group, limits, k, best_rows, own, lanes)
             for leaf in range((count + lanes - 1) // lanes):
                 sums, start = [spread(0.0, lanes) for _ in range(group)], (cloud * leaves + leaf) * size
                 for axis in range(size):
-                    _accumulate(metric, sums, rows[start + axis], scaled, share, axis)
+                    _accumulate(kind, sums, rows[start + axis], scaled, own, axis)
                 ids = leaf_ids(leaf, lanes)
                 for member in ti.static(range(group)):
-                    distances = where(ids < count, as_rank(metric, sums[member], limits[member]), INF)
+                    distances = where(ids < count, kind.rank(sums[member], limits[member]), INF)
                     offer(lists[member], distances, ids)
             for member in ti.static(range(group)):
                 if first + member < end:
@@ -121,9 +120,9 @@ def search_all(
 
 
 @inline
-def _lists(many: bool, group: int, limits: Any, k: Any, rows: Any, share: Any, lanes: int) -> Any:
+def _lists(many: bool, group: int, limits: Any, k: Any, rows: Any, own: Any, lanes: int) -> Any:
     return [
-        Candidates(many, lane(limits, i), k, rows, share * group + i, group > 1, lanes) for i in range(group)
+        Candidates(many, lane(limits, i), k, rows, own * group + i, group > 1, lanes) for i in range(group)
     ]
 
 
@@ -138,7 +137,7 @@ def pack(points: Tensor, lengths: Tensor | None, lanes: int) -> tuple[Tensor, Te
     if lengths is None:
         lengths = points.new_full(points.shape[:-2], size, dtype=torch.int64)
     elif ((lengths < 0) | (lengths > size)).any():
-        raise IndexOutOfRange
+        raise IndexOutOfRange(points, None, lengths)
     batch, leaves = leading(points.ndim - 2, points, lengths), size // lanes + 1
     rows = empty(points, *batch, leaves, points.shape[-1], lanes)
     points = torch.nn.functional.pad(points, (0, 0, 0, leaves * lanes - size))
@@ -152,34 +151,13 @@ def pack(points: Tensor, lengths: Tensor | None, lanes: int) -> tuple[Tensor, Te
     return rows, torch.stack([lengths * sound, power, sound], -1).int()
 
 
-def search(
-    backend: Backend,
-    metric: int,
-    queries: Tensor,
-    points: Tensor,
-    lengths: Tensor | None,
-    radius: float,
-    hits: Tensor,
-    index: Tensor,
-) -> None:
-    batch, (count, k) = hits.shape[:-2], hits.shape[-2:]
-    rows, info = pack(points, lengths, backend.variant.lanes(points.dtype))
-    block, group = grain(backend, prod(batch), count, GROUP), GROUP if backend.variant.wide else 1
-    shares = workers(backend, tasks(prod(batch), count, block))
-    launch(
-        backend,
-        search_all,
-        queries.dtype,
-        (metric, k > 1, backend.variant.wide),
-        queries,
-        rows,
-        info,
-        slot_table(batch, queries, info),
-        empty(queries, shares, queries.shape[-1] + 4 * backend.variant.wide, group),
-        candidate_rows(backend, queries, shares * group, k),
-        hits,
-        index,
-        rows.shape[-3],
-        block,
-        radius,
-    )
+def search(backend: Backend, kind: Any, inputs: Inputs, hits: Tensor, index: Tensor) -> None:
+    """`kind` is one of the probes of `neighbors.py`, for its measure."""
+    queries, wide, batch, (count, k) = inputs.queries, backend.variant.wide, hits.shape[:-2], hits.shape[-2:]
+    rows, info = pack(inputs.targets, inputs.lengths, backend.variant.lanes(queries.dtype))
+    block, group = grain(backend, prod(batch), count, GROUP), GROUP if wide else 1
+    parts = workers(backend, tasks(prod(batch), count, block))
+    scaled = empty(queries, parts, queries.shape[-1] + 4 * wide, group)
+    arrays = queries, inputs.limits, rows, info, slot_table(batch, queries, inputs.limits, info), scaled
+    results = candidate_rows(backend, queries, parts * group, k), hits, index
+    launch(backend, search_all, queries.dtype, (kind, k > 1, wide), *arrays, *results, rows.shape[-3], block)

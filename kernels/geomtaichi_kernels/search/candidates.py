@@ -42,9 +42,9 @@ def candidate_rows(backend: Backend, like: Tensor, lists: int, k: int) -> Tensor
 
 @inline
 class Candidates(Bundle):
-    """For k = 1, two variables. Otherwise also a sorted list of blocks, in a share of the scratch rows."""
+    """For k = 1, two variables. Otherwise also a sorted list of blocks, in scratch part `own`."""
 
-    def __init__(self, many: bool, limit: Any, k: Any, rows: Any, share: Any, wide: bool, lanes: int) -> None:
+    def __init__(self, many: bool, limit: Any, k: Any, rows: Any, own: Any, wide: bool, lanes: int) -> None:
         self.many, self.k, self.lanes, self.shift = many, k, lanes, lanes.bit_length() - 1
         self.distance, self.id, self.bound = let(limit), let(NO_ID), let(0)
         self.tighten(self.distance, self.id)
@@ -52,7 +52,7 @@ class Candidates(Bundle):
             self.rows, self.limit, self.filled = rows, let(limit), let(0)
             self.registers, self.parts = lanes // WIDTH, 1 if real() is SINGLE else 2
             self.blocks = let(((k - 1) >> self.shift) + 1)
-            self.first = let(share * (self.blocks + SPACING * wide))
+            self.first = let(own * (self.blocks + SPACING * wide))
 
     @inline
     def tighten(self, distance: Any, index: Any) -> None:
@@ -132,4 +132,4 @@ def write_neighbors(best: Static, why: Int, hits: Static, index: Static, item: I
                 distance, candidate = network.unpack(best.entry(rank))
                 found = where(distance <= best.limit, candidate, NO_ID)
         hits[item, row, rank] = where(found == NO_ID, why, found)
-        index[item, row, rank] = where(found == NO_ID, -1, found)
+        index[(item * hits.shape[1] + row) * best.k + rank] = where(found == NO_ID, -1, found)

@@ -11,7 +11,6 @@ from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search.brute import leaf_ids, pack
-from geomtaichi_kernels.tree.build import IndexOutOfRange
 
 
 @ti.func
@@ -55,12 +54,14 @@ def search(
     backend: Backend, points: Tensor, lengths: Tensor | None, start: Tensor | None, chosen: Tensor
 ) -> None:
     """Fill `chosen` (..., k) with indices, and with -1 once a cloud is used up."""
+    if not chosen.numel():
+        return
     batch = chosen.shape[:-1]
     rows, info = pack(points.expand(*batch, -1, -1), lengths, backend.variant.lanes(points.dtype))
     leaves, size, lanes = rows.shape[-3:]
     count = info[..., 0]
     if start is not None and (((start < 0) | (start >= count)) & (count > 0)).any():
-        raise IndexOutOfRange
+        raise ValueError(f"start must index a point of its cloud, got {start.tolist()}")
     chosen.fill_(-1)
     chosen[..., 0] = torch.where(count > 0, 0 if start is None else start, -1)
     gaps = empty(points, *batch, leaves, lanes).fill_(INF)

@@ -1,4 +1,5 @@
-"""Bitonic networks that sort and merge blocks of (distance, id) entries without a branch.
+"""Bitonic networks that sort and merge blocks of (distance, id) entries without a branch (Batcher,
+"Sorting networks and their applications", 1968).
 
 A block is a list of registers of four entries, and entry i lies in lane i // n of register i % n: most
 steps then pair whole registers, with no shuffle. A register is a list of float64 vectors that order

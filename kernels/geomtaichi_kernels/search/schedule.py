@@ -83,16 +83,16 @@ class Queue(Bundle):
     """A task's queries, from `begin` to `end`; if `ordered`, cell by cell."""
 
     def __init__(
-        self, ordered: bool, tree: View, queries: Any, slot: Any, begin: Any, end: Any, order: Any, share: Any
+        self, ordered: bool, tree: View, queries: Any, slot: Any, begin: Any, end: Any, order: Any, own: Any
     ):
-        self.ordered, self.queries, self.slot, self.order, self.share = ordered, queries, slot, order, share
+        self.ordered, self.queries, self.slot, self.order, self.own = ordered, queries, slot, order, own
         self.begin, self.count = begin, let(end - begin)
         if ordered:
-            _sort_block(tree, queries, slot, begin, end, order, share)
+            _sort_block(tree, queries, slot, begin, end, order, own)
             self.row, self.point = self._read(0)
 
     def _read(self, turn: Any) -> tuple[Any, V3]:
-        row = let(at(self.order, self.share, turn) if self.ordered else self.begin + turn)
+        row = let(at(self.order, self.own, turn) if self.ordered else self.begin + turn)
         return row, read_padded(self.queries, self.slot, row)
 
     @inline
@@ -107,24 +107,24 @@ class Queue(Bundle):
 
 
 @ti.func
-def _sort_block(tree: Static, queries: Static, slot: Int, begin: Int, end: Int, order: Static, share: Int):
-    """A counting sort. It leaves the rows from `begin` to `end` at the start of `order[share]`."""
+def _sort_block(tree: Static, queries: Static, slot: Int, begin: Int, end: Int, order: Static, own: Int):
+    """A counting sort. It leaves the rows from `begin` to `end` at the start of `order[own]`."""
     count, shift, grid = end - begin, 18, _grid(tree)
     while shift > 0 and 1 << (19 - shift) <= count:
         shift -= 1
     codes, bins, cells = count, 2 * count, 1 << (18 - shift)
     for cell in range(cells + 1):
-        order[share, bins + cell] = 0
+        order[own, bins + cell] = 0
     for i in range(count):
         cell = _morton(grid, read_padded(queries, slot, begin + i)) >> shift
-        order[share, codes + i] = cell
-        order[share, bins + cell + 1] = order[share, bins + cell + 1] + 1  # `+=` would be an atomic.
+        order[own, codes + i] = cell
+        order[own, bins + cell + 1] = order[own, bins + cell + 1] + 1  # `+=` would be an atomic.
     total = 0
     for cell in range(cells):
-        total += order[share, bins + cell]
-        order[share, bins + cell] = total
+        total += order[own, bins + cell]
+        order[own, bins + cell] = total
     for i in range(count):
-        cell = bins + order[share, codes + i]
-        place = order[share, cell]
-        order[share, place] = begin + i
-        order[share, cell] = place + 1
+        cell = bins + order[own, codes + i]
+        place = order[own, cell]
+        order[own, place] = begin + i
+        order[own, cell] = place + 1

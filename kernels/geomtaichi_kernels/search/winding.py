@@ -1,15 +1,15 @@
-"""Inside or outside, from the generalised winding number.
+"""Inside or outside, from the generalised winding number (Barill, Dickson, Schmidt, Levin and Jacobson,
+"Fast winding numbers for soups and clouds", 2018).
 
 A distant node counts as one dipole, and near leaves add exact solid angles. A sum that is too close
 to one half to trust is done again with nodes opened from further away, in the end all of them.
 """
 
-from math import pi, prod
+from math import pi
 from typing import Any
 
 import taichi as ti
 import torch
-from torch import Tensor
 
 from geomtaichi_kernels import hits as hit_rows
 from geomtaichi_kernels import triangle
@@ -17,6 +17,7 @@ from geomtaichi_kernels.evaluate.projection import Projection
 from geomtaichi_kernels.lanes import (
     NO_ID,
     V3,
+    Bundle,
     across,
     add,
     choose,
@@ -25,7 +26,6 @@ from geomtaichi_kernels.lanes import (
     inline,
     lane,
     lane_numbers,
-    largest,
     let,
     magnitude,
     maximum,
@@ -37,14 +37,14 @@ from geomtaichi_kernels.lanes import (
     spread,
     where,
 )
-from geomtaichi_kernels.runtime.annotations import Int, IntRows, Ints2, Ints3, RealRows, Reals3, Static, Value
+from geomtaichi_kernels.runtime.annotations import Int, Ints2, RealRows
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, slot_table, slots_of, span
+from geomtaichi_kernels.runtime.batch import span
 from geomtaichi_kernels.runtime.launch import launch
-from geomtaichi_kernels.search import schedule
-from geomtaichi_kernels.search.probes import query_scale
-from geomtaichi_kernels.search.walk import Stack, worker
-from geomtaichi_kernels.tree.layout import COUNT, HAS_MOMENTS, POWER, Tree, View, layout
+from geomtaichi_kernels.search.faces import NearestFace
+from geomtaichi_kernels.search.probe import Inputs
+from geomtaichi_kernels.search.walk import walk
+from geomtaichi_kernels.tree.layout import COUNT, HAS_MOMENTS, Kept, Tree, View
 
 # A node is a dipole beyond REACH times its radius, and the sum is then trusted if it is further than
 # DOUBT from one half. The error falls with the square of the reach.
@@ -135,6 +135,7 @@ def _angle(y: Any, x: Any) -> Any:
 
 @inline
 def _solid_angles(tree: View, node: Any, point: V3, nudge: V3) -> Any:
+    """Van Oosterom and Strackee, "The solid angle of a plane triangle", 1983."""
     corners, used = _leaf_corners(tree, node)
     a, b, c = (ray * triangle.inverse(root(dot(ray, ray))) for ray in (x - point - nudge for x in corners))
     angles = _angle(dot(a, cross(b - a, c - a)), let(1.0 + dot(a, b) + dot(b, c) + dot(c, a)))
@@ -142,40 +143,29 @@ def _solid_angles(tree: View, node: Any, point: V3, nudge: V3) -> Any:
 
 
 @inline
-def _dipoles(tree: View, node: Any, point: V3, reach: Any) -> tuple[Any, Any]:
-    """The far children's solid angles, and stack keys for the near ones."""
-    rows, boxes = tree.moments(node), tree.node(node)
-    used = let(boxes[0] <= boxes[3])
-    ray = V3(*rows[:3]) - point
-    length2 = dot(ray, ray)
-    length = root(length2)
-    far = let(length > rows[6] * reach)
-    angles = dot(ray * (1.0 / length), V3(*rows[3:6])) / length2  # In this order, or it overflows.
-    return where(used & far, angles, 0.0), where(used, where(far, NO_ID, lane_numbers(tree.lanes)), NO_ID)
+class _AngleSum(Bundle):
+    """Visits the nodes that lie within `reach` times their radius, and takes the rest as dipoles."""
 
+    cutoff = NO_ID - 1
 
-@ti.func
-def _winding_number(tree: Static, stack: Static, point: Static, nudge: Static, reach: Value):
-    total, node, level = spread(0.0, tree.lanes), 0, -1
-    while True:
-        keys = spread(0, tree.lanes)
-        if node < tree.first_leaf:
-            level += 1
-            angles, keys = _dipoles(tree, node, point, reach)
-            total += angles
-        else:
-            total += _solid_angles(tree, node, point, nudge)
-            node, keys = tree.parent(node), stack.get(level)
-        key = across(minimum, keys)
-        while key == NO_ID and level > 0:
-            level -= 1
-            node, keys = tree.parent(node), stack.get(level)
-            key = across(minimum, keys)
-        if key == NO_ID:
-            break
-        stack.set(level, where(keys == key, NO_ID, keys))
-        node = tree.child(node, key)
-    return across(add, total) / (4 * pi)
+    def __init__(self, lanes: int, point: V3, nudge: V3, reach: Any) -> None:
+        self.point, self.nudge, self.reach, self.total = point, nudge, reach, spread(0.0, lanes)
+
+    @inline
+    def visit_node(self, tree: View, node: Any, key: Any) -> Any:
+        rows, boxes = tree.moments(node), tree.node(node)
+        used = let(boxes[0] <= boxes[3])
+        ray = V3(*rows[:3]) - self.point
+        length2 = dot(ray, ray)
+        length = root(length2)
+        far = let(length > rows[6] * self.reach)
+        angles = dot(ray * (1.0 / length), V3(*rows[3:6])) / length2  # In this order, or it overflows.
+        put(self.total, self.total + where(used & far, angles, 0.0))
+        return where(used, where(far, NO_ID, lane_numbers(tree.lanes)), NO_ID)
+
+    @inline
+    def visit_leaf(self, tree: View, node: Any) -> None:
+        put(self.total, self.total + _solid_angles(tree, node, self.point, self.nudge))
 
 
 @inline
@@ -186,59 +176,34 @@ def _nudge(hit: list[Any], point: V3, verts: Any, slot: Any, scale: Any) -> V3:
     return found.outward() * (maximum(clearance - found.length, 0.0) * (found.unit * scale))
 
 
-@ti.kernel
-def mark_inside(
-    wide: Static,
-    points: Reals3,
-    verts: Reals3,
-    slots: Ints2,
-    rows: RealRows,
-    info: Ints2,
-    order: Ints2,
-    stack_rows: IntRows,
-    hits: Ints3,
-    first_leaf: Int,
-    leaves_at: Int,
-    size: Int,
-    block: Int,
-):
-    for task in range(count_tasks(hits, block)):
-        item, begin, end = span(task, hits.shape[1], block)
-        point_slot, verts_slot, tree_slot = slots_of(slots, item, 3)
-        tree, share = View(True, rows, info, tree_slot, first_leaf, leaves_at, size), worker(wide, task)
-        stack = Stack(wide, stack_rows, share, tree.lanes)
-        queue = schedule.Queue(wide, tree, points, point_slot, begin, end, order, share)
-        for turn in range(queue.count):
-            row, point = queue.take(turn)
-            hit = hit_rows.read(hits, item, row)
-            if hit[0] >= 0:
-                scale = query_scale(tree.note(POWER), largest(point))
-                nudge = _nudge(hit, point, verts, verts_slot, scale)
-                scaled, reach, doubt, margin = point * scale, REACH, DOUBT, 0.0
-                for attempt in range(ROUNDS):
-                    reach = where(attempt == ROUNDS - 1, real().huge, reach)
-                    margin = abs(_winding_number(tree, stack, scaled, nudge, reach)) - 0.5
-                    if abs(margin) > doubt:
-                        break
-                    reach, doubt = reach * 2.0, doubt / 3.0
-                hits[item, row, 3] = hit[3] | where(margin > 0.0, hit_rows.NEGATIVE, 0)
+class SignedNearestFace(NearestFace):
+    """Also flags the hits of the points that are inside."""
 
+    @classmethod
+    def tree_for(cls, backend: Backend, inputs: Inputs, kept: Kept | None) -> Tree:
+        tree = super().tree_for(backend, inputs, kept)
+        if backend.cuda or not tree.info[..., HAS_MOMENTS].all():  # On a GPU, asking would cost a sync.
+            width, block = inputs.target_faces.shape[-2], 256 if backend.variant.wide else 1
+            for height in range(tree.layout.depth):
+                width = -(-width // tree.rows.shape[-1])
+                launch(backend, level_moments, tree.rows.dtype, (), *tree.arguments(), height, width, block)
+            with torch.inference_mode():  # The tree may have been made in that mode.
+                tree.info[..., HAS_MOMENTS] = 1
+        return tree
 
-def add_signs(
-    backend: Backend, tree: Tree, points: Tensor, verts: Tensor, faces: Tensor, hits: Tensor
-) -> None:
-    """Flag the hits of the points that are inside."""
-    batch, lanes = hits.shape[:-2], tree.rows.shape[-1]
-    plan = layout(faces.shape[-2], lanes, True)
-    sizes = plan.first_leaf, plan.leaves_at, plan.size
-    if backend.cuda or not tree.info[..., HAS_MOMENTS].all():  # On a GPU, asking would cost a sync.
-        width = faces.shape[-2]
-        for height in range(plan.depth):
-            width = -(-width // lanes)
-            block = 256 if backend.variant.wide else 1
-            launch(backend, level_moments, points.dtype, (), *tree, *sizes, height, width, block)
-        with torch.inference_mode():  # The tree may have been made in that mode.
-            tree.info[..., HAS_MOMENTS] = 1
-    block, order, stack = schedule.plan(backend, points, prod(batch), hits.shape[-2])
-    arrays = points, verts, slot_table(batch, points, verts, tree.info), *tree, order, stack, hits
-    launch(backend, mark_inside, points.dtype, (backend.variant.wide,), *arrays, *sizes, block)
+    @ti.func
+    def record(self):
+        NearestFace.record(self)
+        task = self.task
+        hit = hit_rows.read(task.hits, task.item, self.row)
+        nudge = _nudge(hit, self.query, task.targets.verts, task.targets.verts_slot, self.scale)
+        reach, doubt, margin = REACH, DOUBT, 0.0
+        for attempt in range(ROUNDS):
+            reach = where(attempt == ROUNDS - 1, real().huge, reach)
+            angles = _AngleSum(task.tree.lanes, self.point, nudge, reach)
+            walk(task.tree, angles, task.stack)
+            margin = abs(across(add, angles.total) / (4 * pi)) - 0.5
+            if abs(margin) > doubt:
+                break
+            reach, doubt = reach * 2.0, doubt / 3.0
+        task.hits[task.item, self.row, 3] = hit[3] | where(margin > 0.0, hit_rows.NEGATIVE, 0)

@@ -44,14 +44,16 @@ from geomtaichi_kernels.tree.layout import (
     SOUND,
     STATE,
     UNFIT,
+    Kept,
     Tree,
     View,
-    layout,
+    row_count,
+    tree_in,
 )
 
 
 class IndexOutOfRange(Exception):
-    """A face or a length is out of range. It was not followed."""
+    """A face or a length is out of range, and was not followed. It carries verts, faces and lengths."""
 
 
 @inline
@@ -202,12 +204,14 @@ def finish_level(rows: RealRows, info: Ints2, first_leaf: Int, size: Int, height
             finish_node(tree, start + i, below - (i << tree.shift))
 
 
-def allocate(lanes: int, verts: Tensor, faces: Tensor | None, lengths: Tensor | None) -> Tree:
-    """An unwritten tree for the broadcast of the arguments' batch axes."""
+def allocate(
+    lanes: int, verts: Tensor, faces: Tensor | None, lengths: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The rows and the info of an unwritten tree, for the broadcast of the arguments' batch axes."""
     batch = leading(verts.ndim - 2, verts, faces, lengths)
     capacity = (verts if faces is None else faces).shape[-2]
-    rows = empty(verts, *batch, layout(int(capacity), lanes, faces is not None).size, lanes)
-    return Tree(rows, verts.new_zeros((*batch, INFO_COLUMNS), dtype=torch.int32))
+    rows = empty(verts, *batch, row_count(capacity, lanes, faces is not None), lanes)
+    return rows, verts.new_zeros((*batch, INFO_COLUMNS), dtype=torch.int32)
 
 
 def build(
@@ -215,42 +219,41 @@ def build(
     verts: Tensor,
     faces: Tensor | None,
     lengths: Tensor | None,
-    old: Tree | None = None,
+    old: Tree | Kept | None = None,
     into: Tree | None = None,
 ) -> Tree:
     """A tree over `faces`, or else over the first `lengths` of `verts`; with `old`, in that tree's order."""
     lanes, triangles = backend.variant.lanes(verts.dtype), faces is not None
-    tree = into or allocate(lanes, verts, faces, lengths)
+    tree = into or tree_in(*allocate(lanes, verts, faces, lengths), verts, faces)
     batch, capacity = tree.info.shape[:-1], (verts if faces is None else faces).shape[-2]
-    items, plan = prod(batch), layout(capacity, lanes, triangles)
+    items, plan = prod(batch), tree.layout
     if old is not None and old.rows.shape != tree.rows.shape:
         old = None
     if old is not None:
         tree.info[..., :UNFIT] = old.info[..., :UNFIT]
     old_rows = old and old.rows
     slots = slot_table(batch, verts, lengths if faces is None else faces)
-    sizes = plan.first_leaf, plan.leaves_at, plan.size
     if backend.variant.wide:
         records = None if old else empty(verts, items * capacity, 4)
         parts = min(4 * backend.threads // max(items, 1), capacity // 512) if backend.threads > 1 else 1
-        arrays: tuple[Any, ...] = (verts, faces, lengths, slots, records, old_rows, *tree)
-        launch(
-            backend, build_wide, verts.dtype, (triangles,), *arrays, *sizes, max(parts.bit_length() - 1, 0)
-        )
+        arrays: tuple[Any, ...] = (verts, faces, lengths, slots, records, old_rows, *tree.arguments())
+        launch(backend, build_wide, verts.dtype, (triangles,), *arrays, max(parts.bit_length() - 1, 0))
     else:
         records = None if old else survey_on_device(tree, verts, faces, lengths)
         width = -(-capacity // lanes)
-        arrays = verts, faces, slots, records, old_rows, *tree
-        launch(backend, fill_leaves, verts.dtype, (triangles,), *arrays, *sizes, width)
+        arrays = verts, faces, slots, records, old_rows, *tree.arguments()
+        launch(backend, fill_leaves, verts.dtype, (triangles,), *arrays, width)
         for height in range(1, plan.depth + 1):
             width = -(-width // lanes)
-            launch(backend, finish_level, verts.dtype, (), *tree, plan.first_leaf, plan.size, height, width)
+            launch(
+                backend, finish_level, verts.dtype, (), *tree[:2], plan.first_leaf, plan.size, height, width
+            )
     if old is not None:
         if any(_worst(tree)[STATE : UNFIT + 1]):
             tree.info.zero_()
             build(backend, verts, faces, lengths, into=tree)
     elif (triangles or lengths is not None) and _worst(tree)[STATE] == OUT_OF_RANGE:
-        raise IndexOutOfRange
+        raise IndexOutOfRange(verts, faces, lengths)
     return tree
 
 

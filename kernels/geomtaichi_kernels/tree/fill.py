@@ -83,8 +83,8 @@ def _report(tree: View, node: Any, low: V3, high: V3, ids: Any) -> None:
 def _write_leaf(tree: View, node: Any, corners: list[V3], ids: Any, used: Any) -> None:
     corners = [corner * power_of_two(tree.note(POWER)) for corner in corners]
     if tree.triangles:  # Spare lanes repeat the last triangle.
-        fields, turn = triangle.prepare(*corners)
-        ids = let(ids << ID_SHIFT | turn << 4)
+        fields, rotation = triangle.prepare(*corners)
+        ids = let(ids << ID_SHIFT | rotation << 4)
     else:
         fields = [where(lane_numbers(tree.lanes) < used, x, INF) for x in corners[0]]
     for row, value in zip(tree.leaf(node), [*fields, id_as_real(ids)]):

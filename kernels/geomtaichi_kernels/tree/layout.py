@@ -17,10 +17,22 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from geomtaichi_kernels import triangle
-from geomtaichi_kernels.lanes import V3, Bundle, at, inline, let
+from geomtaichi_kernels.lanes import (
+    V3,
+    Bundle,
+    at,
+    inline,
+    let,
+    maximum,
+    minimum,
+    pairwise,
+    power_of_two,
+    power_to,
+    real,
+)
 
 NODE_ROWS, MOMENT_ROWS = 7, 7
-# A triangle's id is its face << ID_SHIFT | its turn << 4, leaving room for a search's feature.
+# A triangle's id is its face << ID_SHIFT | its rotation << 4, leaving room for a search's feature.
 ID_SHIFT = 6
 MAX_FACES = 1 << (31 - ID_SHIFT)
 
@@ -36,18 +48,38 @@ SOUND, NOT_FINITE, OUT_OF_RANGE = range(3)
 class Tree(NamedTuple):
     rows: Tensor  # (..., rows, W)
     info: Tensor  # (..., INFO_COLUMNS) int32
+    layout: "Layout"
+
+    def arguments(self) -> tuple[Any, ...]:
+        """What a kernel makes a `View` from: rows, info, first_leaf, leaves_at and size."""
+        return self.rows, self.info, *self.layout[1:]
+
+
+class Kept(NamedTuple):
+    """A tree that outlives a call, with copies of what it was built from."""
+
+    rows: Tensor
+    info: Tensor
+    verts: Tensor
+    cells: Any = None  # The faces or the lengths.
 
 
 class Layout(NamedTuple):
     depth: int  # Levels of inner nodes.
     first_leaf: int  # The node number of leaf 0.
     leaves_at: int
-    moments_at: int
     size: int
 
 
 def leaf_rows(triangles: bool) -> int:
     return (triangle.FIELDS if triangles else 3) + 1
+
+
+def row_count(capacity: int, lanes: int, triangles: bool) -> int:
+    """Enough rows for a tree. It has no branch on the capacity, which may be symbolic under torch.compile."""
+    leaves = capacity // lanes + 1
+    nodes = leaves // (lanes - 1) + leaves // lanes + 3
+    return nodes * (NODE_ROWS + triangles * MOMENT_ROWS) + leaves * leaf_rows(triangles)
 
 
 @lru_cache(maxsize=64)
@@ -58,10 +90,26 @@ def layout(capacity: int, lanes: int, triangles: bool) -> Layout:
         depth += 1
     first_leaf = (lanes**depth - 1) // (lanes - 1)
     nodes = (first_leaf + leaves - 2) // lanes + 1
-    moments_at = nodes * NODE_ROWS + leaves * leaf_rows(triangles)
-    return Layout(
-        depth, first_leaf, nodes * NODE_ROWS, moments_at, moments_at + triangles * nodes * MOMENT_ROWS
+    return Layout(depth, first_leaf, nodes * NODE_ROWS, row_count(capacity, lanes, triangles))
+
+
+def tree_in(rows: Tensor, info: Tensor, verts: Tensor, faces: Tensor | None) -> Tree:
+    """The tree that these rows hold, or will hold, for `faces` or else for `verts`."""
+    return Tree(
+        rows, info, layout((verts if faces is None else faces).shape[-2], rows.shape[-1], faces is not None)
     )
+
+
+@inline
+def query_scale(power: Any, size: Any) -> Any:
+    """The tree's scale, or less for a query so far away that its squares would overflow."""
+    return power_of_two(minimum(power, power_to(real().far, size)))
+
+
+@inline
+def box_gap(low: V3, high: V3, other_low: V3, other_high: V3) -> V3:
+    """The distance between two boxes along each axis."""
+    return pairwise(maximum, pairwise(maximum, low - other_high, other_low - high), V3(0.0, 0.0, 0.0))
 
 
 @inline
@@ -108,6 +156,10 @@ class View(Bundle):
     def boxes(self, node: Any) -> tuple[V3, V3]:
         rows = self.node(node)
         return V3(*rows[:3]), V3(*rows[3:6])
+
+    @inline
+    def lowest_ids(self, node: Any) -> Any:
+        return self.node(node)[6]
 
     @inline
     def leaf(self, node: Any) -> list[Any]:

@@ -1,0 +1,59 @@
+"""Each query against its k nearest points."""
+
+from typing import Any
+
+from einops import rearrange
+from torch import Tensor
+
+from geomtaichi.autograd.batching import apply, vmap_rule
+from geomtaichi.autograd.derivatives import Recording
+from geomtaichi.autograd.family import Family
+from geomtaichi.autograd.searches import search_with
+from geomtaichi.mesh.rows import take_corners
+from geomtaichi.mesh.vectors import length
+from geomtaichi.tracing import graph_leaf
+from geomtaichi_kernels.evaluate import neighbors as kernels
+from geomtaichi_kernels.search.neighbors import Euclidean, Manhattan, Within
+
+find_euclidean = search_with("find_euclidean", Euclidean)
+find_manhattan = search_with("find_manhattan", Manhattan)
+find_within = search_with("find_within", Within)
+
+
+def formula(hits: Tensor, queries: Tensor, points: Tensor, squared: bool, norm: int) -> tuple[Tensor, ...]:
+    offset = rearrange(queries, "... p d -> ... p 1 d") - take_corners(points, hits.long(), shared=True)
+    offset = offset.where(hits[..., None] >= 0, 0)
+    if norm == 1:
+        return (offset.abs().sum(-1) ** (2 if squared else 1),)
+    return ((offset * offset).sum(-1) if squared else length(offset),)
+
+
+class NeighborDistance(Recording):
+    @staticmethod
+    def forward(
+        options: tuple[bool, int], hits: Tensor, queries: Tensor, points: Tensor
+    ) -> tuple[Tensor, ...]:
+        return FAMILY.forward(options, hits, queries, points)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        return FAMILY.backward(ctx, cotangents)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return FAMILY.jvp(ctx, tangents)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, *args: Any) -> Any:
+        return vmap_rule(NeighborDistance, info.batch_size, dims, *args)
+
+
+FAMILY = Family(
+    "neighbors", NeighborDistance, kernels, formula, lambda hits, *_: [hits.shape[-2:]], [None, slice(None)]
+)
+
+
+@graph_leaf
+def neighbor_distance(hits: Tensor, queries: Tensor, points: Tensor, *, squared: bool, norm: int) -> Tensor:
+    """Hits (..., P, K), queries (..., P, D) and points (..., N, D) give (..., P, K)."""
+    return apply(NeighborDistance, (squared, norm), hits, queries, points)[0]

@@ -1,0 +1,120 @@
+"""Probes from a point to the nearest face, and from a face to the nearest point."""
+
+from typing import Any
+
+import taichi as ti
+
+from geomtaichi_kernels import hits as hit_rows
+from geomtaichi_kernels import triangle
+from geomtaichi_kernels.lanes import (
+    INF,
+    NO_ID,
+    V3,
+    Bundle,
+    at,
+    dot,
+    finite,
+    inline,
+    largest,
+    let,
+    maximum,
+    pairwise,
+    power_of_two,
+    put,
+    read3,
+    real,
+    real_as_id,
+    residue,
+    root,
+    where,
+)
+from geomtaichi_kernels.runtime.annotations import Int, Static
+from geomtaichi_kernels.search.probe import Probe
+from geomtaichi_kernels.tree.fill import box_of, corners_of
+from geomtaichi_kernels.tree.layout import ID_SHIFT, box_gap, query_scale
+
+
+@inline
+class FaceHit(Probe):
+    """A query whose result is a row of `hits.py`. `record()` writes one that was found."""
+
+    @ti.func
+    def write(self):
+        if self.best.id == NO_ID:
+            hit_rows.write_nothing(self.task.hits, self.task.item, self.row, self.why)
+            put(self.index(), ti.i64(-1))
+        else:
+            self.record()
+
+
+class NearestFace(FaceHit):
+    triangles = True
+
+    def __init__(self, task: Bundle, turn: Any) -> None:
+        row, self.query = task.queue.take(turn)
+        self.scale = query_scale(task.power, largest(self.query))
+        self.point = self.query * self.scale
+        self.start(task, row, finite(residue(self.query)), real().huge)
+
+    @inline
+    def bound(self, low: V3, high: V3) -> Any:
+        gap = box_gap(low, high, self.point, self.point)
+        return dot(gap, gap)
+
+    def test(self, leaf: list[Any]) -> tuple[Any, Any]:
+        found = triangle.measure(self.point, leaf[:-1])
+        return found.distance, let(real_as_id(leaf[-1]) | triangle.feature(found))
+
+    @inline
+    def record(self) -> None:
+        task, found = self.task, self.best.id
+        face = let(found >> ID_SHIFT)
+        hit_rows.write(task.hits, task.item, self.row, task.targets, face, found >> 4 & 3, found & 15)
+        put(self.index(), ti.cast(face, ti.i64))
+
+
+@ti.func
+def _load_face(mesh: Static, face: Int, corners: Static):
+    """Leaves the corners alone for a padding face, and says whether it is real."""
+    present = at(mesh.faces, mesh.cells_slot, face, 0) >= 0
+    if present:
+        loaded = corners_of(mesh, True, face)
+        for k in ti.static(range(3)):
+            corners[k].set(loaded[k])
+    return present
+
+
+class NearestToFace(FaceHit):
+    point_queries = False
+
+    def __init__(self, task: Bundle, turn: Any) -> None:
+        row, corners = let(task.queue.begin + turn), [V3(0.0, 0.0, 0.0) for _ in range(3)]
+        present = let(_load_face(task.queries, row, corners))
+        low, high = box_of(corners)
+        scale = query_scale(task.power, maximum(largest(low), largest(high)))
+        self.low, self.high = low * scale, high * scale
+        self.fields, self.rotation = triangle.prepare(*(corner * scale for corner in corners))
+        self.start(task, row, present & finite(sum(map(residue, corners))), real().huge)
+        self.why = where(present, self.why, hit_rows.MISSING)
+
+    @inline
+    def bound(self, low: V3, high: V3) -> Any:
+        gap = box_gap(low, high, self.low, self.high)
+        # A slanted triangle fills little of its box, so also measure it against the boxes' spheres.
+        centre = (low + high) * 0.5
+        half = pairwise(maximum, high - centre, centre - low)
+        reach, span = root(triangle.measure(centre, self.fields).distance), largest(self.high - self.low)
+        clear = maximum(reach - root(dot(half, half)) - (reach + span) * (32 * real().eps), 0.0)
+        return maximum(clear * clear, dot(gap, gap))
+
+    def test(self, leaf: list[Any]) -> tuple[Any, Any]:
+        found = triangle.measure(V3(*leaf[:3]), self.fields)
+        return where(leaf[0] < INF, found.distance, INF), real_as_id(leaf[-1])
+
+    @inline
+    def record(self) -> None:
+        task = self.task
+        point = read3(task.targets.verts, task.targets.verts_slot, self.best.id) * power_of_two(task.power)
+        feature = triangle.feature(triangle.measure(point, self.fields))
+        hit_rows.write(task.hits, task.item, self.row, task.queries, self.row, self.rotation, feature)
+        put(self.index(), ti.cast(self.best.id, ti.i64))

@@ -1,0 +1,181 @@
+"""What all tree searches share: their inputs, the base class of their probes, and their one kernel."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import taichi as ti
+import torch
+from torch import Tensor
+
+from geomtaichi_kernels.hits import BROKEN, MISSING
+from geomtaichi_kernels.lanes import (
+    NO_ID,
+    Bundle,
+    at,
+    inline,
+    lane_numbers,
+    let,
+    order_key,
+    real_as_id,
+    where,
+)
+from geomtaichi_kernels.runtime.annotations import (
+    DoubleRows,
+    Int,
+    IntRows,
+    Ints2,
+    Ints3,
+    Longs1,
+    Longs3,
+    RealRows,
+    Reals3,
+    Static,
+)
+from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.batch import (
+    count_tasks,
+    empty,
+    slot_table,
+    slots_of,
+    span,
+    tasks,
+    worker,
+    workers,
+)
+from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.search import schedule
+from geomtaichi_kernels.search.candidates import SLACK, Candidates, candidate_rows, offer
+from geomtaichi_kernels.search.walk import Stack, walk
+from geomtaichi_kernels.tree import reuse
+from geomtaichi_kernels.tree.layout import COUNT, POWER, SOUND, STATE, Kept, Tree, View
+
+
+class Inputs(NamedTuple):
+    """A search's tensors, with equally many batch axes. The tree is over the targets, or their faces."""
+
+    queries: Tensor  # (..., P, D), points or the vertices of `query_faces`
+    targets: Tensor  # (..., N, D), the same for `target_faces`
+    query_faces: Any = None  # (..., F, 3)
+    target_faces: Any = None
+    directions: Any = None  # (..., P, 3), a second vector for each query
+    limits: Any = None  # (..., 1, L), distances such as a radius
+    lengths: Any = None  # (...), how many targets count
+
+
+@inline
+class Probe(Bundle):
+    """One query on its way down the tree, nearest child first, within a radius that shrinks.
+
+    A subclass is a kind of query. In the kernel, its `__init__(task, turn)` loads the query and calls
+    `start`; `bound(low, high)` gives lower bounds for boxes; `test(leaf)` gives distances and ids for a
+    leaf; and `write()` records the result. The class methods run on the host.
+    """
+
+    triangles = False  # Whether the tree holds faces.
+    point_queries = True  # Whether each row is one of `queries`, so that rows can be sorted by position.
+
+    @classmethod
+    def allocate(cls, inputs: Inputs, batch: tuple[int, ...], k: int) -> list[Tensor]:
+        """The hits (..., rows, columns) and the index. By default, one face for each row."""
+        rows = (*batch, (inputs.queries if cls.point_queries else inputs.query_faces).shape[-2])
+        return [
+            empty(inputs.queries, *rows, 4, dtype=torch.int32),
+            empty(inputs.queries, *rows, dtype=torch.int64),
+        ]
+
+    @classmethod
+    def tree_for(cls, backend: Backend, inputs: Inputs, kept: Kept | None) -> Tree:
+        return reuse.current(backend, kept, inputs.targets, inputs.target_faces, inputs.lengths)
+
+    @classmethod
+    def run(cls, backend: Backend, inputs: Inputs, kept: Any, k: int, hits: Tensor, index: Tensor) -> None:
+        tree, batch, count = cls.tree_for(backend, inputs, kept), hits.shape[:-2], hits.shape[-2]
+        if not hits.numel():
+            return
+        like, arrays, items = inputs.queries, inputs[:-1], prod(batch)
+        block, order, stack = schedule.plan(backend, like, items, count)
+        best = candidate_rows(backend, like, workers(backend, tasks(items, count, block)), k)
+        values = *arrays, slot_table(batch, *arrays, tree.info), order, stack, best, hits, index, block
+        launch(
+            backend, search_tree, like.dtype, (cls, k > 1, backend.variant.wide), *values, *tree.arguments()
+        )
+
+    def start(self, task: Bundle, row: Any, finite: Any, limit: Any) -> None:
+        """Nothing further than `limit` is found, and nothing at all for a query that is not `finite`."""
+        self.task, self.row, self.active = task, row, let(finite)
+        self.why = where(task.sound & self.active, MISSING, BROKEN)
+        self.best = Candidates(
+            task.many, limit, task.k, task.best_rows, task.worker, task.wide, task.tree.lanes
+        )
+        self.cutoff = self.best.bound
+
+    @inline
+    def index(self) -> Any:
+        """This row's element of an index that has one for each row."""
+        return at(self.task.index, self.task.item * self.task.hits.shape[1] + self.row)
+
+    @ti.func
+    def visit_node(self, tree: Static, node: Int, key: Int):
+        bounds = self.bound(*tree.boxes(node))
+        # With the lane in a key's low bits, one minimum finds both. That rounds down, which is safe.
+        keys = order_key(bounds) & -tree.lanes | lane_numbers(tree.lanes)
+        if key >= self.cutoff - 2 * tree.lanes - SLACK:
+            # Perhaps a tie, which only a lower id can win. Without this, duplicates cost O(n) each.
+            tied = (bounds == self.best.distance) & (real_as_id(tree.lowest_ids(node)) > self.best.id)
+            keys = where(tied, NO_ID, keys)
+        return keys
+
+    @inline
+    def visit_leaf(self, tree: View, node: Any) -> None:
+        offer(self.best, *self.test(tree.leaf(node)))
+
+
+@ti.kernel
+def search_tree(
+    kind: Static,
+    many: Static,
+    wide: Static,
+    queries: Reals3,
+    targets: Reals3,
+    query_faces: Longs3,
+    target_faces: Longs3,
+    directions: Reals3,
+    limits: Reals3,
+    slots: Ints2,
+    order: Ints2,
+    stack_rows: IntRows,
+    best_rows: DoubleRows,
+    hits: Ints3,
+    index: Longs1,
+    block: Int,
+    rows: RealRows,
+    info: Ints2,
+    first_leaf: Int,
+    leaves_at: Int,
+    size: Int,
+):
+    for number in range(count_tasks(hits, block)):
+        item, begin, end = span(number, hits.shape[1], block)
+        q, t, qf, tf, direction_slot, limit_slot, tree_slot = slots_of(slots, item, 7)
+        tree, own = (
+            View(kind.triangles, rows, info, tree_slot, first_leaf, leaves_at, size),
+            worker(wide, number),
+        )
+        ordered = ti.static(wide and kind.point_queries)
+        task = Bundle(
+            queries=Bundle(verts=queries, verts_slot=q, faces=query_faces, cells_slot=qf),
+            targets=Bundle(verts=targets, verts_slot=t, faces=target_faces, cells_slot=tf),
+            directions=Bundle(array=directions, slot=direction_slot),
+            limits=Bundle(array=limits, slot=limit_slot),
+            queue=schedule.Queue(ordered, tree, queries, q, begin, end, order, own),
+            tree=tree, power=let(tree.note(POWER)), sound=let(tree.note(STATE) == SOUND),
+            wide=wide, worker=own, stack=Stack(wide, stack_rows, own, tree.lanes),
+            many=many, k=hits.shape[2] if ti.static(many) else 1, best_rows=best_rows,
+            item=item, hits=hits, index=index,
+        )  # fmt: skip
+        filled = tree.note(COUNT) > 0
+        for turn in range(end - begin):
+            probe = kind(task, turn)
+            if filled and probe.active:
+                walk(tree, probe, task.stack)
+            probe.write()
