@@ -9,6 +9,7 @@ import torch
 from torch.func import grad, hessian, jacrev, vmap
 from torch.testing import assert_close
 
+import loss_table
 from geomtaichi import samples
 from geomtaichi.compat.pytorch3d import _C, loss, ops
 from geomtaichi.compat.pytorch3d.io import load_obj, load_objs_as_meshes, save_obj
@@ -75,12 +76,25 @@ def test_losses_work_under_transforms_and_then_without(name):
         assert_close((second * direction).sum((2, 3)), change / 2, rtol=1e-5, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", MESH_LOSSES)
-def test_any_object_with_pytorch3ds_methods_is_a_mesh(name):
-    ours = ico_sphere(1)
-    methods = ("verts_padded", "faces_padded", "num_verts_per_mesh")
-    foreign = SimpleNamespace(**{method: getattr(ours, method) for method in methods})
-    assert_close(MESH_LOSSES[name](foreign), MESH_LOSSES[name](ours))
+def test_any_objects_with_pytorch3ds_methods_are_meshes_and_clouds():
+    """A tetrahedron and an empty mesh, padded by hand, against the table's brute force."""
+    points, verts = CLOUD[0, :5], CLOUD[0, 5:]
+    nan, none = torch.full((3, 3), torch.nan), torch.full((6, 3), -1)
+    meshes = SimpleNamespace(
+        verts_padded=lambda: torch.cat([verts, nan]).repeat(2, 1, 1),
+        faces_padded=lambda: torch.stack([torch.cat([loss_table.faces(), none[:2]]), none]).int(),
+        num_verts_per_mesh=lambda: torch.tensor([4, 0]),
+    )
+    clouds = SimpleNamespace(
+        points_padded=lambda: torch.cat([points, nan]).repeat(2, 1, 1),
+        num_points_per_cloud=lambda: torch.tensor([5, 2]),
+    )
+    got = [
+        loss.point_mesh_face_distance(meshes, clouds) + loss.point_mesh_edge_distance(meshes, clouds),
+        loss.mesh_edge_loss(meshes, 0.5) + loss.mesh_laplacian_smoothing(meshes),
+        loss.mesh_normal_consistency(meshes),
+    ]
+    assert_close(torch.stack(got), loss_table.reference_pytorch3d(points, verts)[2:] / 2)
 
 
 def test_chamfer_options_newer_than_the_record():

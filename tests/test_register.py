@@ -73,7 +73,9 @@ def test_any_unit_and_offset(dolphin, unit, offset, dtype, tolerance):
 def test_a_distant_scan_comes_over(dolphin):
     truth = pose(10, shift=100)
     result = gt.register(apply(truth.inverse(), dolphin.verts[::4]), *dolphin)
-    assert result.distance.max() < 1
+    assert result.converged and degrees_between(result.transform, truth) < 0.01
+    # float32 coordinates near 100 are rounded to about 1e-5.
+    assert (result.points - dolphin.verts[::4]).abs().max() < 1e-4
 
 
 def test_cloud_target(dolphin):
@@ -115,8 +117,12 @@ def test_too_few_steps_are_reported(dolphin):
 
 
 def test_scale_sets_where_outliers_begin(dolphin):
-    result = gt.register(100 * half_scan(dolphin, pose(10)), 100 * dolphin.verts, dolphin.faces, scale=2.0)
-    assert result.converged and torch.equal(result.inliers, result.distance <= 2)
+    truth = pose(10)
+    scan = half_scan(dolphin, truth)
+    result = gt.register(100 * scan, 100 * dolphin.verts, dolphin.faces, scale=2.0)
+    assert result.converged and degrees_between(result.transform, truth) < 0.2
+    distance = 100 * gt.point_face_distance(apply(truth, scan), *dolphin)
+    assert result.inliers[distance < 1.8].all() and not result.inliers[distance > 2.2].any()
 
 
 @pytest.mark.parametrize("cloud", [False, True])
