@@ -1,13 +1,17 @@
 """Losses on the distance between two clouds, or between a cloud and a mesh."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from geomtaichi.checks import as_floats, batch_shape, check_choice, check_shape
 from geomtaichi.losses.penalty import Penalty
 from geomtaichi.losses.reductions import reduce_batch
-from geomtaichi.mesh.rows import leading_rows
-from geomtaichi.ops import face_point_distance, knn, point_face_distance
+from geomtaichi.mesh.normals import checked_mesh
+from geomtaichi.mesh.rows import leading_rows, take_corners, take_rows
+from geomtaichi.ops import face_point_distance, knn, point_distance
+from geomtaichi.ops.faces import find_faces
 from geomtaichi.ranges import checked_lengths, require
 
 
@@ -21,18 +25,47 @@ def without_padding(name: str, lengths: Tensor | None, points: Tensor) -> tuple[
     return torch.where(real[..., None], points, 0), real
 
 
-def _weights(name: str, weights: Tensor | None, distances: Tensor, real: Tensor | None) -> Tensor | None:
+def _weights(name: str, weights: Tensor | None, rows: Tensor, real: Tensor | None) -> Tensor | None:
+    """Checked weights for `rows` (..., P, D)."""
     if weights is None:
         return None
     check_shape(name, weights)
-    if weights.shape[-1:] not in ((), (1,)):
-        check_shape(name, weights, distances.shape[-1])
-    batch_shape(**{name: weights.shape[:-1], "the geometry": distances.shape[:-1]})
+    if weights.ndim and weights.shape[-1] != 1:
+        check_shape(name, weights, rows.shape[-2])
+    batch_shape(
+        **{name: weights.shape[:-1], "the geometry": (rows[..., 0] if real is None else real).shape[:-1]}
+    )
     if not weights.is_floating_point():
-        weights = weights.to(distances.dtype)
-    _, weights = as_floats(**{"the geometry": distances, name: weights})
+        weights = weights.to(rows.dtype)
+    _, weights = as_floats(**{"the geometry": rows, name: weights})
     negative = weights < 0 if real is None else (weights < 0) & real
     return require(weights, ~negative, f"{name} must not be negative")
+
+
+def _as_target(
+    points: Tensor, lengths: Tensor | None, real: Tensor | None, weights: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The points and lengths to search, without the points that have weight zero and are not finite."""
+    if weights is None:
+        return points, lengths
+    kept = (weights != 0) | points.isfinite().all(-1)
+    kept = kept if real is None else kept & real
+    return take_rows(points, (~kept).byte().argsort(dim=-1, stable=True)), kept.sum(-1)
+
+
+def _to_cloud(
+    queries: Tensor, points: Tensor, lengths: Tensor | None, squared: bool
+) -> Callable[[bool], Tensor]:
+    """The distance to the nearest point as a function of `squared`, from one search."""
+    found, index = (column.squeeze(-1) for column in knn(queries, points, lengths=lengths, squared=squared))
+
+    def distance(wanted: bool) -> Tensor:
+        if wanted == squared:
+            return found
+        nearest = take_rows(points, index, shared=True)
+        return torch.where(index < 0, found, point_distance(queries, nearest, squared=wanted))
+
+    return distance
 
 
 def chamfer_loss(
@@ -56,11 +89,11 @@ def chamfer_loss(
     Args:
         x_lengths, y_lengths: (...), the sizes of padded clouds.
         x_weights, y_weights: (..., P) and (..., Q), non-negative. They multiply each point's term, and the
-            mean divides by their sum. A point of weight zero can still be another's nearest point.
+            mean divides by their sum. A finite point of weight zero can still be another's nearest point.
         direction: "both", "x_to_y" or "y_to_x".
         squared: whether to square the distances.
         robust, scale: "huber", "cauchy" or "welsch" damps distances above `scale`.
-        trim: the fraction of each direction's points to leave out, farthest first.
+        trim: the fraction of each direction's points of positive weight to leave out, farthest first.
         point_reduction: "mean" or "sum" within a direction, or the "max" over both (Hausdorff).
         reduction: "mean", "sum" or "none", over the leading dimensions.
 
@@ -74,13 +107,17 @@ def chamfer_loss(
     x, y = as_floats(x=x, y=y)
     x, x_real = without_padding("x_lengths", x_lengths, x)
     y, y_real = without_padding("y_lengths", y_lengths, y)
+    x_weights, y_weights = (
+        _weights("x_weights", x_weights, x, x_real),
+        _weights("y_weights", y_weights, y, y_real),
+    )
     terms = []
     if direction != "y_to_x":
-        values = knn(x, y, lengths=y_lengths, squared=squared).distance.squeeze(-1)
-        terms.append(penalty.reduce(values, x_real, _weights("x_weights", x_weights, values, x_real)))
+        distance = _to_cloud(x, *_as_target(y, y_lengths, y_real, y_weights), squared)
+        terms.append(penalty.reduce(distance, x_real, x_weights))
     if direction != "x_to_y":
-        values = knn(y, x, lengths=x_lengths, squared=squared).distance.squeeze(-1)
-        terms.append(penalty.reduce(values, y_real, _weights("y_weights", y_weights, values, y_real)))
+        distance = _to_cloud(y, *_as_target(x, x_lengths, x_real, x_weights), squared)
+        terms.append(penalty.reduce(distance, y_real, y_weights))
     return reduce_batch(penalty.combine(terms), reduction)
 
 
@@ -114,14 +151,25 @@ def point_mesh_loss(
     check_choice("direction", direction, "both", "points_to_mesh", "mesh_to_points")
     penalty = Penalty(squared, robust, scale, trim, point_reduction)
     check_shape("points", points, "P", 3)
+    check_shape("verts", verts, "V", 3)
+    points, verts = as_floats(points=points, verts=verts)
     points, real = without_padding("lengths", lengths, points)
+    weights = _weights("weights", weights, points, real)
+    if face_weights is not None:
+        verts, faces = checked_mesh(verts, faces)
+        corners = take_corners(verts.detach(), faces).flatten(-2)
+        face_weights = _weights("face_weights", face_weights, corners, faces[..., 0] >= 0)
+        faces = torch.where(((face_weights != 0) | corners.isfinite().all(-1))[..., None], faces, -1)
     terms = []
     if direction != "mesh_to_points":
-        values = point_face_distance(points, verts, faces, squared=squared)
-        terms.append(penalty.reduce(values, real, _weights("weights", weights, values, real)))
+        terms.append(penalty.reduce(find_faces(points, verts, faces).distance, real, weights))
     if direction != "points_to_mesh":
-        values = face_point_distance(points, verts, faces, lengths=lengths, squared=squared)
+        points, lengths = _as_target(points, lengths, real, weights)
+
+        def distance(squared: bool) -> Tensor:
+            return face_point_distance(points, verts, faces, lengths=lengths, squared=squared)
+
+        check_shape("faces", faces, "F", 3)
         # Faces may be unsigned, and then hold no padding.
-        real = faces[..., 0].long() >= 0
-        terms.append(penalty.reduce(values, real, _weights("face_weights", face_weights, values, real)))
+        terms.append(penalty.reduce(distance, faces[..., 0].long() >= 0, face_weights))
     return reduce_batch(penalty.combine(terms), reduction)

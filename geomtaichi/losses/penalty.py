@@ -1,14 +1,23 @@
 """How the distances of one direction become a loss: robust penalty, trimming, weights, reduction."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from geomtaichi.checks import check_choice
-from geomtaichi.losses.reductions import mean_by
+from geomtaichi.losses.reductions import mean_by, set_aside, weigh
 from geomtaichi.robust import PENALTIES
+
+# s^2 rho((d / s)^2) for d far above s, without the squares of d and d / s.
+_TAILS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "huber": lambda d, s: s * d * 2 - s * s,
+    "cauchy": lambda d, s: (d.log() - s.log()) * 2 * s * s,
+    "welsch": lambda d, s: s * s,
+}
+_GAUSS_NODES = 0.5 - 12**-0.5, 0.5 + 12**-0.5
 
 
 @dataclass(unsafe_hash=True)  # Not frozen, which the compiler of torch 2.6 cannot trace.
@@ -32,36 +41,61 @@ class Penalty:
         if not 0 <= self.trim < 1:
             raise ValueError(f"trim must lie in [0, 1), got {self.trim}")
 
-    def reduce(self, values: Tensor, real: Tensor | None, weights: Tensor | None) -> Tensor:
-        """Reduce distances (..., P), squared if `self.squared`, of which only the `real` count, to (...)."""
+    def reduce(
+        self, distance: Callable[[bool], Tensor], real: Tensor | None, weights: Tensor | None
+    ) -> Tensor:
+        """Reduce `distance(squared)` (..., P), of which only the `real` count, to (...)."""
+        values = plain = distance(self.squared)
         if values.shape[-1] == 0:
             return values.sum(-1)
-        if self.trim:
-            real = self._untrimmed(values.detach(), real)
-        if real is not None:
-            values = torch.where(real, values, 0)
-            weights = real if weights is None else torch.where(real, weights, 0)
         if self.robust is not None and self.scale is not None:
-            unit = self.scale**2 if self.squared else self.scale
-            # An empty target stays infinitely far, even under a bounded penalty.
-            values = torch.where(values.isinf(), values, unit * PENALTIES[self.robust].value(values / unit))
+            # A penalty can be in range where the square of the distance is not.
+            plain = distance(False) if self.squared else values
+            values = self._damped(self.robust, self.scale, values, plain)
+        if real is None and weights is None and not self.trim > 0:
+            return values.mean(-1) if self.point_reduction == "mean" else self._total(values)
+        real = torch.ones_like(values, dtype=torch.bool) if real is None else real
+        if self.trim > 0:
+            real = real & ~self._trimmed(plain.detach(), real if weights is None else real & (weights != 0))
+        values = torch.where(real, values, 0)
         if weights is None:
-            if self.point_reduction == "mean":
-                return values.mean(-1)
-        else:
-            values, weights = torch.broadcast_tensors(values * weights, weights)
-            if self.point_reduction == "mean":
-                return mean_by(values, weights)
+            return mean_by(values, real) if self.point_reduction == "mean" else self._total(values)
+        weights, flaw = set_aside(torch.where(real, weights, 0), real)
+        values, weights = weigh(values, weights)
+        return flaw + (mean_by(values, weights) if self.point_reduction == "mean" else self._total(values))
+
+    def _total(self, values: Tensor) -> Tensor:
         return values.sum(-1) if self.point_reduction == "sum" else values.max(-1).values
 
-    def _untrimmed(self, values: Tensor, real: Tensor | None) -> Tensor:
-        if real is None:
-            real = torch.ones_like(values, dtype=torch.bool)
-        count = real.sum(-1, keepdim=True)
+    def _damped(self, robust: str, scale: float, values: Tensor, plain: Tensor) -> Tensor:
+        """With `values` = d^2 and `unit` = s^2, this is s^2 rho((d / s)^2) for any d and s."""
+        rho, info = PENALTIES[robust], torch.finfo(values.dtype)
+        exact = values.new_ones((), dtype=torch.float64) * scale
+        unit, s = (exact.square(), exact) if self.squared else (exact, exact.sqrt())
+        unit, s = unit.to(values.dtype), s.clamp(info.tiny, info.max).to(values.dtype)
+        # NaN passes through, and so does inf: an empty target is infinitely far under any penalty.
+        finite = (plain > 0) & (plain < math.inf)
+        d = plain.where(finite, 1) if self.squared else plain.where(finite, 1).sqrt()
+        damped, far = finite & (d > s * info.eps**2), d * info.eps > s
+        least = info.tiny**0.5 / info.eps
+        if least < scale < 1 / least:
+            middle = unit * rho.value(values.where(damped & ~far, 0) / unit)
+        else:
+            # Autograd would multiply by s^2, which is out of range. So add to the constant value the
+            # integral of the slope over a step of zero; Gauss's rule makes four derivatives of it exact.
+            start = d.where(damped & ~far, s).detach()
+            step = d.where(damped & ~far, s) - start
+            middle = rho.value((start / s).square()) * s * s
+            for node in (start + share * step for share in _GAUSS_NODES):
+                middle = middle + step * (node * rho.slope((node / s).square()))
+        return torch.where(damped, torch.where(far, _TAILS[robust](d.where(far, s), s), middle), values)
+
+    def _trimmed(self, values: Tensor, counted: Tensor) -> Tensor:
+        count = counted.sum(-1, keepdim=True)
         dropped = (count.double() * self.trim).round().minimum(count - 1)
-        order = torch.where(real, values, -1).argsort(dim=-1, descending=True, stable=True)
+        order = torch.where(counted, values, -1).argsort(dim=-1, descending=True, stable=True)
         # A NaN is bad input and not an outlier, so it stays in the loss.
-        return real & ((order.argsort(-1) >= dropped) | values.isnan())
+        return (order.argsort(-1) < dropped) & ~values.isnan()
 
     def combine(self, terms: list[Tensor]) -> Tensor:
         """Join the directions."""

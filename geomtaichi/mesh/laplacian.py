@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.checks import check_choice
-from geomtaichi.mesh.normals import area_vectors, corner_dots
+from geomtaichi.mesh.normals import area_vectors, corner_dots, unit_corners
 from geomtaichi.mesh.rows import sum_corners, take_corners
 from geomtaichi.mesh.topology import MeshTopology
 from geomtaichi.mesh.vectors import divide, length
@@ -21,9 +21,9 @@ def edge_weights(verts: Tensor, topology: MeshTopology, method: str) -> Tensor:
     check_choice("method", method, "uniform", "cotangent")
     if method == "uniform":
         return (topology.edges[..., 0] >= 0).to(verts.dtype)
-    corners = take_corners(verts, topology.faces)
+    corners, _ = unit_corners(verts, topology.faces)
     area = length(area_vectors(corners))[..., None]
-    # Derivatives of the quotient hold powers of the area, which would leave float32's range.
+    # Derivatives of the quotient hold powers of the area, which for a sliver would be out of range.
     scale = torch.where(area == 0, 1, area).detach()
     cotangents = divide(corner_dots(corners) / scale, 2 * area / scale)
     return sum_corners(cotangents[..., None], topology.face_edges, topology.edges.shape[-2])[..., 0]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from geomtaichi.checks import as_floats, batch_shape, check_choice, check_shape
 from geomtaichi.mesh.rows import sum_corners, take_corners
-from geomtaichi.mesh.vectors import cross, length, unit
+from geomtaichi.mesh.vectors import cross, length, power_of_two, unit
 from geomtaichi.ranges import checked_cells
 
 
@@ -23,6 +23,24 @@ def area_vectors(corners: Tensor) -> Tensor:
     return 0.5 * cross(b - a, c - a)
 
 
+def unit_corners(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
+    """Corners (..., F, 3, 3) in units (..., F, 1, 1) of each face's size, so that areas are in range."""
+    corners = take_corners(verts, faces)
+    first, others = corners.detach().flatten(-2).split([3, 6], -1)
+    # The second term keeps the corners of a collapsed face finite.
+    size = (others - first.tile(2)).abs().sum(-1) + first.abs().sum(-1) * 2.0**-100
+    scale = power_of_two(size)[..., None, None]
+    return corners / scale, scale
+
+
+def corner_areas(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
+    """Area vectors (..., F, 3, 3), once for each corner, in the units (..., V, 1) of that corner's vertex."""
+    corners, scale = unit_corners(verts, faces)
+    vertex_scale = power_of_two(sum_corners(scale, faces, verts.shape[-2]))
+    ratio = scale / take_corners(vertex_scale, faces).maximum(scale)
+    return area_vectors(corners)[..., None, :] * ratio.square(), vertex_scale
+
+
 def corner_dots(corners: Tensor) -> Tensor:
     """The dot product (..., F, 3) of the two sides at each corner: 2 * area * cot(angle)."""
     return ((corners.roll(1, -2) - corners) * (corners.roll(-1, -2) - corners)).sum(-1)
@@ -33,7 +51,7 @@ def face_normals(verts: Tensor, faces: Tensor) -> Tensor:
 
     They follow the right-hand rule. A collapsed or padding face has a zero normal.
     """
-    return unit(area_vectors(take_corners(*checked_mesh(verts, faces))))
+    return unit(area_vectors(unit_corners(*checked_mesh(verts, faces))[0]))
 
 
 def vertex_normals(verts: Tensor, faces: Tensor, *, weighting: str = "area") -> Tensor:
@@ -44,11 +62,11 @@ def vertex_normals(verts: Tensor, faces: Tensor, *, weighting: str = "area") -> 
     """
     check_choice("weighting", weighting, "area", "angle")
     verts, faces = checked_mesh(verts, faces)
-    corners = take_corners(verts, faces)
-    normals = area_vectors(corners)
     if weighting == "area":
-        shares = normals[..., None, :]
+        shares, _ = corner_areas(verts, faces)
     else:
+        corners, _ = unit_corners(verts, faces)
+        normals = area_vectors(corners)
         area = length(normals)[..., None]
         scale = torch.where(area == 0, 1, area).detach()
         angles = torch.atan2(2 * area / scale + (area == 0), corner_dots(corners) / scale)

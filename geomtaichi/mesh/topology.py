@@ -60,14 +60,12 @@ def mesh_edges(faces: Tensor) -> Tensor:
     return MeshTopology(faces, _MAX_VERTS).edges
 
 
-def checked_topology(
-    verts: Tensor, faces: Tensor | MeshTopology, *, compact: bool = False
-) -> tuple[Tensor, MeshTopology]:
+def checked_topology(verts: Tensor, faces: Tensor | MeshTopology) -> tuple[Tensor, MeshTopology]:
     """The vertices in working precision, and a topology that fits them."""
     check_shape("verts", verts, "V", 3)
     (verts,) = as_floats(verts=verts)
     count = verts.shape[-2]
-    topology = faces if isinstance(faces, MeshTopology) else MeshTopology(faces, count, compact=compact)
+    topology = faces if isinstance(faces, MeshTopology) else MeshTopology(faces, count, compact=False)
     if topology.num_verts != count:
         raise ValueError(f"verts has {count} rows, but the topology was built for {topology.num_verts}")
     if topology.faces.device != verts.device:

@@ -16,6 +16,12 @@ def cross(a: Tensor, b: Tensor) -> Tensor:
     return torch.stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], -1)
 
 
+def power_of_two(size: Tensor) -> Tensor:
+    """A constant power of two near `size`, never 0 or inf. Dividing by it changes no digit of a result."""
+    tiny = torch.finfo(size.dtype).tiny
+    return size.detach().clamp(tiny, 1 / tiny).log2().floor().exp2()
+
+
 def _rescaled(vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # Squares of tiny vectors underflow. Any constant scale cancels, so detaching it is exact.
     scale = vectors.detach().abs().sum(-1, keepdim=True)

@@ -10,7 +10,7 @@ from geomtaichi.checks import check_choice, check_shape
 from geomtaichi.compat.pytorch3d.ops.knn import zero_missing
 from geomtaichi.compat.pytorch3d.structures.pointclouds import padded_cloud
 from geomtaichi.losses.distances import without_padding
-from geomtaichi.losses.reductions import mean_by, reduce_batch
+from geomtaichi.losses.reductions import mean_by, reduce_batch, set_aside, weigh
 from geomtaichi.mesh.rows import take_rows
 from geomtaichi.ops import knn
 from geomtaichi.ranges import require
@@ -48,7 +48,8 @@ def _reduce(
 ) -> Tensor | tuple[Tensor, ...]:
     """Reduce each direction's values (N, P), and join the directions."""
     if weights is not None:
-        terms = [term * weights[:, None] for term in terms]
+        column, flaw = set_aside(weights[:, None], weights[:, None] != 0)
+        terms = [weigh(term, column)[0] + flaw[:, None] for term in terms]
     if point_reduction is None:
         return terms[0] if len(terms) == 1 else tuple(terms)
     if point_reduction == "max":
@@ -109,9 +110,12 @@ def chamfer_distance(
         dists, idx = zero_missing(found.distance, found.index, source.real)
         distances.append(dists.squeeze(2))
         if source.normals is not None and target.normals is not None and point_reduction != "max":
-            nearest = take_rows(target.normals, idx.squeeze(2))
-            cosine = cosine_similarity(source.normals, nearest, dim=2, eps=1e-6)
-            bend = 1 - (cosine.abs() if abs_cosine else cosine)
+            nearest = take_rows(target.normals, idx.squeeze(2), shared=True)
+            pairs = torch.cat([source.normals, nearest], 2)
+            pairs, flaw = set_aside(pairs, pairs.new_ones((), dtype=torch.bool))
+            ours, nearest = pairs.chunk(2, 2)
+            cosine = cosine_similarity(ours, nearest, dim=2, eps=1e-6)
+            bend = 1 - (cosine.abs() if abs_cosine else cosine) + flaw
             bends.append(bend if source.real is None else torch.where(source.real, bend, 0))
     options = clouds, weights, point_reduction, batch_reduction
     return _reduce(distances, *options), _reduce(bends, *options) if bends else None

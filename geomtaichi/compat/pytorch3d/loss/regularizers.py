@@ -4,13 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_choice
+from geomtaichi.checks import check_choice
 from geomtaichi.compat.pytorch3d.structures.meshes import verts_and_topology
 from geomtaichi.losses import edge_loss, normal_consistency_loss
 from geomtaichi.losses.reductions import reduce_batch
+from geomtaichi.losses.regularizers import finite_mesh
 from geomtaichi.mesh.laplacian import edge_weights, laplacian
-from geomtaichi.mesh.normals import area_vectors
-from geomtaichi.mesh.rows import sum_corners, take_corners
+from geomtaichi.mesh.normals import corner_areas
+from geomtaichi.mesh.rows import sum_corners
 from geomtaichi.mesh.vectors import divide, length
 
 
@@ -25,15 +26,15 @@ def mesh_laplacian_smoothing(meshes: Any, method: str = "uniform") -> Tensor:
     The weights are constants for the gradient.
     """
     check_choice("method", method, "uniform", "cot", "cotcurv")
-    verts, topology = verts_and_topology(meshes)
-    (verts,) = as_floats(verts=verts)
+    verts, topology, flaw = finite_mesh(*verts_and_topology(meshes))
     weights = edge_weights(verts.detach(), topology, "uniform" if method == "uniform" else "cotangent")
     pull, total = laplacian(verts, topology.edges, weights)
     if method == "cotcurv":
-        areas = length(area_vectors(take_corners(verts.detach(), topology.faces)))
-        total = 4 * sum_corners(areas[..., None, None], topology.faces, verts.shape[1])
+        areas, scale = corner_areas(verts.detach(), topology.faces)
+        pull = pull / scale
+        total = 4 * sum_corners(length(areas)[..., None], topology.faces, verts.shape[1]) * scale
     losses = length(divide(pull, total)).sum(1) / meshes.num_verts_per_mesh().clamp(min=1)
-    return reduce_batch(losses, "mean")
+    return reduce_batch(losses + flaw, "mean")
 
 
 def mesh_normal_consistency(meshes: Any) -> Tensor:

@@ -85,7 +85,8 @@ def knn_gather(x: Tensor, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
     check_shape("lengths", lengths, x.shape[0], batched=False)
     used = leading_rows(checked_lengths("lengths", lengths, x), idx.shape[2])[:, None]
     idx = torch.where(used, as_long("idx", idx, x.device), -1)
-    return take_corners(x, require(idx, (idx >= -1) & (idx < size), f"idx must lie in [-1, {size - 1}]"))
+    idx = require(idx, (idx >= -1) & (idx < size), "idx must lie in [-1, M - 1], for x of shape (N, M, U)")
+    return take_corners(x, idx, shared=True)
 
 
 def ball_query(
@@ -106,4 +107,4 @@ def ball_query(
     p1, real = without_padding("lengths1", lengths1, p1)
     found = first_within(p1, p2, K, radius, lengths=lengths2)
     dists, idx = zero_missing(found.distance, found.index, real)
-    return KNN(dists, idx, take_corners(p2, idx) if return_nn else None)
+    return KNN(dists, idx, take_corners(p2, idx, shared=True) if return_nn else None)

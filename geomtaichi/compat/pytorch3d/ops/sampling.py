@@ -8,12 +8,13 @@ from torch import Tensor
 
 from geomtaichi.checks import check_count, check_shape
 from geomtaichi.compat.pytorch3d.structures.meshes import padded_mesh
+from geomtaichi.internals import transforms_active
 from geomtaichi.mesh import face_normals
 from geomtaichi.mesh.normals import checked_mesh
 from geomtaichi.mesh.rows import leading_rows, take_rows
 from geomtaichi.ops import farthest_points
 from geomtaichi.ranges import require
-from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
+from geomtaichi.sampling import SurfaceSamples, face_odds, pick_faces, place_on_faces
 
 
 def sample_farthest_points(
@@ -61,21 +62,32 @@ def sample_points_from_meshes(
     gives zeros. Textures need pytorch3d's own `Meshes`.
     """
     verts, faces = checked_mesh(*padded_mesh(meshes))
-    valid = (faces[..., 0] >= 0).any(1).nonzero()[:, 0]
-    if len(valid) == 0:
-        raise ValueError("Meshes are empty.")
+    filled = (faces[..., 0] >= 0).any(1)
+    filled = require(filled, filled.any(), "Meshes are empty.")
     verts = require(verts, verts.isfinite(), "Meshes contain nan or inf.")
     if return_textures and meshes.textures is None:
         raise ValueError("Meshes do not contain textures.")
-    # The generator is used exactly as pytorch3d uses it, so that a seed gives the same points.
-    shape = (len(verts), check_count("num_samples", num_samples, 1))
-    drawn = face_odds(verts, faces)[valid].multinomial(num_samples, replacement=True)
+    shape = (verts.shape[0], check_count("num_samples", num_samples, 1))
+    odds = face_odds(verts, faces)
+    # The generator is used exactly as pytorch3d uses it, so that a seed gives the same points. That needs
+    # shapes that depend on values, and on CUDA a running sum in floats, which cannot always be had.
+    compiling = torch.compiler.is_compiling()
+    valid = (
+        torch.arange(shape[0], device=verts.device)
+        if compiling or transforms_active()
+        else filled.nonzero()[:, 0]
+    )
+    if compiling or (odds.is_cuda and torch.are_deterministic_algorithms_enabled()):
+        uniform = torch.rand(valid.shape[0], num_samples, dtype=torch.float64, device=verts.device)
+        drawn = pick_faces(odds[valid].double(), uniform)
+    else:
+        drawn = odds.where(filled[:, None], 1)[valid].multinomial(num_samples, replacement=True)
     uv = torch.rand(2, *drawn.shape, dtype=verts.dtype, device=verts.device)
-    face = faces.new_full(shape, -1).index_copy(0, valid, drawn)
+    face = faces.new_full(shape, -1).index_copy(0, valid, drawn).where(filled[:, None], -1)
     samples = place_on_faces(verts, faces, face, *uv.new_zeros(2, *shape).index_copy(1, valid, uv))
     results = [samples.points]
     if return_normals:
-        results.append(take_rows(face_normals(verts, faces), face))
+        results.append(take_rows(face_normals(verts, faces), face, shared=True))
     if return_textures:
         results.append(_textures(meshes, samples))
     return tuple(results) if len(results) > 1 else samples.points

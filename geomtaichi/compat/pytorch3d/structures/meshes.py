@@ -9,7 +9,7 @@ from torch import Tensor
 
 from geomtaichi.compat.pytorch3d.structures.pointclouds import Rows
 from geomtaichi.compat.pytorch3d.structures.ragged import Batch, Ragged, first_rows
-from geomtaichi.internals import transforms_active
+from geomtaichi.internals import dispatch_modes, transforms_active
 from geomtaichi.mesh import MeshTopology, face_normals, vertex_normals
 from geomtaichi.mesh.normals import area_vectors
 from geomtaichi.mesh.vectors import length
@@ -28,10 +28,10 @@ class Meshes(Batch):
             raise NotImplementedError("textures are not supported; pass pytorch3d's own Meshes instead")
         self._coords = Ragged("verts", verts, 3)
         self._normals = (
-            None if verts_normals is None else Ragged("verts_normals", verts_normals, 3, self._coords.sizes)
+            None if verts_normals is None else Ragged("verts_normals", verts_normals, 3, self._coords)
         )
         self._faces = Ragged("faces", faces, 3).map(Tensor.long).padded(-1).long()
-        if len(self._faces) != len(self):
+        if self._faces.shape[0] != self._coords.shape[0]:
             raise ValueError(f"verts holds {len(self)} meshes, but faces holds {len(self._faces)}")
         if self._faces.device != self.device:
             raise ValueError(f"faces is on {self._faces.device}, expected {self.device} as for verts")
@@ -55,9 +55,9 @@ class Meshes(Batch):
 
     def _topology(self) -> MeshTopology:
         known = self._topologies.get(self.device)
-        count = max(self._coords.sizes, default=0)
-        if torch.compiler.is_compiling() or transforms_active():
-            # Tensors made inside a transform must not outlive it.
+        count = self._coords.shape[1]
+        if torch.compiler.is_compiling() or transforms_active() or dispatch_modes():
+            # Tensors made inside a transform must not outlive it, and a tracer cannot read their values.
             return known or MeshTopology(self._faces, count, compact=False)
         if known is None or not torch.equal(known.faces, self._faces):
             with torch.inference_mode(False):
@@ -188,7 +188,7 @@ class Meshes(Batch):
 
     def update_padded(self, new_verts_padded: Tensor) -> "Meshes":
         other = copy.copy(self)
-        other._coords = Ragged("new_verts_padded", new_verts_padded, 3, self._coords.sizes)
+        other._coords = Ragged("new_verts_padded", new_verts_padded, 3, self._coords)
         other._normals = None
         return other
 

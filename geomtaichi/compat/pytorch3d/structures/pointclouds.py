@@ -20,7 +20,7 @@ class Pointclouds(Batch):
         self._features = self._extra("features", features, "C")
 
     def _extra(self, name: str, rows: Rows | None, width: int | str) -> Ragged | None:
-        return None if rows is None else Ragged(name, rows, width, self._coords.sizes)
+        return None if rows is None else Ragged(name, rows, width, self._coords)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Pointclouds":
         other = copy.copy(self)
@@ -43,7 +43,7 @@ class Pointclouds(Batch):
         return self.num_points_per_cloud() > 0
 
     def isempty(self) -> bool:
-        return not any(self._coords.sizes)
+        return not any(self._coords.rows)
 
     def points_list(self) -> list[Tensor]:
         return self._coords.items()
@@ -109,7 +109,7 @@ class Pointclouds(Batch):
         new_features_padded: Tensor | None = None,
     ) -> "Pointclouds":
         other = copy.copy(self)
-        other._coords = Ragged("new_points_padded", new_points_padded, 3, self._coords.sizes)
+        other._coords = Ragged("new_points_padded", new_points_padded, 3, self._coords)
         other._normals = self._extra("new_normals_padded", new_normals_padded, 3) or self._normals
         other._features = self._extra("new_features_padded", new_features_padded, "C") or self._features
         return other

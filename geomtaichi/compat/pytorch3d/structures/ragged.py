@@ -25,23 +25,24 @@ class Ragged:
     It keeps what it was given and derives the other views on each call, so none goes stale.
     """
 
-    def __init__(self, name: str, data: Any, width: int | str, sizes: list[int] | None = None) -> None:
+    def __init__(self, name: str, data: Any, width: int | str, like: "Ragged | None" = None) -> None:
         self.data: Tensor | list[Tensor]
-        if isinstance(data, list | tuple):
+        # None if every row of a tensor counts: a list would make torch.compile fix the batch size.
+        self.sizes: list[int] | None = None
+        if isinstance(data, list | tuple) and data:
             self.data = [self._item(f"{name}[{n}]", item, width) for n, item in enumerate(data)]
             self.sizes = [item.shape[0] for item in self.data]
             if len({item.device for item in self.data}) > 1:
                 raise ValueError(f"all of {name} must be on the same device")
-            if not data:
-                self.data = torch.zeros(0, 0, width if isinstance(width, int) else 0)
+        elif isinstance(data, list | tuple):
+            self.data = torch.zeros(0, 0, width if isinstance(width, int) else 0)
         else:
             check_shape(name, data, "N", "P", width, batched=False)
             self.data = data
-            self.sizes = [data.shape[1]] * data.shape[0]
-            if sizes is not None and len(sizes) == len(data) and max(sizes, default=0) == data.shape[1]:
-                self.sizes = sizes
-        if sizes is not None and sizes != self.sizes:
-            raise ValueError(f"{name} must have {sizes} rows in its batch items, got {self.sizes}")
+        if like is not None and self.sizes is None and self.shape == like.shape:
+            self.sizes = like.sizes
+        elif like is not None and like.rows != self.rows:
+            raise ValueError(f"{name} must have {like.rows} rows in its batch items, got {self.rows}")
 
     @staticmethod
     def _item(name: str, item: Tensor, width: int | str) -> Tensor:
@@ -55,19 +56,30 @@ class Ragged:
         return (self.data if isinstance(self.data, Tensor) else self.data[0]).device
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """(N, P) of the padded view."""
+        return self.data.shape[:2] if isinstance(self.data, Tensor) else (len(self.data), max(self.rows))
+
+    @property
+    def rows(self) -> list[int]:
+        return [self.shape[1]] * self.shape[0] if self.sizes is None else self.sizes
+
+    @property
     def even(self) -> bool:
-        return all(size == self.sizes[0] for size in self.sizes)
+        return self.sizes is None or all(size == self.sizes[0] for size in self.sizes)
 
     def counts(self) -> Tensor:
+        if self.sizes is None:
+            return torch.full(self.shape[:1], self.shape[1], device=self.device)
         return torch.tensor(self.sizes, dtype=torch.int64, device=self.device)
 
     def real(self) -> Tensor:
         """A mask (N, P) of the padded view's real rows."""
-        return leading_rows(self.counts(), max(self.sizes, default=0))
+        return leading_rows(self.counts(), self.shape[1])
 
     def items(self) -> list[Tensor]:
         if isinstance(self.data, Tensor):
-            return [item[:size] for item, size in zip(self.data, self.sizes)]
+            return [item[:size] for item, size in zip(self.data, self.rows)]
         return list(self.data)
 
     def packed(self) -> Tensor:
@@ -81,13 +93,14 @@ class Ragged:
             return self.data
         if len(self.data) == 1:
             return self.data[0][None]
-        most = max(self.sizes)
+        most = self.shape[1]
         return torch.stack([pad(item, (0, 0, 0, most - len(item)), value=fill) for item in self.data])
 
     def holding(self, data: Tensor | list[Tensor]) -> "Ragged":
         """Other values with the same sizes."""
         other = copy.copy(self)
-        other.data = data if self.sizes else self.data
+        other.data = data if self.shape[0] else self.data
+        other.sizes = self.sizes if isinstance(data, Tensor) else self.rows
         return other
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Ragged":
@@ -100,13 +113,15 @@ class Ragged:
                 f"offsets must have shape {tuple(packed.shape)} or (3,), got {tuple(offsets.shape)}"
             )
         moved = packed + offsets
+        if self.sizes is None:
+            return self.holding(moved.reshape(*self.shape, 3))
         return self.holding([moved] if len(self.sizes) == 1 else list(moved.split(self.sizes)))
 
     def scaled(self, scale: float | Tensor) -> "Ragged":
         if not isinstance(scale, Tensor) or scale.ndim == 0:
             return self.map(lambda rows: rows * scale)
-        if len(scale) != len(self.sizes):
-            raise ValueError(f"scale must be a number or have {len(self.sizes)} rows, got {len(scale)}")
+        if len(scale) != self.shape[0]:
+            raise ValueError(f"scale must be a number or have {self.shape[0]} rows, got {len(scale)}")
         return self.holding([item * factor for item, factor in zip(self.items(), scale)])
 
     def bounds(self) -> Tensor:
@@ -131,7 +146,7 @@ class Batch:
         return self._coords.device
 
     def __len__(self) -> int:
-        return len(self._coords.sizes)
+        return self._coords.shape[0]
 
     def __getitem__(self: B, index: int | slice | list[int] | Tensor) -> B:
         chosen = torch.arange(len(self))[index.cpu() if isinstance(index, Tensor) else index]
