@@ -173,3 +173,8 @@ def test_losses_compile_without_graph_breaks(name, shapes):
 def test_bad_options_are_refused(options, message, shapes):
     with pytest.raises(ValueError, match=message):
         chamfer_loss(*shapes, **options)
+
+
+def test_weights_must_broadcast_with_both_clouds(shapes):
+    with pytest.raises(ValueError, match=r"weights has \(3,\), the geometry has \(2,\)"):
+        chamfer_loss(shapes[0], shapes[1].expand(2, -1, -1), x_weights=torch.ones(3, 7))

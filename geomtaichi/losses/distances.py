@@ -32,9 +32,7 @@ def _weights(name: str, weights: Tensor | None, rows: Tensor, real: Tensor | Non
     check_shape(name, weights)
     if weights.ndim and weights.shape[-1] != 1:
         check_shape(name, weights, rows.shape[-2])
-    batch_shape(
-        **{name: weights.shape[:-1], "the geometry": (rows[..., 0] if real is None else real).shape[:-1]}
-    )
+    batch_shape(**{name: weights.shape[:-1], "the geometry": rows.shape[:-2]})
     if not weights.is_floating_point():
         weights = weights.to(rows.dtype)
     _, weights = as_floats(**{"the geometry": rows, name: weights})
@@ -107,10 +105,8 @@ def chamfer_loss(
     x, y = as_floats(x=x, y=y)
     x, x_real = without_padding("x_lengths", x_lengths, x)
     y, y_real = without_padding("y_lengths", y_lengths, y)
-    x_weights, y_weights = (
-        _weights("x_weights", x_weights, x, x_real),
-        _weights("y_weights", y_weights, y, y_real),
-    )
+    x_weights = _weights("x_weights", x_weights, x, x_real)
+    y_weights = _weights("y_weights", y_weights, y, y_real)
     terms = []
     if direction != "y_to_x":
         distance = _to_cloud(x, *_as_target(y, y_lengths, y_real, y_weights), squared)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_choice
+from geomtaichi.checks import batch_shape, check_choice
 from geomtaichi.losses.reductions import mean_by, set_aside, weigh
 from geomtaichi.robust import PENALTIES
 
@@ -52,28 +52,31 @@ class Penalty:
             # A penalty can be in range where the square of the distance is not.
             plain = distance(False) if self.squared else values
             values = self._damped(self.robust, self.scale, values, plain)
-        if real is None and weights is None and not self.trim > 0:
-            return values.mean(-1) if self.point_reduction == "mean" else self._total(values)
+        if real is None and weights is None and self.trim == 0 and self.point_reduction == "mean":
+            return values.mean(-1)
         real = torch.ones_like(values, dtype=torch.bool) if real is None else real
+        if weights is not None:
+            batch_shape(**{"the weights": weights.shape[:-1], "the geometry": values.shape[:-1]})
         if self.trim > 0:
             real = real & ~self._trimmed(plain.detach(), real if weights is None else real & (weights != 0))
         values = torch.where(real, values, 0)
         if weights is None:
-            return mean_by(values, real) if self.point_reduction == "mean" else self._total(values)
+            return self._total(values, real)
         weights, flaw = set_aside(torch.where(real, weights, 0), real)
-        values, weights = weigh(values, weights)
-        return flaw + (mean_by(values, weights) if self.point_reduction == "mean" else self._total(values))
+        return self._total(*weigh(values, weights)) + flaw
 
-    def _total(self, values: Tensor) -> Tensor:
+    def _total(self, values: Tensor, counts: Tensor) -> Tensor:
+        if self.point_reduction == "mean":
+            return mean_by(values, counts)
         return values.sum(-1) if self.point_reduction == "sum" else values.max(-1).values
 
     def _damped(self, robust: str, scale: float, values: Tensor, plain: Tensor) -> Tensor:
-        """With `values` = d^2 and `unit` = s^2, this is s^2 rho((d / s)^2) for any d and s."""
+        """s^2 rho((d / s)^2) for any d and s, where d^2 is `values`, and s^2 is `scale` in the same units."""
         rho, info = PENALTIES[robust], torch.finfo(values.dtype)
         exact = values.new_ones((), dtype=torch.float64) * scale
         unit, s = (exact.square(), exact) if self.squared else (exact, exact.sqrt())
         unit, s = unit.to(values.dtype), s.clamp(info.tiny, info.max).to(values.dtype)
-        # NaN passes through, and so does inf: an empty target is infinitely far under any penalty.
+        # Values far below the scale pass through, as do NaN and inf: an empty target stays infinitely far.
         finite = (plain > 0) & (plain < math.inf)
         d = plain.where(finite, 1) if self.squared else plain.where(finite, 1).sqrt()
         damped, far = finite & (d > s * info.eps**2), d * info.eps > s
@@ -81,10 +84,10 @@ class Penalty:
         if least < scale < 1 / least:
             middle = unit * rho.value(values.where(damped & ~far, 0) / unit)
         else:
-            # Autograd would multiply by s^2, which is out of range. So add to the constant value the
-            # integral of the slope over a step of zero; Gauss's rule makes four derivatives of it exact.
-            start = d.where(damped & ~far, s).detach()
-            step = d.where(damped & ~far, s) - start
+            # Autograd would multiply by s^2, which is out of range. So the value is a constant, plus the
+            # slope's integral over a step of length zero. Gauss-Legendre makes four derivatives exact.
+            d_middle = d.where(damped & ~far, s)
+            start, step = d_middle.detach(), d_middle - d_middle.detach()
             middle = rho.value((start / s).square()) * s * s
             for node in (start + share * step for share in _GAUSS_NODES):
                 middle = middle + step * (node * rho.slope((node / s).square()))

@@ -17,6 +17,7 @@ def set_aside(values: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
     """
     bad, big = used & ~values.isfinite(), torch.finfo(values.dtype).max
     flaw = torch.where(bad, values, 0).sum(-1, keepdim=True)
+    # Backwards, these factors turn any gradient but zero into inf - inf.
     return torch.where(bad, 0, values), (flaw * big * big - flaw * big * big)[..., 0]
 
 

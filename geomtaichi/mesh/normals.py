@@ -26,9 +26,9 @@ def area_vectors(corners: Tensor) -> Tensor:
 def unit_corners(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
     """Corners (..., F, 3, 3) in units (..., F, 1, 1) of each face's size, so that areas are in range."""
     corners = take_corners(verts, faces)
-    first, others = corners.detach().flatten(-2).split([3, 6], -1)
+    flat = corners.detach().flatten(-2)
     # The second term keeps the corners of a collapsed face finite.
-    size = (others - first.tile(2)).abs().sum(-1) + first.abs().sum(-1) * 2.0**-100
+    size = (flat[..., 3:] - flat[..., :6]).abs().sum(-1) + flat[..., :3].abs().sum(-1) * 2.0**-100
     scale = power_of_two(size)[..., None, None]
     return corners / scale, scale
 

@@ -33,15 +33,15 @@ def sample_farthest_points(
         raise ValueError(
             f"points and lengths must have same batch dimension. Got {batch} and {tuple(lengths.shape)}."
         )
-    counts = torch.as_tensor(K, device=points.device) if isinstance(K, list | tuple | Tensor) else None
-    if counts is None:
-        most = check_count("K", K)
-    elif counts.shape != (batch,):
-        raise ValueError(
-            f"K and points must have the same batch dimension. Got {tuple(counts.shape)} and {batch}."
-        )
-    else:
-        most = max((check_count("K", int(count)) for count in counts.tolist()), default=0)
+    counts = None
+    if isinstance(K, list | tuple | Tensor):
+        counts = torch.as_tensor(K, device=points.device)
+        if counts.shape != (batch,):
+            raise ValueError(
+                f"K and points must have the same batch dimension. Got {tuple(counts.shape)} and {batch}."
+            )
+        K = max([0] + [check_count("K", int(k)) for k in (K.tolist() if isinstance(K, Tensor) else K)])
+    most = check_count("K", K)
     start = None
     if random_start_point and lengths is not None:
         start = (lengths * torch.rand(batch, device=points.device)).long().minimum(lengths - 1).clamp(min=0)
@@ -69,14 +69,11 @@ def sample_points_from_meshes(
         raise ValueError("Meshes do not contain textures.")
     shape = (verts.shape[0], check_count("num_samples", num_samples, 1))
     odds = face_odds(verts, faces)
-    # The generator is used exactly as pytorch3d uses it, so that a seed gives the same points. That needs
-    # shapes that depend on values, and on CUDA a running sum in floats, which cannot always be had.
+    # The generator is used exactly as pytorch3d uses it, so that a seed gives the same points. But skipping
+    # empty meshes cannot be traced, and on CUDA `multinomial` takes a float cumsum.
     compiling = torch.compiler.is_compiling()
-    valid = (
-        torch.arange(shape[0], device=verts.device)
-        if compiling or transforms_active()
-        else filled.nonzero()[:, 0]
-    )
+    valid = torch.arange(shape[0], device=verts.device)
+    valid = valid if compiling or transforms_active() else valid[filled]
     if compiling or (odds.is_cuda and torch.are_deterministic_algorithms_enabled()):
         uniform = torch.rand(valid.shape[0], num_samples, dtype=torch.float64, device=verts.device)
         drawn = pick_faces(odds[valid].double(), uniform)
