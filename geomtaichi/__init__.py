@@ -21,6 +21,7 @@ from geomtaichi.ops import (
     ClosestPoint,
     DistanceJacobian,
     Neighbors,
+    RayHit,
     closest_point,
     contains,
     edge_point_distance,
@@ -31,7 +32,9 @@ from geomtaichi.ops import (
     point_edge_distance,
     point_face_distance,
     point_face_jacobian,
+    raycast,
     signed_distance,
+    visible,
 )
 from geomtaichi.sampling import SurfaceSamples, sample_surface
 from geomtaichi.shapes import Mesh, ico_sphere
@@ -48,6 +51,7 @@ __all__ = [
     "MeshTopology",
     "Neighbors",
     "PointIndex",
+    "RayHit",
     "Registration",
     "SurfaceSamples",
     "arap_loss",
@@ -73,12 +77,14 @@ __all__ = [
     "point_face_distance",
     "point_face_jacobian",
     "point_mesh_loss",
+    "raycast",
     "register",
     "sample_surface",
     "samples",
     "save_mesh",
     "signed_distance",
     "vertex_normals",
+    "visible",
 ]
 _publish(__name__, __all__)
 

@@ -12,6 +12,7 @@ from geomtaichi.ops.alignment import align, optional_long
 from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces, long_faces
 from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
 from geomtaichi.ops.neighbors import Neighbors, check_cloud, find_neighbors
+from geomtaichi.ops.rays import RayHit, cast_rays, seen_from
 
 _Self = TypeVar("_Self", bound="_Index")
 
@@ -123,6 +124,21 @@ class MeshIndex(_Index):
     def contains(self, points: Tensor) -> Tensor:
         """`contains` for `points` (..., P, 3)."""
         return self.signed_distance(points) < 0
+
+    def raycast(
+        self,
+        origins: Tensor,
+        directions: Tensor,
+        *,
+        min_distance: float = 0,
+        max_distance: float | None = None,
+    ) -> RayHit:
+        """`raycast` for `origins` and `directions` (..., P, 3)."""
+        return cast_rays(origins, directions, self.verts, self.faces, min_distance, max_distance, self._kept)
+
+    def visible(self, points: Tensor, eye: Tensor) -> Tensor:
+        """`visible` for `points` (..., P, 3) and `eye` (..., 3)."""
+        return seen_from(points, eye, self.verts, self.faces, self._kept)
 
     def jacobian(self, points: Tensor, *, signed: bool = False) -> DistanceJacobian:
         """`point_face_jacobian` for `points` (..., P, 3)."""

@@ -13,11 +13,13 @@ from geomtaichi.ops.farthest import farthest_points
 from geomtaichi.ops.jacobian import DistanceJacobian, point_face_jacobian
 from geomtaichi.ops.neighbors import Neighbors, knn
 from geomtaichi.ops.paired import point_distance
+from geomtaichi.ops.rays import RayHit, raycast, visible
 
 __all__ = [
     "ClosestPoint",
     "DistanceJacobian",
     "Neighbors",
+    "RayHit",
     "closest_point",
     "contains",
     "edge_point_distance",
@@ -28,5 +30,7 @@ __all__ = [
     "point_edge_distance",
     "point_face_distance",
     "point_face_jacobian",
+    "raycast",
     "signed_distance",
+    "visible",
 ]

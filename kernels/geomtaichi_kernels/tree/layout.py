@@ -21,8 +21,10 @@ from geomtaichi_kernels.lanes import (
     V3,
     Bundle,
     at,
+    dot,
     inline,
     let,
+    magnitude,
     maximum,
     minimum,
     pairwise,
@@ -110,6 +112,18 @@ def query_scale(power: Any, size: Any) -> Any:
 def box_gap(low: V3, high: V3, other_low: V3, other_high: V3) -> V3:
     """The distance between two boxes along each axis."""
     return pairwise(maximum, pairwise(maximum, low - other_high, other_low - high), V3(0.0, 0.0, 0.0))
+
+
+@inline
+def leaf_corners(leaf: list[Any]) -> list[V3]:
+    return [V3(*leaf[i : i + 3]) for i in (0, 3, 6)]
+
+
+@inline
+def plane_rounding(corners: list[V3], normal: V3) -> Any:
+    """How far from a face's plane rounding can leave a point that is meant to be on the face."""
+    reach = (maximum(maximum(magnitude(a), magnitude(b)), magnitude(c)) for a, b, c in zip(*corners))
+    return let(dot(V3(*reach), V3(*map(magnitude, normal))) * (8 * real().eps))
 
 
 @inline
