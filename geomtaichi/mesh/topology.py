@@ -64,7 +64,7 @@ def checked_topology(verts: Tensor, faces: Tensor | MeshTopology) -> tuple[Tenso
     """The vertices in working precision, and a topology that fits them."""
     check_shape("verts", verts, "V", 3)
     (verts,) = as_floats(verts=verts)
-    count = verts.shape[-2]
+    count = int(verts.shape[-2])  # A tensor under torch.jit.trace.
     topology = faces if isinstance(faces, MeshTopology) else MeshTopology(faces, count, compact=False)
     if topology.num_verts != count:
         raise ValueError(f"verts has {count} rows, but the topology was built for {topology.num_verts}")
