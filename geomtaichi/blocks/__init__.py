@@ -1,0 +1,1 @@
+"""Residuals whose rows each touch a few vertices, and the sparse solver under `fit_mesh` and theseus."""

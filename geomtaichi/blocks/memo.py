@@ -1,0 +1,31 @@
+"""Keep what was made from some tensors for as long as the same tensors come back."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Memo:
+    """One result for each key. Tensors are known by identity, so they must be ones that nobody writes to."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, tuple[Sequence[Any], Any]] = {}
+
+    def get(self, key: Hashable, inputs: Sequence[Any], make: Callable[[], T]) -> T:
+        inputs = (*inputs, torch.is_inference_mode_enabled())  # Autograd refuses what that mode made.
+        old, result = self._kept.get(key, ((), None))
+        if len(old) != len(inputs) or not all(map(_same, old, inputs)):
+            result = make()
+            self._kept[key] = inputs, result
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Memo, ()
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b if isinstance(a, Tensor) or isinstance(b, Tensor) else a == b

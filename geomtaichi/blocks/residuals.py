@@ -1,0 +1,104 @@
+"""Residual blocks: R rows of D errors, and their slopes in the few vertices that each row touches."""
+
+from typing import NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn.functional import pad
+
+from geomtaichi.robust import PENALTIES
+
+
+class Slopes(NamedTuple):
+    """The non-zero derivatives of R rows in a variable that holds x, y and z for each vertex.
+
+    Entry e is the derivative of row `rows[e]` in vertex `columns[:, e]`, or padding if that is -1. Entries
+    at the same place add up. Any B may be 1. A solver sorts the entries again only if `rows` or `columns`
+    is another tensor than last time, so never write to them.
+    """
+
+    rows: Tensor  # (E,) int64
+    columns: Tensor  # (B, E) int64
+    values: Tensor  # (B, E, D, 3); or (B, E, 1, 1) for multiples of the identity, where D is 3
+
+    @staticmethod
+    def at_corners(corners: Tensor, slopes: Tensor) -> "Slopes":
+        """For rows that each touch K vertices: `corners` (B, R, K) and `slopes` (B, R, D, K, 3)."""
+        rows = torch.arange(corners.shape[1], device=corners.device)[:, None].expand(corners.shape[1:])
+        return Slopes(rows.flatten(), corners.flatten(1), slopes.transpose(2, 3).flatten(1, 2))
+
+    @staticmethod
+    def from_dense(jacobian: Tensor) -> "Slopes":
+        """From (B, R, D, n), whose columns are taken in threes."""
+        slopes = pad(jacobian, (0, -jacobian.shape[-1] % 3)).unflatten(-1, (-1, 3))
+        corners = torch.arange(slopes.shape[3], device=slopes.device).expand(1, slopes.shape[1], -1)
+        return Slopes.at_corners(corners, slopes)
+
+    @property
+    def isotropic(self) -> bool:
+        return self.values.shape[-1] == 1
+
+    def general(self) -> "Slopes":
+        if not self.isotropic:
+            return self
+        return self._replace(values=self.values * torch.eye(3, dtype=self.values.dtype, device=self.rows.device))
+
+    def dense(self, rows: int, vertices: int) -> Tensor:
+        """The whole Jacobian (B, R, D, 3 V)."""
+        values = self.general().values.where(self.columns[..., None, None] >= 0, 0)
+        batch, _, size, _ = values.shape
+        lines = self.rows[:, None] * size + torch.arange(size, device=values.device)
+        places = (lines * vertices + self.columns.clamp(min=0)[..., None]).flatten(1)
+        whole = values.new_zeros(batch, rows * size * vertices, 3)
+        whole = whole.scatter_add(1, places[..., None].expand(batch, -1, 3), values.flatten(1, 2))
+        return whole.view(batch, rows, size, 3 * vertices)
+
+
+class Blocks(NamedTuple):
+    errors: Tensor  # (B, R, D)
+    slopes: tuple[Slopes | Tensor, ...] = ()  # for each variable, sparse or dense (B, R, D, n); or none
+
+    def scaled(self, factors: Tensor) -> "Blocks":
+        """Errors and slopes times `factors` (B, R, D), of which any axis may be 1."""
+        return Blocks(self.errors * factors, tuple(_scaled(part, factors) for part in self.slopes))
+
+    def robust(self, penalty: str, scale: Tensor) -> "Blocks":
+        """Rows of squared length scale^2 rho(|row|^2 / scale^2) for `scale` (B, 1), with exact slopes."""
+        relative = self.errors / scale[..., None]
+        # Below the rounding unit rho(t) / t is one, and at zero it would be NaN.
+        t = relative.square().sum(-1, keepdim=True).clamp(min=torch.finfo(relative.dtype).eps)
+        factor = (PENALTIES[penalty].value(t) / t).sqrt()
+        if not self.slopes:
+            return Blocks(self.errors * factor)
+        # Across the row the derivative is `factor`, and along it `along`.
+        along, size = PENALTIES[penalty].slope(t) / factor, relative.shape[-1]
+        if size == 1:
+            return Blocks(self.errors * factor, self.scaled(along).slopes)
+        identity = torch.eye(size, dtype=t.dtype, device=t.device)
+        chain = factor[..., None] * identity + ((along - factor) * relative / t)[..., None] * relative[..., None, :]
+        return Blocks(self.errors * factor, tuple(_chained(part, chain) for part in self.slopes))
+
+    def dense(self, sizes: list[int]) -> list[Tensor]:
+        """Each variable's Jacobian (B, R D, n), given their `sizes` n."""
+        batch, rows, _ = self.errors.shape
+        parts = (p.dense(rows, n // 3) if isinstance(p, Slopes) else p for p, n in zip(self.slopes, sizes))
+        return [rearrange(part.expand(batch, -1, -1, -1), "b r d n -> b (r d) n") for part in parts]
+
+
+def _scaled(part: Slopes | Tensor, factors: Tensor) -> Slopes | Tensor:
+    if not isinstance(part, Slopes):
+        return part * factors[..., None]
+    if factors.shape[1] > 1:
+        factors = factors.index_select(1, part.rows)
+    if factors.shape[2] > 1:
+        part = part.general()
+    return part._replace(values=part.values * factors[..., None])
+
+
+def _chained(part: Slopes | Tensor, chain: Tensor) -> Slopes | Tensor:
+    """Each row's slopes, multiplied from the left by its matrix in `chain` (B, R, D, D)."""
+    if not isinstance(part, Slopes):
+        return chain @ part
+    chain = chain.index_select(1, part.rows)
+    return part._replace(values=chain * part.values if part.isotropic else chain @ part.values)

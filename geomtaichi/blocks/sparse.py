@@ -1,0 +1,139 @@
+"""A sparse matrix whose products are differentiable, in the vector and in the entries, to any order."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from geomtaichi import internals
+from geomtaichi.autograd.batching import apply, vmap_rule
+from geomtaichi.autograd.derivatives import Recording
+from geomtaichi.blocks.memo import Memo
+from geomtaichi.mesh.rows import take_rows
+from geomtaichi_kernels.runtime import backend
+from geomtaichi_kernels.runtime.batch import leading
+from geomtaichi_kernels.sparse import matrix as kernels
+
+
+class Layout(NamedTuple):
+    """All of a `Sparse` that is not a tensor."""
+
+    shape: tuple[int, int]  # R rows, and N nodes of three unknowns
+    patterns: Memo  # The sorted entries, which may serve many matrices.
+    matrices: Memo  # This one's values in that order.
+
+
+class Sparse(NamedTuple):
+    """E entries. The tensors have equally many batch axes, which broadcast.
+
+    A general matrix has three slopes in an entry, and maps (..., N, 3) to (..., R, 1). An isotropic one has a
+    multiple of the identity, and maps to (..., R, 3).
+    """
+
+    layout: Layout
+    rows: Tensor  # (..., E)
+    columns: Tensor  # (..., E), with -1 for padding
+    values: Tensor  # (..., E, 3) or (..., E, 1)
+
+    @staticmethod
+    def of(
+        rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int], patterns: Memo | None = None
+    ) -> "Sparse":
+        return Sparse(Layout(shape, patterns or Memo(), Memo()), rows, columns, values)
+
+    def with_values(self, values: Tensor) -> "Sparse":
+        return Sparse.of(self.rows, self.columns, values, self.layout.shape, self.layout.patterns)
+
+    def times(self, x: Tensor, transposed: bool = False) -> Tensor:
+        return apply(Product, (self.layout, transposed), self.rows, self.columns, self.values, x)[0]
+
+    def outer(self, y: Tensor, x: Tensor) -> Tensor:
+        """The gradient of y . (matrix x) in the values."""
+        products = take_rows(y, self.rows) * take_rows(x, self.columns)
+        return products if self.values.shape[-1] == 3 else products.sum(-1, keepdim=True)
+
+    def packed(self, active: backend.Backend, batch: tuple[int, ...]) -> kernels.Matrix:
+        """For the kernels, which see `batch` as one axis."""
+        shape, patterns, matrices = self.layout
+        plan = shape, batch, active.variant
+
+        def sort() -> kernels.Pattern:
+            return kernels.sort(active, slots(self.rows, batch), slots(self.columns, batch), shape)
+
+        def pack() -> kernels.Matrix:
+            pattern = patterns.get(("sorted", self.values.shape[-1]), (self.rows, self.columns, plan), sort)
+            return kernels.pack(active, pattern, slots(self.values, batch))
+
+        return matrices.get("packed", (self.rows, self.columns, self.values, plan), pack)
+
+
+def slots(tensor: Tensor, batch: tuple[int, ...], *, shared: bool = True) -> Tensor:
+    """Contiguous, with one batch axis. If `shared`, that has size 1 where all items are the same."""
+    rank = len(batch)
+    if internals.is_zero_tensor(tensor):  # A zero tangent has no memory.
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if shared and all(size == 1 or step == 0 for size, step in zip(tensor.shape[:rank], tensor.stride())):
+        tensor = tensor[(0,) * rank][None]
+    elif rank > 1 or len(tensor) != batch[0]:
+        tensor = tensor.expand(*batch, *tensor.shape[rank:]).reshape(prod(batch), *tensor.shape[rank:])
+    return tensor.resolve_neg().contiguous()
+
+
+@contextmanager
+def launching(device: torch.device) -> Iterator[backend.Backend]:
+    if internals.dispatch_modes():
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+        if get_proxy_mode() is not None:  # The trace would hold this call's result as a constant.
+            raise NotImplementedError("the sparse solver cannot be traced; use jvp in place of linearize")
+    with backend.lock:
+        yield backend.active(device)
+
+
+@contextmanager
+def pushing_forward(ctx: Any) -> Iterator[Sequence[Any]]:
+    """The saved tensors, for a `jvp`. torch turns forward mode off in one, which would make the second
+    derivative of jacfwd(jacfwd) a silent zero."""
+    with internals.forward_mode(True):
+        yield [forward_ad.unpack_dual(saved).primal for saved in ctx.saved_tensors]
+
+
+class Product(Recording):
+    """Settings (layout, transposed). The rows, columns and values of a `Sparse`, and a vector."""
+
+    @staticmethod
+    def forward(settings: tuple[Layout, bool], *tensors: Tensor) -> tuple[Tensor]:
+        (layout, transposed), (*entries, x) = settings, tensors
+        batch = leading(x.ndim - 2, *tensors)
+        with launching(x.device) as active:
+            matrix = Sparse(layout, *entries).packed(active, batch)
+            result = kernels.product(active, matrix, slots(x, batch, shared=False), transposed)
+        return (result if len(batch) == 1 else result.unflatten(0, batch),)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None) -> Any:
+        (layout, transposed), (*entries, x) = ctx.settings, ctx.saved_tensors
+        matrix, of_values, of_x = Sparse(layout, *entries), None, None
+        if cotangent is not None and ctx.needs_input_grad[3]:
+            of_values = matrix.outer(x, cotangent) if transposed else matrix.outer(cotangent, x)
+        if cotangent is not None and ctx.needs_input_grad[4]:
+            of_x = matrix.times(cotangent, not transposed)
+        return None, None, None, of_values, of_x
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        (layout, transposed), (d_values, d_x) = ctx.settings, tangents[-2:]
+        with pushing_forward(ctx) as (*entries, x):
+            matrix = Sparse(layout, *entries)
+            parts = [] if d_x is None else [matrix.times(d_x, transposed)]
+            if d_values is not None:
+                parts.append(matrix.with_values(d_values).times(x, transposed))
+            return (sum(parts[1:], parts[0]),)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, *args: Any) -> Any:
+        return vmap_rule(Product, info.batch_size, dims, *args)

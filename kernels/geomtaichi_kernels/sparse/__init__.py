@@ -1,0 +1,1 @@
+"""Sparse Jacobians over nodes of three unknowns: their products, and conjugate gradients on them."""

@@ -1,0 +1,218 @@
+"""A sparse matrix stored by rows and by columns, so that both of its products gather and none scatters.
+
+The R rows and then the N columns are the R + N *lines* of one compressed (CSR) table. A column stands for a
+node's three unknowns. In a *general* matrix an entry holds three slopes, and a row is one residual. In an
+*isotropic* one an entry is a multiple of the identity, and a row is three residuals. Vectors are padded to
+four lanes, so that an entry is one SIMD multiply-add.
+"""
+
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import taichi as ti
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from geomtaichi_kernels.lanes import Bundle, inline, is_vector, let, minimum, split, spread, vector, where
+from geomtaichi_kernels.runtime.annotations import Array, Int, Ints2, Longs2, RealRows, Reals3, Static
+from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, span
+from geomtaichi_kernels.runtime.launch import launch
+
+if TYPE_CHECKING:
+    Reals1: TypeAlias = Any
+else:
+    Reals1 = Array(None, 1)
+
+WORTH_THREADS = 200_000  # With fewer entries, a pass ends about as soon as the pool has woken.
+
+
+class Pattern(NamedTuple):
+    """Where the E entries are, for each of S batch items. S is 1 if they all share it."""
+
+    starts: Tensor  # (S, R + N + 1) int32, each line's first place
+    index: Tensor  # type: ignore[assignment]  # (S, 2 E) int32, the column or the row at each place
+    source: Tensor  # (S, 2 E) int32, the entry at each place
+    rows: int
+
+
+class Matrix(NamedTuple):
+    pattern: Pattern
+    values: Tensor  # in the order of the places: (S, 2 E, 4) if general, (S, 2 E) if isotropic
+
+    @property
+    def arrays(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.pattern.starts, self.pattern.index, self.values
+
+
+@inline
+class Lines(Bundle):
+    """In a kernel: the `arrays` of a matrix with `nodes` columns."""
+
+    def __init__(self, starts: Any, index: Any, values: Any, nodes: Any) -> None:
+        self.starts, self.index, self.values = starts, index, values
+        self.rows = let(starts.shape[1] - 1 - nodes)
+
+    @inline
+    def slots(self, item: Any) -> tuple[Any, Any]:
+        """A batch item's slot in the pattern, and the place of its first value."""
+        size = let(self.index.shape[1])
+        return minimum(item, self.index.shape[0] - 1), where(self.values.shape[0] > size, item * size, 0)
+
+
+@inline
+def lanes_of(value: Any) -> Any:
+    value = let(value)
+    return value if is_vector(value) else spread(value, 4)
+
+
+@inline
+def total(value: Any) -> Any:
+    x, y, z, _ = split(value)
+    return let(x + y + z)
+
+
+@ti.func
+def gather(lines: Static, item: Int, line: Int, x: Static, first: Int):
+    """A line times the vector that begins at x[first], lane by lane."""
+    slot, base = lines.slots(item)
+    result = spread(0.0, 4)
+    for place in range(lines.starts[slot, line], lines.starts[slot, line + 1]):
+        result += lanes_of(lines.values[base + place]) * x[first + lines.index[slot, place]]
+    return result
+
+
+@ti.kernel
+def sparse_sort(rows: Longs2, columns: Longs2, starts: Ints2, index: Ints2, source: Ints2, count: Int):
+    """A stable counting sort. `starts` comes zeroed."""
+    ti.loop_config(serialize=True)
+    for slot in range(starts.shape[0]):
+        lines = starts.shape[1] - 1
+        row_slot, column_slot = minimum(slot, rows.shape[0] - 1), minimum(slot, columns.shape[0] - 1)
+        for entry in range(rows.shape[1]):
+            row, column = ti.i32(rows[row_slot, entry]), ti.i32(columns[column_slot, entry])
+            if column >= 0 and column < lines - count:
+                starts[slot, row] = starts[slot, row] + 1
+                starts[slot, count + column] = starts[slot, count + column] + 1
+        end = 0
+        for line in range(lines + 1):
+            end += starts[slot, line]
+            starts[slot, line] = end
+        for place in range(end, source.shape[1]):
+            source[slot, place] = 0
+        for back in range(rows.shape[1]):
+            entry = rows.shape[1] - 1 - back
+            row, column = ti.i32(rows[row_slot, entry]), ti.i32(columns[column_slot, entry])
+            if column >= 0 and column < lines - count:
+                for line, other in ti.static(((row, column), (count + column, row))):
+                    place = starts[slot, line] - 1
+                    starts[slot, line], index[slot, place], source[slot, place] = place, other, entry
+
+
+@ti.kernel
+def sparse_pack(
+    general: Static,
+    serial: Static,
+    source: Ints2,
+    values: Reals3,
+    slopes: RealRows,
+    weights: Reals1,
+    items: Int,
+    block: Int,
+):
+    ti.loop_config(serialize=serial)
+    for task in range(items * ((source.shape[1] - 1) // block + 1)):
+        item, begin, end = span(task, source.shape[1], block)
+        slot, value_slot = minimum(item, source.shape[0] - 1), minimum(item, values.shape[0] - 1)
+        first = item * source.shape[1]
+        for place in range(begin, end):
+            entry = source[slot, place]
+            if ti.static(general):
+                x, y, z = [values[value_slot, entry, axis] for axis in ti.static(range(3))]
+                slopes[first + place] = vector([x, y, z, 0.0])
+            else:
+                weights[first + place] = values[value_slot, entry, 0]
+
+
+@ti.kernel
+def sparse_product(
+    general: Static,
+    serial: Static,
+    starts: Ints2,
+    index: Ints2,
+    slopes: RealRows,
+    weights: Reals1,
+    x: RealRows,
+    result: Reals3,
+    first_line: Int,
+    block: Int,
+):
+    ti.loop_config(serialize=serial)
+    for task in range(count_tasks(result, block)):
+        item, begin, end = span(task, result.shape[1], block)
+        lines = Lines(starts, index, ti.static(slopes if general else weights), 0)
+        first = item * (starts.shape[1] - 1 - result.shape[1])
+        for row in range(begin, end):
+            value = gather(lines, item, first_line + row, x, first)
+            if result.shape[2] == 1:
+                result[item, row, 0] = total(value)
+            else:
+                for axis in ti.static(range(3)):
+                    result[item, row, axis] = value[axis]
+
+
+def padded(x: Tensor) -> Tensor:
+    """(..., 3) with a fourth lane of zeros, or (..., 1) in every lane, in a new and so aligned buffer."""
+    if x.shape[-1] == 1:
+        return empty(x, *x.shape[:-1], 4).copy_(x)
+    return pad(x, (0, 1)).contiguous()
+
+
+def _serial(backend: Backend, entries: int) -> bool:
+    return backend.variant.wide and entries < WORTH_THREADS
+
+
+def _by_kind(values: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A kernel's `slopes` and `weights`, of which it uses one."""
+    return (values, None) if values.ndim == 3 else (values.new_empty(0, 4), values)
+
+
+def sort(backend: Backend, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Pattern:
+    """The pattern of entries at `rows` and `columns` (S or 1, E). A column out of range is left out."""
+    slots, entries, lines = max(len(rows), len(columns)), rows.shape[1], sum(shape)
+    starts = empty(rows, slots, lines + 1, dtype=torch.int32)
+    index, source = (empty(rows, slots, 2 * entries, dtype=torch.int32) for _ in range(2))
+    if backend.variant.wide:
+        launch(backend, sparse_sort, torch.float32, (), rows, columns, starts.zero_(), index, source, shape[0])
+        return Pattern(starts, index, source, shape[0])
+    rows, columns = torch.broadcast_tensors(rows, columns)
+    present = ((columns >= 0) & (columns < shape[1])).repeat(1, 2)
+    keys, order = torch.cat([rows, shape[0] + columns], 1).where(present, lines).sort(stable=True)
+    starts.copy_(torch.searchsorted(keys, torch.arange(lines + 1, device=keys.device).repeat(slots, 1)))
+    index.copy_(torch.cat([columns, rows], 1).gather(1, order))
+    return Pattern(starts, index, source.copy_(order % max(entries, 1)), shape[0])
+
+
+def pack(backend: Backend, pattern: Pattern, values: Tensor) -> Matrix:
+    """The matrix whose entries are `values`: (S or 1, E, 3) if general, (S or 1, E, 1) if isotropic."""
+    items, places = max(len(pattern.source), len(values)), pattern.source.shape[1]
+    general = values.shape[-1] == 3
+    packed = empty(values, items, places, *[4] * general)
+    if places:
+        statics = general, _serial(backend, items * places)
+        arguments = pattern.source, values, *_by_kind(packed), items, grain(backend, items, places, 4096)
+        launch(backend, sparse_pack, values.dtype, statics, *arguments)
+    return Matrix(pattern, packed)
+
+
+def product(backend: Backend, matrix: Matrix, x: Tensor, transposed: bool) -> Tensor:
+    """The matrix times `x` (B, N, 3), as (B, R, 1) if general and (B, R, 3) if not; or the way back."""
+    (starts, index, _, rows), general = matrix.pattern, matrix.values.ndim == 3
+    count = starts.shape[1] - 1 - rows if transposed else rows
+    result = empty(x, len(x), count, 1 if general and not transposed else 3)
+    if result.numel():
+        statics = general, _serial(backend, len(x) * index.shape[1] // 2)
+        plan = rows if transposed else 0, grain(backend, len(x), count, 1024)
+        arguments = starts, index, *_by_kind(matrix.values), padded(x), result, *plan
+        launch(backend, sparse_product, x.dtype, statics, *arguments)
+    return result
