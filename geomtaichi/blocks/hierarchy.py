@@ -90,7 +90,11 @@ def _interpolation(edges: Tensor, parent: Tensor, coarse: int, dtype: torch.dtyp
         parts = torch.cat([(1 - _SMOOTHING) * weights, _SMOOTHING * weights[entry] / degrees[ends][edge]])
         del edge, entry  # This is the peak of a large solve's memory.
         keys, places = keys.unique(return_inverse=True)
-        rows, columns, weights = keys // coarse, keys % coarse, parts.new_zeros(len(keys)).index_add(0, places, parts)
+        rows, columns, weights = (
+            keys // coarse,
+            keys % coarse,
+            parts.new_zeros(len(keys)).index_add(0, places, parts),
+        )
     return rows, columns, weights
 
 

@@ -68,8 +68,8 @@ class Rings:
         return Sparse.of(rows, columns, values[..., 0], (self.count, self.count), self._patterns)
 
     def arap(self, verts: Tensor, rest: Tensor, *, linearize: bool = True, turning: bool = True) -> Blocks:
-        """As rigid as possible (Sorkine and Alexa 2007): each half-edge, less the same at `rest` turned by the
-        rotation that best fits its tail's edges.
+        """As rigid as possible (Sorkine and Alexa 2007): each half-edge, less the same at `rest` turned by
+        the rotation that best fits its tail's edges.
 
         Without `turning`, the slopes hold those rotations fixed, as that paper's local-global iteration does.
         The gradient is the same, since the rotations are optimal.

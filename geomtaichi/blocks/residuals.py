@@ -42,7 +42,9 @@ class Slopes(NamedTuple):
     def general(self) -> "Slopes":
         if not self.isotropic:
             return self
-        return self._replace(values=self.values * torch.eye(3, dtype=self.values.dtype, device=self.rows.device))
+        return self._replace(
+            values=self.values * torch.eye(3, dtype=self.values.dtype, device=self.rows.device)
+        )
 
     def dense(self, rows: int, vertices: int) -> Tensor:
         """The whole Jacobian (B, R, D, 3 V)."""
@@ -76,7 +78,10 @@ class Blocks(NamedTuple):
         if size == 1:
             return Blocks(self.errors * factor, self.scaled(along).slopes)
         identity = torch.eye(size, dtype=t.dtype, device=t.device)
-        chain = factor[..., None] * identity + ((along - factor) * relative / t)[..., None] * relative[..., None, :]
+        chain = (
+            factor[..., None] * identity
+            + ((along - factor) * relative / t)[..., None] * relative[..., None, :]
+        )
         return Blocks(self.errors * factor, tuple(_chained(part, chain) for part in self.slopes))
 
     def dense(self, sizes: list[int]) -> list[Tensor]:

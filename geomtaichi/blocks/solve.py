@@ -20,7 +20,6 @@ class Method(NamedTuple):
     levels: Levels
     limits: Limits
     checked: bool = True  # Raise unless the solve converged, which makes the host wait for it.
-    damped: bool = True  # If not, a node whose own block is singular is a failure too.
     iterations: list[int] | None = None  # Each checked solve appends how many it took.
 
 
@@ -42,7 +41,7 @@ def _check(counts: Tensor, method: Method) -> None:
         status, system = item[state.STATUS], f"the linear system of batch item {place}"
         if status == state.NOT_FINITE:
             raise torch.linalg.LinAlgError(f"{system} is not finite: look for NaN or inf in the costs")
-        if status == state.SINGULAR or (item[state.DEFICIENT] and not method.damped):
+        if status == state.SINGULAR:
             raise torch.linalg.LinAlgError(
                 f"{system} is singular: the costs leave some movement free. Add damping or a regulariser"
             )

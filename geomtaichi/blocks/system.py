@@ -1,7 +1,7 @@
 """The linear least-squares problem that some residual blocks make together."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -45,16 +45,16 @@ class System:
             self.errors.append(_joined(errors or [like.new_empty(1, 0, width)]))
             self.matrices.append(_matrix(chosen, starts, nodes, isotropic, like, patterns))
             cuts = [*starts[:-1][:_MOST_TERMS], starts[-1]]
-            spans += [[int(not isotropic), *pair] for pair in zip(cuts, cuts[1:])]
+            spans += [[int(not isotropic), *pair] for pair in pairwise(cuts)]
         self._spans = patterns.get(
             "terms", (spans, like.device), lambda: torch.tensor(spans, dtype=torch.int32, device=like.device)
         )
 
     def gradient(self) -> Tensor:
-        """J^T errors, (B, N, 3)."""
+        """J^T errors, (B, N, 3). It is NaN if any error is not finite, even in a row without entries."""
         parts = [m.times(e, True) for m, e in zip(self.matrices, self.errors) if e.shape[1]]
-        total = sum(parts[1:], parts[0] if parts else self.matrices[0].times(self.errors[0], True))
-        return total.expand(self.batch, -1, -1)
+        parts += [(e - e).detach().sum((1, 2), keepdim=True) for e in self.errors]
+        return sum(parts[1:], parts[0]).expand(self.batch, self.matrices[0].layout.shape[1], 3)
 
     def times(self, x: Tensor) -> Tensor:
         """J x, (B, all errors), in the order of the terms."""

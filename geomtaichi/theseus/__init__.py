@@ -1,7 +1,10 @@
-"""Cost functions for theseus, which has to be installed separately."""
+"""Cost functions and a sparse solver for theseus, which has to be installed separately."""
+
+import sys
+import warnings
 
 try:
-    import theseus  # noqa: F401
+    import theseus
 except ImportError as error:
     raise ImportError(
         f"geomtaichi.theseus needs theseus, which could not be imported ({error}). It builds against "
@@ -10,14 +13,28 @@ except ImportError as error:
         "  THESEUS_FORCE_CUDA=0 pip install --no-deps --no-build-isolation theseus-ai"
     ) from error
 
-import sys
+_TESTED = ("0.2.3",)
+if theseus.__version__ not in _TESTED:  # Before the imports below, which would be the first thing to break.
+    warnings.warn(
+        f"geomtaichi.theseus is tested with theseus {', '.join(_TESTED)} and relies on its internals, "
+        f"but theseus {theseus.__version__} is installed",
+        stacklevel=2,
+    )
 
-from geomtaichi.naming import publish
-from geomtaichi.theseus.autodiff import ForwardAutoDiffCost
-from geomtaichi.theseus.costs import PointMeshCost, RigidCloudCost, RigidMeshCost
+from geomtaichi.naming import publish  # noqa: E402
+from geomtaichi.theseus.autodiff import ForwardAutoDiffCost  # noqa: E402
+from geomtaichi.theseus.costs import PointMeshCost, RigidCloudCost, RigidMeshCost  # noqa: E402
+from geomtaichi.theseus.element import ElementCost  # noqa: E402
+from geomtaichi.theseus.scan import ScanMeshCost  # noqa: E402
+from geomtaichi.theseus.shape import ArapCost, LandmarkCost, LaplacianCost  # noqa: E402
+from geomtaichi.theseus.solver import SparseSolver  # noqa: E402
 
-__all__ = ["ForwardAutoDiffCost", "PointMeshCost", "RigidCloudCost", "RigidMeshCost"]
+__all__ = [
+    "ArapCost", "ElementCost", "ForwardAutoDiffCost", "LandmarkCost", "LaplacianCost", "PointMeshCost",
+    "RigidCloudCost", "RigidMeshCost", "ScanMeshCost", "SparseSolver",
+]  # fmt: skip
 publish(__name__, __all__)
 
 # Pickles of format 1 name these modules.
-sys.modules[f"{__name__}._autodiff"] = sys.modules[f"{__name__}._costs"] = sys.modules[__name__]
+for _module in "autodiff", "costs":
+    sys.modules[f"{__name__}._{_module}"] = sys.modules[f"{__name__}.{_module}"]

@@ -1,35 +1,99 @@
-"""Costs with analytic Jacobians."""
+"""Distances from moving points to a mesh or a cloud that stays put."""
 
 import math
+from collections.abc import Hashable
+from typing import Any
 
 import theseus as th
 import torch
-from einops import rearrange
 from torch import Tensor
 
+from geomtaichi.blocks.memo import Memo
+from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.mesh.normals import vertex_normals
 from geomtaichi.mesh.rows import take_rows
-from geomtaichi.mesh.vectors import cross, unit
-from geomtaichi.theseus.base import Aux, DistanceCost
-from geomtaichi.theseus.target import check_index
-from geomtaichi.theseus.variables import as_aux, as_free_points, as_pose
+from geomtaichi.mesh.vectors import cross, length, unit
+from geomtaichi.theseus.base import Aux, BlockCost
+from geomtaichi.theseus.pairs import LastSearch, Rejection, without_padding
+from geomtaichi.theseus.target import Index, batch_of, check_index, coordinates_of, follow
+from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, as_pose, points_of, tensor_of
 
 
-class _ToMesh(DistanceCost):
-    def _measure(self, index: MeshIndex, positions: Tensor, linearize: bool) -> tuple[Tensor, Tensor | None]:
-        if not linearize:
-            return index.distance(positions)[..., None], None
-        blocks = index.jacobian(positions)
-        return blocks.distance[..., None], blocks.d_points[..., None, :]
+class _ToIndex(BlockCost):
+    """A row for each of P points, which one optimised variable moves towards an index."""
+
+    _rejection = Rejection()
+    _spare: Index | None  # The index in the dtype, and with the coordinates, of the last evaluation.
+    normals: th.Variable | None = None
+
+    def __init__(
+        self,
+        optimized: dict[str, th.Manifold],
+        given: dict[str, th.Variable | None],
+        shape: tuple[int, int],
+        index: Index,
+        target: Aux | None,
+        rejection: Rejection,
+        **options: Any,
+    ) -> None:
+        self._index, self._rejection = index, rejection
+        if target is not None:
+            target = as_aux("target", target, *optimized.values(), coordinates_of(index).shape[-2], 3)
+        super().__init__(optimized, {**given, "target": target}, shape, **options)
+
+    def _positions(self) -> Tensor:
+        """Where the points are now: (B, P, 3)."""
+        raise NotImplementedError
+
+    def _measure(self, index: Any, positions: Tensor, linearize: bool) -> Blocks:
+        """The rows from one search. Their slopes (B, P, D, 3) are in each point's own position."""
+        raise NotImplementedError
+
+    def _chain(self, gradients: Tensor) -> Slopes | Tensor:
+        """From those slopes to the ones in the variable."""
+        raise NotImplementedError
+
+    def _blocks(self, linearize: bool) -> Blocks:
+        positions = self._positions()
+        coordinates = coordinates_of(self._index) if self.target is None else self.target.tensor
+        index = self._spare = follow(self._index, self._spare, coordinates.to(positions))
+        errors, slopes = self._measure(index, positions, linearize)
+        return Blocks(errors, tuple(self._chain(part) for part in slopes if isinstance(part, Tensor)))
+
+    def _batch_size(self) -> int:
+        size, targets = super()._batch_size(), math.prod(batch_of(self._index))
+        if self.target is None and targets not in (1, size):
+            raise ValueError(
+                f"the index holds a batch of {targets}, so {self._optim_vars_attr_names[0]} must have that "
+                f"batch size; got {size}"
+            )
+        return size
+
+    def _stacks_with(self) -> Hashable | None:
+        alone = self.target is not None or math.prod(batch_of(self._index)) != 1
+        return None if alone else (id(self._index), self._rejection)
+
+    def _start_afresh(self) -> None:
+        self._spare, self._last, self._memo = None, LastSearch(), Memo()
+        super()._start_afresh()
 
 
-class _Rigid(DistanceCost):
+class _ToMesh(_ToIndex):
+    def _normals(self, positions: Tensor) -> Tensor | None:
+        """Of the points where they are now, if known."""
+        return tensor_of(self.normals)
+
+    def _measure(self, index: MeshIndex, positions: Tensor, linearize: bool) -> Blocks:
+        inputs = positions, index.verts, index.faces
+        found = self._last.run(lambda: index.jacobian(positions), inputs, linearize)
+        blocks = Blocks(found.distance[..., None], (found.d_points[..., None, :],) * linearize)
+        return self._rejection.apply(blocks, found, index.verts, self._normals(positions))
+
+
+class _Rigid(_ToIndex):
     def _scan(self) -> Tensor:
-        points = self.points.tensor
-        if self.weights is None:
-            return points
-        # Padding may hold anything, and zero times NaN is NaN.
-        return points.where(points.isfinite() | (self.weights.tensor[..., None] != 0), 0)
+        return without_padding(self.points.tensor, tensor_of(self.weights))
 
     def _positions(self) -> Tensor:
         pose = self.pose.tensor
@@ -48,6 +112,10 @@ class RigidMeshCost(_Rigid, _ToMesh):
         pose: the th.SE3 to optimise, or a matrix (3 or 4, 4) to start a new one from.
         points: (B, P, 3).
         mesh_index: one mesh, or a batch of B. The cost follows changes to it.
+        normals: (B, P, 3), of the points. A pair whose normals differ by over `max_angle` degrees, by default
+            90, is dropped.
+        max_distance: a pair that is further apart is dropped. Given this, a dropped pair has that distance as
+            its constant residual, and otherwise zero.
         weights: (B, P). Each multiplies its point's residual, after the robust loss.
         robust: "huber", "cauchy" or "welsch", as in the losses.
         scale: a number or (B, 1), the distance at which outliers begin.
@@ -64,6 +132,9 @@ class RigidMeshCost(_Rigid, _ToMesh):
         points: Aux,
         mesh_index: MeshIndex,
         *,
+        normals: Aux | None = None,
+        max_angle: float | None = None,
+        max_distance: float | None = None,
         weights: Aux | None = None,
         robust: str | None = None,
         scale: Aux | float | None = None,
@@ -74,10 +145,16 @@ class RigidMeshCost(_Rigid, _ToMesh):
         check_index("mesh_index", mesh_index, MeshIndex)
         pose = as_pose(pose)
         points = as_aux("points", points, pose, "P", 3)
-        moving = {"pose": pose, "points": points}
+        if normals is not None:
+            normals = as_aux("normals", normals, pose, points.shape[1], 3)
         super().__init__(
-            moving, points.shape[1], mesh_index, weights, robust, scale, target, cost_weight, name
-        )
+            {"pose": pose}, {"points": points, "normals": normals}, (points.shape[1], 1), mesh_index, target,
+            Rejection.checked(max_distance, max_angle, normals is not None),
+            weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
+        )  # fmt: skip
+
+    def _normals(self, positions: Tensor) -> Tensor | None:
+        return None if self.normals is None else self.normals.tensor @ self.pose.tensor[..., :3].mT
 
 
 class RigidCloudCost(_Rigid):
@@ -95,6 +172,7 @@ class RigidCloudCost(_Rigid):
         point_index: PointIndex,
         *,
         normals: Aux | None = None,
+        max_distance: float | None = None,
         weights: Aux | None = None,
         robust: str | None = None,
         scale: Aux | float | None = None,
@@ -105,41 +183,53 @@ class RigidCloudCost(_Rigid):
         check_index("point_index", point_index, PointIndex)
         pose = as_pose(pose)
         points = as_aux("points", points, pose, "P", 3)
-        if normals is None:
-            self._rows = 3
-        else:
+        if normals is not None:
             normals = as_aux("normals", normals, pose, point_index.points.shape[-2], 3)
-        moving = {"pose": pose, "points": points, "normals": normals}
+        shape = points.shape[1], 3 if normals is None else 1
         super().__init__(
-            moving, points.shape[1], point_index, weights, robust, scale, target, cost_weight, name
-        )
+            {"pose": pose}, {"points": points, "normals": normals}, shape, point_index, target,
+            Rejection.checked(max_distance, None, False),
+            weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
+        )  # fmt: skip
 
-    def _measure(self, index: PointIndex, positions: Tensor, linearize: bool) -> tuple[Tensor, Tensor | None]:
+    def _measure(self, index: PointIndex, positions: Tensor, linearize: bool) -> Blocks:
         nearest = index.knn(positions.detach()).index
-        offset = (positions - take_rows(index.points, nearest[..., 0])).where(nearest >= 0, math.nan)
+        offset = (positions - take_rows(index.points, nearest[..., 0], shared=True)).where(
+            nearest >= 0, math.nan
+        )
         if self.normals is None:
-            residual = offset
+            errors = offset
             gradients = torch.eye(3, dtype=offset.dtype, device=offset.device).expand(*offset.shape, 3)
         else:
-            normals = unit(take_rows(self.normals.tensor, nearest[..., 0]))
-            residual, gradients = (offset * normals).sum(-1, keepdim=True), normals[..., None, :]
-        return residual, gradients if linearize else None
+            normals = unit(take_rows(self.normals.tensor, nearest[..., 0], shared=True))
+            errors, gradients = (offset * normals).sum(-1, keepdim=True), normals[..., None, :]
+        blocks = Blocks(errors, (gradients,) * linearize)
+        return (
+            blocks if self._rejection.max_distance is None else self._rejection.of_far(blocks, length(offset))
+        )
 
 
 class PointMeshCost(_ToMesh):
-    """The distances (B, P) from free points to a mesh.
+    """The distances (B, P) from free points, such as a mesh's vertices, to a mesh.
 
     `points` is the variable to optimise: a th.Point3, a th.Vector (B, 3 P) of x, y and z for each point,
-    or a tensor (P, 3) or (B, P, 3) to start such a vector from. theseus takes only dense Jacobians, here
-    (B, P, 3 P), so points that no other cost ties together belong on the batch axis of one th.Point3.
-    The other arguments are as for `RigidMeshCost`.
+    or a tensor (P, 3) or (B, P, 3) to start such a vector from. With `SparseSolver` memory is linear in P; a
+    dense solver makes a Jacobian (B, P, 3 P). The points' normals, for `max_angle`, are fixed `normals`, or
+    follow the points if those are the vertices of `faces` (F, 3). The other arguments are as for
+    `RigidMeshCost`.
     """
+
+    _faces: Tensor | None = None
 
     def __init__(
         self,
         points: th.Vector | Tensor,
         mesh_index: MeshIndex,
         *,
+        faces: Tensor | None = None,
+        normals: Aux | None = None,
+        max_angle: float | None = None,
+        max_distance: float | None = None,
         weights: Aux | None = None,
         robust: str | None = None,
         scale: Aux | float | None = None,
@@ -148,14 +238,34 @@ class PointMeshCost(_ToMesh):
         name: str | None = None,
     ) -> None:
         check_index("mesh_index", mesh_index, MeshIndex)
-        free = as_free_points(points)
+        free = as_free_points("points", points)
+        count = free.dof() // 3
+        if faces is not None and normals is not None:
+            raise ValueError("faces and normals both give the points' normals; pass only one")
+        if faces is not None:
+            self._faces = as_cells("faces", faces, 3, count)
+        if normals is not None:
+            normals = as_aux("normals", normals, free, count, 3)
         super().__init__(
-            {"points": free}, free.dof() // 3, mesh_index, weights, robust, scale, target, cost_weight, name
-        )
+            {"points": free}, {"normals": normals}, (count, 1), mesh_index, target,
+            Rejection.checked(max_distance, max_angle, faces is not None or normals is not None),
+            weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
+        )  # fmt: skip
 
     def _positions(self) -> Tensor:
-        return self.points.tensor.unflatten(1, (self._count, 3))
+        return points_of(self.points)
 
-    def _chain(self, gradients: Tensor) -> Tensor:
-        blocks = torch.diag_embed(rearrange(gradients, "b p r c -> b r c p"), dim1=1, dim2=3)
-        return blocks.flatten(3)
+    def _normals(self, positions: Tensor) -> Tensor | None:
+        if self._faces is None:
+            return super()._normals(positions)
+        return vertex_normals(positions.detach(), self._faces.to(positions.device))
+
+    def _chain(self, gradients: Tensor) -> Slopes:
+        def own() -> tuple[Tensor, Tensor]:
+            rows = torch.arange(self._count, device=gradients.device)
+            return rows, rows[None]
+
+        return Slopes(*self._memo.get("own", (gradients.device,), own), gradients)
+
+    def _stacks_with(self) -> Hashable | None:
+        return super()._stacks_with() if self._count == 1 and self._faces is None else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.checks import as_floats, check_shape
+from geomtaichi.ranges import checked_cells
 
 
 def _batched(name: str, value: Tensor, *axes: int | str) -> Tensor:
@@ -26,14 +27,28 @@ def as_pose(pose: th.SE3 | Tensor) -> th.SE3:
     return th.SE3(tensor=as_floats(pose=matrix)[0][:, :3])
 
 
-def as_free_points(points: th.Vector | Tensor) -> th.Vector:
+def as_free_points(name: str, points: th.Vector | Tensor) -> th.Vector:
     if isinstance(points, Tensor):
-        return th.Vector(tensor=as_floats(points=_batched("points", points, "P", 3))[0].flatten(1))
+        return th.Vector(tensor=as_floats(**{name: _batched(name, points, "P", 3)})[0].flatten(1))
     if not isinstance(points, th.Vector):
-        raise TypeError(f"points must be a th.Point3, th.Vector or torch.Tensor, got {type(points).__name__}")
+        raise TypeError(f"{name} must be a th.Point3, th.Vector or torch.Tensor, got {type(points).__name__}")
     if points.dof() % 3:
-        raise ValueError(f"points must hold x, y and z for each point, got {points.dof()} numbers")
+        raise ValueError(f"{name} must hold x, y and z for each point, got {points.dof()} numbers")
     return points
+
+
+def as_cells(name: str, cells: Tensor, size: int | str, count: int) -> Tensor:
+    """An int64 copy of `cells` (N, size), which name some of `count` vertices. Rows of -1 are padding."""
+    check_shape(name, cells, "N", size, batched=False)
+    return checked_cells(name, cells, cells.shape[1], cells.new_empty(count, 0))
+
+
+def tensor_of(variable: th.Variable | None) -> Tensor | None:
+    return None if variable is None else variable.tensor
+
+
+def points_of(variable: th.Vector) -> Tensor:
+    return variable.tensor.unflatten(1, (variable.dof() // 3, 3))
 
 
 def as_aux(name: str, value: th.Variable | Tensor, like: th.Variable, *axes: int | str) -> th.Variable:

@@ -183,7 +183,9 @@ def sort(backend: Backend, rows: Tensor, columns: Tensor, shape: tuple[int, int]
     starts = empty(rows, slots, lines + 1, dtype=torch.int32)
     index, source = (empty(rows, slots, 2 * entries, dtype=torch.int32) for _ in range(2))
     if backend.variant.wide:
-        launch(backend, sparse_sort, torch.float32, (), rows, columns, starts.zero_(), index, source, shape[0])
+        launch(
+            backend, sparse_sort, torch.float32, (), rows, columns, starts.zero_(), index, source, shape[0]
+        )
         return Pattern(starts, index, source, shape[0])
     rows, columns = torch.broadcast_tensors(rows, columns)
     present = ((columns >= 0) & (columns < shape[1])).repeat(1, 2)

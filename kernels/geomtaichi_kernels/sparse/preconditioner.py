@@ -17,7 +17,7 @@ import taichi as ti
 from geomtaichi_kernels.lanes import inline, let, maximum, minimum, real, split, spread, vector, where
 from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.sparse.matrix import gather, lanes_of, total
-from geomtaichi_kernels.sparse.state import DEFICIENT, RUNNING, STATUS
+from geomtaichi_kernels.sparse.state import RUNNING, SINGULAR, STATUS
 
 _SAMPLED_ROWS = 256
 _DIAGONAL_SHARE = 0.4  # The mean square of a random field, which is what a diagonal term would measure.
@@ -168,8 +168,8 @@ def prepare(s: Static):
                 off += lanes_of(share) * s.blocks[first + s.all_nodes]
             place = 2 * (item * s.all_nodes + node)
             s.inverses[place], s.inverses[place + 1], raised = _inverse(diagonal, off)
-            if raised and level == 0:
-                s.counts[item, DEFICIENT] = 1
+            if raised and level == 0 and s.damped == 0:
+                s.counts[item, STATUS] = SINGULAR
 
 
 @ti.func

@@ -17,7 +17,16 @@ from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.sparse import state
-from geomtaichi_kernels.sparse.matrix import WORTH_THREADS, Lines, Matrix, Reals1, gather, lanes_of, padded, total
+from geomtaichi_kernels.sparse.matrix import (
+    WORTH_THREADS,
+    Lines,
+    Matrix,
+    Reals1,
+    gather,
+    lanes_of,
+    padded,
+    total,
+)
 from geomtaichi_kernels.sparse.preconditioner import precondition, prepare
 from geomtaichi_kernels.sparse.state import ALPHA, BETA, FIRST_SIZE, ITERATIONS, RUNNING, SIZE, STATUS, State
 
@@ -36,6 +45,7 @@ class Levels(NamedTuple):
 class Limits(NamedTuple):
     tolerance: float  # of the preconditioned residual, against its first size
     iterations: int
+    damped: bool = True  # If not, a node whose own block is singular to rounding ends the solve.
     look_every: int = 10  # On a GPU the host waits to see whether all is done, after this many iterations.
 
 
@@ -182,6 +192,7 @@ def sparse_solve(
     counts: Ints2,
     tolerance: Real,
     most: Int,
+    damped: Int,
 ):
     nodes, all_nodes = levels[0, 1], levels[levels.shape[0] - 1, 1]
     general = Lines(general_starts, general_index, general_values, nodes)
@@ -192,7 +203,8 @@ def sparse_solve(
         levels=levels, probes=probes, terms=terms, diagonal=diagonal, x=x, p=p, r=r, z=z, y=y, blocks=blocks,
         inverses=inverses, shares=shares, partials=partials, scalars=scalars, counts=counts,
         tolerance=tolerance, most=most, nodes=nodes, all_nodes=all_nodes, rows=general.rows + isotropic.rows,
-        wide=wide, depth=levels.shape[0] - 1 if ti.static(wide) else depth, first_item=0, items=counts.shape[0],
+        wide=wide, depth=levels.shape[0] - 1 if ti.static(wide) else depth,
+        damped=damped, first_item=0, items=counts.shape[0],
     )  # fmt: skip
     if ti.static(stage == _WHOLE):
         for item in range(counts.shape[0]):
@@ -215,7 +227,7 @@ def solve(
     right: Tensor,
     limits: Limits,
 ) -> tuple[Tensor, Tensor]:
-    """The solution (B, N, 3) for `diagonal` and `right` of that shape, and the `counts` (B, 3) of state.py.
+    """The solution (B, N, 3) for `diagonal` and `right` of that shape, and the `counts` (B, 2) of state.py.
 
     `terms` (T, 3) int32 says of each term whether it is general, and its first and last-plus-one rows.
     """
@@ -227,12 +239,13 @@ def solve(
     size = right.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(right.dtype).tiny)
     torch.div(right, size, out=r[:, :nodes, :3])
     lengths = all_nodes, rows, 2 * (len(terms) + 1) * all_nodes, 2 * all_nodes
-    counts = right.new_zeros(items, 3, dtype=torch.int32)
+    chunks = (rows + nodes) // state.chunk_size(wide) + 1
+    counts = right.new_zeros(items, 2, dtype=torch.int32)
     arguments = (
         *general.arrays, *isotropic.arrays, *levels.transfer.arrays, levels.bounds, levels.probes, terms,
         padded(diagonal), x, p, r, *(empty(right, items, length, 4) for length in lengths),
-        empty(right, items, len(terms), depth), empty(right, items, (rows + nodes) // state.chunk_size(wide) + 1),
-        right.new_zeros(items, 4), counts, limits.tolerance, limits.iterations,
+        empty(right, items, len(terms), depth), empty(right, items, chunks),
+        right.new_zeros(items, 4), counts, limits.tolerance, limits.iterations, int(limits.damped),
     )  # fmt: skip
 
     def run(stage: int) -> None:

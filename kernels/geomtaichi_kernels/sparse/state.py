@@ -5,8 +5,7 @@ from typing import Any
 from geomtaichi_kernels.lanes import Bundle, at, inline, let
 from geomtaichi_kernels.runtime.batch import span
 
-# The columns of `counts`. DEFICIENT says that some node's own block is singular.
-STATUS, ITERATIONS, DEFICIENT = range(3)
+STATUS, ITERATIONS = range(2)  # The columns of `counts`.
 RUNNING, CONVERGED, EXHAUSTED, SINGULAR, NOT_FINITE = range(5)
 # The columns of `scalars`: r . z now and at the start, and the two coefficients of an iteration.
 SIZE, FIRST_SIZE, ALPHA, BETA = range(4)

@@ -1,0 +1,161 @@
+"""Costs that keep a mesh in shape, or pin some of its vertices."""
+
+from typing import Any
+
+import theseus as th
+import torch
+from torch import Tensor
+
+from geomtaichi.blocks.memo import Memo
+from geomtaichi.blocks.regularizers import Rings, own_slopes
+from geomtaichi.blocks.residuals import Blocks
+from geomtaichi.checks import as_long, check_choice, check_shape
+from geomtaichi.mesh.rows import take_rows
+from geomtaichi.mesh.topology import MeshTopology, mesh_edges
+from geomtaichi.theseus.base import Aux, BlockCost
+from geomtaichi.theseus.pairs import without_padding
+from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, points_of, tensor_of
+
+
+class _OnEdges(BlockCost):
+    def _set_mesh(self, verts: th.Vector, faces: Tensor | MeshTopology) -> None:
+        faces = faces.faces if isinstance(faces, MeshTopology) else faces
+        self._mesh_edges, self._memo = mesh_edges(as_cells("faces", faces, 3, verts.dof() // 3)), Memo()
+
+    def _edges(self) -> Tensor:
+        return self._mesh_edges.to(self.verts.device)
+
+    def _rings(self) -> Rings:
+        return self._memo.get(
+            "rings", (self.verts.device,), lambda: Rings(self._edges(), self.verts.dof() // 3)
+        )
+
+
+class LaplacianCost(_OnEdges):
+    """Each vertex less the mean of its neighbours, less the same at `rest` (B, V, 3): (B, 3 V).
+
+    Without `rest` this asks for a smooth surface, and with it for a smooth displacement. `verts` is as for
+    `ScanMeshCost`, and `faces` is (F, 3). `weights` is (B, V), and `robust` acts on each vertex's offset. The
+    other arguments are as for `RigidMeshCost`.
+    """
+
+    def __init__(
+        self,
+        verts: th.Vector | Tensor,
+        faces: Tensor | MeshTopology,
+        rest: Aux | None = None,
+        *,
+        weights: Aux | None = None,
+        robust: str | None = None,
+        scale: Aux | float | None = None,
+        cost_weight: th.CostWeight | float | None = None,
+        name: str | None = None,
+    ) -> None:
+        verts = as_free_points("verts", verts)
+        count = verts.dof() // 3
+        self._set_mesh(verts, faces)
+        rest = None if rest is None else as_aux("rest", rest, verts, count, 3)
+        super().__init__(
+            {"verts": verts}, {"rest": rest}, (count, 3),
+            weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
+        )  # fmt: skip
+
+    def _blocks(self, linearize: bool) -> Blocks:
+        verts, rings = points_of(self.verts), self._rings()
+
+        def operator() -> tuple[Any, Any]:
+            slopes = rings.laplacian(torch.ones(1, len(rings.tails), dtype=verts.dtype, device=verts.device))
+            return slopes, rings.matrix(slopes)
+
+        slopes, matrix = self._memo.get("operator", (rings, verts.dtype), operator)
+        return Blocks(
+            matrix.times(verts if self.rest is None else verts - self.rest.tensor), (slopes,) * linearize
+        )
+
+
+class ArapCost(_OnEdges):
+    """As rigid as possible (Sorkine and Alexa 2007): each edge, from each of its ends, less the same edge at
+    `rest` (B, V, 3) turned by the rotation that fits that end's edges best: (B, 6 E).
+
+    With `rotations="exact"` the Jacobian includes how the rotations follow the vertices. "fixed" leaves that
+    out, which gives the same gradient and minima with a ninth of the entries. Its steps are cheaper but bend
+    the mesh less far, and the implicit backward mode is then no longer accurate. `weights` is (B, V), for the
+    edges from each vertex. The other arguments are as for `LaplacianCost`.
+    """
+
+    def __init__(
+        self,
+        verts: th.Vector | Tensor,
+        faces: Tensor | MeshTopology,
+        rest: Aux,
+        *,
+        rotations: str = "exact",
+        weights: Aux | None = None,
+        robust: str | None = None,
+        scale: Aux | float | None = None,
+        cost_weight: th.CostWeight | float | None = None,
+        name: str | None = None,
+    ) -> None:
+        check_choice("rotations", rotations, "exact", "fixed")
+        verts = as_free_points("verts", verts)
+        self._set_mesh(verts, faces)
+        self._turning, self._weights_size = rotations == "exact", verts.dof() // 3
+        super().__init__(
+            {"verts": verts}, {"rest": as_aux("rest", rest, verts, verts.dof() // 3, 3)},
+            (2 * len(self._mesh_edges), 3),
+            weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
+        )  # fmt: skip
+
+    def _row_weights(self) -> Tensor:
+        return self.weights.tensor.index_select(1, self._rings().tails)
+
+    def _blocks(self, linearize: bool) -> Blocks:
+        verts, rest = points_of(self.verts), self.rest.tensor
+        return self._rings().arap(verts, rest, linearize=linearize, turning=self._turning)
+
+
+class LandmarkCost(BlockCost):
+    """The vertices `indices` (L,) or (B, L), less the `positions` (B, L, 3) where they belong: (B, 3 L).
+
+    An index of -1 is padding, and so is a weight of zero. The other arguments are as for `LaplacianCost`.
+    """
+
+    def __init__(
+        self,
+        verts: th.Vector | Tensor,
+        indices: Tensor,
+        positions: Aux,
+        *,
+        weights: Aux | None = None,
+        robust: str | None = None,
+        scale: Aux | float | None = None,
+        cost_weight: th.CostWeight | float | None = None,
+        name: str | None = None,
+    ) -> None:
+        verts = as_free_points("verts", verts)
+        check_shape("indices", indices, "L")
+        indices = torch.atleast_2d(as_long("indices", indices, indices.device))
+        check_shape("indices", indices, "B", "L", batched=False)
+        self._indices = as_cells("indices", indices.reshape(-1, 1), 1, verts.dof() // 3).view(indices.shape)
+        self._memo, count = Memo(), indices.shape[1]
+        super().__init__(
+            {"verts": verts}, {"positions": as_aux("positions", positions, verts, count, 3)}, (count, 3),
+            weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
+        )  # fmt: skip
+
+    def _batch_size(self) -> int:
+        size = super()._batch_size()
+        if len(self._indices) not in (1, size):
+            raise ValueError(f"indices has a batch of {len(self._indices)}, but the variables have {size}")
+        return size
+
+    def _blocks(self, linearize: bool) -> Blocks:
+        verts, positions = (
+            points_of(self.verts),
+            without_padding(self.positions.tensor, tensor_of(self.weights)),
+        )
+        slopes = self._memo.get(
+            "slopes", (verts.dtype, verts.device), lambda: own_slopes(self._indices.to(verts.device), verts)
+        )
+        errors = (take_rows(verts, slopes.columns) - positions).where(slopes.columns[..., None] >= 0, 0)
+        return Blocks(errors, (slopes,) * linearize)

@@ -1,0 +1,121 @@
+"""A linear solver for theseus whose time and memory are linear in the size of a mesh."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import theseus as th
+import torch
+from torch import Tensor
+
+from geomtaichi.blocks.hierarchy import levels_for
+from geomtaichi.blocks.solve import Levels, Limits, Method
+from geomtaichi.blocks.system import System
+from geomtaichi.checks import check_count
+from geomtaichi.theseus import hooks
+from geomtaichi.theseus.base import BlockCost
+from geomtaichi.theseus.linearization import BlockLinearization
+
+_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-12}
+
+
+# Levenberg-Marquardt allows adaptive and ellipsoidal damping only to subclasses of theseus's own solvers.
+class SparseSolver(th.CholeskyDenseSolver):
+    """Conjugate gradients with a multilevel preconditioner, for the `linear_solver_cls` of an optimiser.
+
+    The costs of this package give it their Jacobians in sparse form, and any other cost gives its dense one.
+    A problem of at most 1,000 unknowns whose costs are all dense is solved by Cholesky factorisation. A solve
+    that fails raises `torch.linalg.LinAlgError`, which theseus reports as it does for its own solvers.
+
+    Args, which go in the optimiser's `linear_solver_kwargs`:
+        tolerance: a solve ends when its preconditioned residual has shrunk by this factor. By default 1e-4 in
+            float32 and 1e-12 in float64. The solves of the backward pass use it too.
+        max_iterations: a solve that needs more has failed.
+        check_singular: whether a step without damping makes a second solve, which finds out if the system is
+            singular. Otherwise such a system may give one of its many solutions.
+
+    Attributes:
+        iterations: how many each solve has taken since the optimiser began its last run.
+    """
+
+    def __init__(
+        self,
+        objective: th.Objective,
+        linearization_cls: type | None = None,
+        linearization_kwargs: dict[str, Any] | None = None,
+        *,
+        tolerance: float | None = None,
+        max_iterations: int = 2000,
+        check_singular: bool = True,
+    ) -> None:
+        if linearization_cls not in (None, BlockLinearization):
+            raise ValueError(f"SparseSolver brings its own linearization, but got {linearization_cls}")
+        if tolerance is not None and not (isinstance(tolerance, Real) and 0 < float(tolerance) < 1):
+            raise ValueError(f"tolerance must be a number between 0 and 1, got {tolerance!r}")
+        self.linearization = BlockLinearization(objective, **(linearization_kwargs or {}))
+        self.tolerance, self.max_iterations = tolerance, check_count("max_iterations", max_iterations, 1)
+        self.check_singular, self._check_singular = check_singular, False  # The latter is the dense solver's.
+        self.iterations: list[int] = []
+        hooks.keep_sparse(objective)
+        hooks.solve_dlm_with(
+            objective,
+            type(self),
+            tolerance=tolerance,
+            max_iterations=max_iterations,
+            check_singular=check_singular,
+        )
+
+    def reset(self, **_: Any) -> None:
+        self.iterations = []
+
+    def solve(
+        self,
+        damping: float | Tensor | None = None,
+        ellipsoidal_damping: bool = True,
+        damping_eps: float = 1e-8,
+        **_: Any,
+    ) -> Tensor:
+        linearization, system = self.linearization, self.linearization.system
+        if system is None:
+            return super().solve(damping, ellipsoidal_damping, damping_eps)
+        right = linearization.right
+        strength = torch.as_tensor(0 if damping is None else damping, dtype=right.dtype, device=right.device)
+        diagonal = strength.view(-1, 1).expand(-1, linearization.num_cols)
+        if damping is not None and ellipsoidal_damping:
+            diagonal = linearization.diagonal_scaling(diagonal) + damping_eps
+        # Unknowns that only fill up a node get an equation of their own.
+        diagonal = linearization.to_nodes(diagonal, padding=1)
+        damped = damping is not None and bool((diagonal > 0).all())
+        limits = Limits(self.tolerance or _TOLERANCES[right.dtype], self.max_iterations, damped)
+        method = Method(self._levels(right), limits, iterations=self.iterations)
+        if self.check_singular and not damped:
+            _probe(system, diagonal, method)
+        step = system.solve(right, diagonal, method, constant=linearization.constant_hessian)
+        return linearization.from_nodes(step)
+
+    def _levels(self, like: Tensor) -> Levels:
+        linearization = self.linearization
+
+        def build() -> Levels:
+            parts = [like.new_empty(0, 2, dtype=torch.int64)]
+            for cost in map(hooks.unwrapped, linearization.objective.cost_functions.values()):
+                if isinstance(cost, BlockCost) and (edges := cost._edges()) is not None:
+                    first = linearization.first_node[cost.optim_var_at(0).name]
+                    parts.append(edges[(edges >= 0).all(1)] + first)
+            return levels_for(torch.cat(parts), linearization.nodes, like.dtype)
+
+        return linearization.memo.get("levels", (like.dtype, like.device), build)
+
+
+@torch.no_grad()
+def _probe(system: System, diagonal: Tensor, method: Method) -> None:
+    """Raise if the system is singular.
+
+    The right side of a step lies in the matrix's range, so that conjugate gradients converge regardless. A
+    random one does not: about 1 / sqrt(unknowns) of it lies along each direction of the null space.
+    """
+    scales = (system.diagonal() + diagonal).sqrt()
+    generator = torch.Generator(scales.device).manual_seed(0)
+    noise = torch.randn(scales.shape[1:], generator=generator, dtype=scales.dtype, device=scales.device)
+    limits = method.limits._replace(tolerance=1e-3 / math.sqrt(noise.numel()))
+    system.solve(scales * noise, diagonal, method._replace(limits=limits))
