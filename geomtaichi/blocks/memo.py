@@ -23,9 +23,6 @@ class Memo:
             self._kept[key] = inputs, result
         return result
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Memo, ()
-
 
 def _same(a: Any, b: Any) -> bool:
     return a is b if isinstance(a, Tensor) or isinstance(b, Tensor) else a == b

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import theseus as th
 from torch import Tensor
 
+from geomtaichi.blocks.memo import Memo
 from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.checks import batch_shape, check_choice
 from geomtaichi.robust import PENALTIES
@@ -39,6 +40,7 @@ class BlockCost(th.CostFunction):
     """R rows of D residuals. A subclass gives them in `_blocks`, and this class does the rest."""
 
     _rows = 1  # D, under the name that pickles have for it.
+    _caches: tuple[str, ...] = ("_memo",)  # What `_start_afresh` makes, and a pickle leaves out.
     _lazy = False  # Whether the weighted Jacobians are `BlockJacobians`. A SparseSolver sets this.
     _weights_size: int | None = None  # If `weights` is not one for each row, see `_row_weights`.
 
@@ -133,11 +135,15 @@ class BlockCost(th.CostFunction):
 
     def _start_afresh(self) -> None:
         """Called for a new cost, a copy and an unpickled one."""
+        self._memo = Memo()
         # A vectorised objective evaluates all costs of the same module, class name and variable shapes
         # through a copy of the first, whatever else they hold. It reads `__module__` from the instance,
         # so naming the rest there keeps apart those that differ.
         rest = self._stacks_with() or id(self), self._robust, self._aux_vars_attr_names
         self.__module__ = f"{type(self).__module__}{rest}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in self.__dict__.items() if key not in self._caches}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

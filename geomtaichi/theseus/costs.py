@@ -8,22 +8,21 @@ import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi.blocks.memo import Memo
 from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.mesh.normals import vertex_normals
 from geomtaichi.mesh.rows import take_rows
 from geomtaichi.mesh.vectors import cross, length, unit
-from geomtaichi.theseus.base import Aux, BlockCost
-from geomtaichi.theseus.pairs import LastSearch, Rejection, without_padding
+from geomtaichi.theseus.base import Aux
+from geomtaichi.theseus.pairs import DistanceCost, without_padding
 from geomtaichi.theseus.target import Index, batch_of, check_index, coordinates_of, follow
 from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, as_pose, points_of, tensor_of
 
 
-class _ToIndex(BlockCost):
+class _ToIndex(DistanceCost):
     """A row for each of P points, which one optimised variable moves towards an index."""
 
-    _rejection = Rejection()
+    _caches = (*DistanceCost._caches, "_spare")
     _spare: Index | None  # The index in the dtype, and with the coordinates, of the last evaluation.
     normals: th.Variable | None = None
 
@@ -34,10 +33,9 @@ class _ToIndex(BlockCost):
         shape: tuple[int, int],
         index: Index,
         target: Aux | None,
-        rejection: Rejection,
         **options: Any,
     ) -> None:
-        self._index, self._rejection = index, rejection
+        self._index = index
         if target is not None:
             target = as_aux("target", target, *optimized.values(), coordinates_of(index).shape[-2], 3)
         super().__init__(optimized, {**given, "target": target}, shape, **options)
@@ -72,10 +70,10 @@ class _ToIndex(BlockCost):
 
     def _stacks_with(self) -> Hashable | None:
         alone = self.target is not None or math.prod(batch_of(self._index)) != 1
-        return None if alone else (id(self._index), self._rejection)
+        return None if alone else (id(self._index), self._max_distance, self._max_angle)
 
     def _start_afresh(self) -> None:
-        self._spare, self._last, self._memo = None, LastSearch(), Memo()
+        self._spare = None
         super()._start_afresh()
 
 
@@ -86,9 +84,9 @@ class _ToMesh(_ToIndex):
 
     def _measure(self, index: MeshIndex, positions: Tensor, linearize: bool) -> Blocks:
         inputs = positions, index.verts, index.faces
-        found = self._last.run(lambda: index.jacobian(positions), inputs, linearize)
+        found = self._search(lambda: index.jacobian(positions), inputs, linearize)
         blocks = Blocks(found.distance[..., None], (found.d_points[..., None, :],) * linearize)
-        return self._rejection.apply(blocks, found, index.verts, self._normals(positions))
+        return self._without_bad_pairs(blocks, found, index.verts, self._normals(positions))
 
 
 class _Rigid(_ToIndex):
@@ -147,9 +145,9 @@ class RigidMeshCost(_Rigid, _ToMesh):
         points = as_aux("points", points, pose, "P", 3)
         if normals is not None:
             normals = as_aux("normals", normals, pose, points.shape[1], 3)
+        self._set_limits(max_distance, max_angle, normals is not None)
         super().__init__(
             {"pose": pose}, {"points": points, "normals": normals}, (points.shape[1], 1), mesh_index, target,
-            Rejection.checked(max_distance, max_angle, normals is not None),
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
         )  # fmt: skip
 
@@ -185,10 +183,10 @@ class RigidCloudCost(_Rigid):
         points = as_aux("points", points, pose, "P", 3)
         if normals is not None:
             normals = as_aux("normals", normals, pose, point_index.points.shape[-2], 3)
+        self._set_limits(max_distance, None, False)
         shape = points.shape[1], 3 if normals is None else 1
         super().__init__(
             {"pose": pose}, {"points": points, "normals": normals}, shape, point_index, target,
-            Rejection.checked(max_distance, None, False),
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
         )  # fmt: skip
 
@@ -204,9 +202,9 @@ class RigidCloudCost(_Rigid):
             normals = unit(take_rows(self.normals.tensor, nearest[..., 0], shared=True))
             errors, gradients = (offset * normals).sum(-1, keepdim=True), normals[..., None, :]
         blocks = Blocks(errors, (gradients,) * linearize)
-        return (
-            blocks if self._rejection.max_distance is None else self._rejection.of_far(blocks, length(offset))
-        )
+        if self._max_distance is None:
+            return blocks
+        return self._dropping(blocks, length(offset) > self._max_distance)
 
 
 class PointMeshCost(_ToMesh):
@@ -246,9 +244,9 @@ class PointMeshCost(_ToMesh):
             self._faces = as_cells("faces", faces, 3, count)
         if normals is not None:
             normals = as_aux("normals", normals, free, count, 3)
+        self._set_limits(max_distance, max_angle, faces is not None or normals is not None)
         super().__init__(
             {"points": free}, {"normals": normals}, (count, 1), mesh_index, target,
-            Rejection.checked(max_distance, max_angle, faces is not None or normals is not None),
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
         )  # fmt: skip
 

@@ -11,13 +11,13 @@ from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.blocks.sparse import Sparse
 from geomtaichi.checks import check_shape
 from geomtaichi.ops import point_face_jacobian
-from geomtaichi.theseus.base import Aux, BlockCost
+from geomtaichi.theseus.base import Aux
 from geomtaichi.theseus.model import Model
-from geomtaichi.theseus.pairs import LastSearch, Rejection, without_padding
+from geomtaichi.theseus.pairs import DistanceCost, without_padding
 from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, points_of, tensor_of
 
 
-class ScanMeshCost(BlockCost):
+class ScanMeshCost(DistanceCost):
     """The distances (B, P) from `points` (B, P, 3) to the mesh with `faces` (F, 3), whose vertices move.
 
     `verts` is a th.Vector (B, 3 V) of x, y and z for each vertex, or a tensor (V, 3) or (B, V, 3) to start
@@ -28,6 +28,8 @@ class ScanMeshCost(BlockCost):
 
     `normals` (B, P, 3) are the scan's. The other arguments are as for `RigidMeshCost`.
     """
+
+    _caches = (*DistanceCost._caches, "_model")
 
     def __init__(
         self,
@@ -49,13 +51,13 @@ class ScanMeshCost(BlockCost):
             variables = {"verts": as_free_points("verts", verts)}
         else:
             variables = {f"variable_{place}": variable for place, variable in enumerate(_checked(verts))}
-        self._model, self._inputs = None if model is None else Model(model), list(variables)
+        self._function, self._inputs = model, list(variables)
         optimized = {key: value for key, value in variables.items() if isinstance(value, th.Manifold)}
         given = {key: value for key, value in variables.items() if key not in optimized}
         like = next(iter(optimized.values()))
         given["points"] = points = as_aux("points", points, like, "P", 3)
         given["normals"] = None if normals is None else as_aux("normals", normals, like, points.shape[1], 3)
-        self._rejection = Rejection.checked(max_distance, max_angle, normals is not None)
+        self._set_limits(max_distance, max_angle, normals is not None)
         super().__init__(
             optimized, given, (points.shape[1], 1),
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
@@ -78,12 +80,12 @@ class ScanMeshCost(BlockCost):
         verts, columns = self._vertices(linearize)
         points = without_padding(self.points.tensor, tensor_of(self.weights))
         self._faces = self._faces.to(verts.device)
-        found = self._last.run(
+        found = self._search(
             lambda: point_face_jacobian(points, verts, self._faces), (points, verts), linearize
         )
         slopes = (Slopes.at_corners(found.corners, found.d_corners[:, :, None]),) if linearize else ()
         blocks = Blocks(found.distance[..., None], slopes)
-        blocks = self._rejection.apply(blocks, found, verts, tensor_of(self.normals))
+        blocks = self._without_bad_pairs(blocks, found, verts, tensor_of(self.normals))
         if columns is None:
             return blocks
         rows, corners, values = blocks.slopes[0]
@@ -93,7 +95,7 @@ class ScanMeshCost(BlockCost):
         return Blocks(blocks.errors, local.times(columns).movedim(0, -1).split(self._sizes(), -1))
 
     def _start_afresh(self) -> None:
-        self._last = LastSearch()
+        self._model = None if self._function is None else Model(self._function)
         super()._start_afresh()
 
 

@@ -6,7 +6,6 @@ import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi.blocks.memo import Memo
 from geomtaichi.blocks.regularizers import Rings, own_slopes
 from geomtaichi.blocks.residuals import Blocks
 from geomtaichi.checks import as_long, check_choice, check_shape
@@ -20,7 +19,7 @@ from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, point
 class _OnEdges(BlockCost):
     def _set_mesh(self, verts: th.Vector, faces: Tensor | MeshTopology) -> None:
         faces = faces.faces if isinstance(faces, MeshTopology) else faces
-        self._mesh_edges, self._memo = mesh_edges(as_cells("faces", faces, 3, verts.dof() // 3)), Memo()
+        self._mesh_edges = mesh_edges(as_cells("faces", faces, 3, verts.dof() // 3))
 
     def _edges(self) -> Tensor:
         return self._mesh_edges.to(self.verts.device)
@@ -137,7 +136,7 @@ class LandmarkCost(BlockCost):
         indices = torch.atleast_2d(as_long("indices", indices, indices.device))
         check_shape("indices", indices, "B", "L", batched=False)
         self._indices = as_cells("indices", indices.reshape(-1, 1), 1, verts.dof() // 3).view(indices.shape)
-        self._memo, count = Memo(), indices.shape[1]
+        count = indices.shape[1]
         super().__init__(
             {"verts": verts}, {"positions": as_aux("positions", positions, verts, count, 3)}, (count, 3),
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
