@@ -1,65 +1,38 @@
-import json
 import os
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 import trimesh
 
+import file_cases
+from file_cases import (
+    CLOUD_FORMATS,
+    FACES,
+    FAR,
+    MESH_FORMATS,
+    PLY_HEADER,
+    POLYGONS,
+    TEXTS,
+    TRIANGLE,
+    VERTS,
+    noisy_sphere,
+)
 from geomtaichi.io import load_mesh, load_points, save_mesh
 from geomtaichi.io.load import load_geometry
 from geomtaichi.shapes import ico_sphere
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
+pytestmark, write = file_cases.STRICT, file_cases.write
 
-MESH_FORMATS = ["obj", "ply", "stl", "off", "glb"]
-FAR = torch.tensor([500_000.0, 5_000_000.0, 100.0], dtype=torch.float64)
-
-# A square, then a triangle. Vertex 2 is unused.
-VERTS = [[0, 0, 0], [1.5, 0, 0], [9, 9, 9], [1.5, 1, 0], [0, 1, 0], [0.25, 0.5, -2]]
-POLYGONS = [[0, 1, 3, 4], [1, 0, 5]]
-FACES = [[0, 1, 3], [0, 3, 4], [1, 0, 5]]
-VERTEX_LINES = "".join("{} {} {} 255 0 0\n".format(*vertex) for vertex in VERTS)
-PLY_HEADER = """ply
-comment made in Zürich, before end_header
-format {} 1.0
-element vertex 6
-property float x
-property float y
-property float z
-property uchar red
-property uchar green
-property uchar blue
-element face 2
-property list uchar int vertex_indices
-property short flags
-end_header
-"""
-TEXTS = {
-    "obj": "# Zürich\nmtllib missing.mtl\no C:\\parts\\\n"
-    + "".join(f"v {line}\n" for line in VERTEX_LINES.splitlines())
-    + "vt 0 0\nvt 1 1\nvn 0 0 1\nusemtl b\nf 1/1/1 2/1/1 \\\n 4/1/1 5/2/1\n"
-    + "g two\nusemtl a\nf -5/2 -6/2 -1/2 # tip\n",
-    "off": "# Zürich\nCOFF\n6 2 0\n" + VERTEX_LINES + "4 0 1 3 4\n3 1 0 5 0.5 0.5 0.5\n",
-    "ply": PLY_HEADER.format("ascii") + VERTEX_LINES + "4 0 1 3 4 7\n3 1 0 5 7\n",
-    "stl": "solid vertex normal\n"
-    + "".join(
-        "facet normal 0 0 0\n outer loop\n"
-        + "".join("  vertex {} {} {}\n".format(*VERTS[i]) for i in face)
-        + " endloop\nendfacet\n"
-        for face in FACES
-    )
-    + "endsolid vertex normal\n",
-    "xyz": "# Zürich\n" + VERTEX_LINES,
-    "csv": "x,y,z,r,g,b\n" + VERTEX_LINES.replace(" ", ","),
-}
 WAYS_TO_SAVE = {
     "clean": str.encode,
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 with no mark": lambda text: text.replace("ü", "u").encode("utf-16-le"),
     "latin-1": lambda text: text.encode("latin-1"),
     "no final line break": lambda text: text.rstrip().encode(),
     "blank lines and indents": lambda text: text.replace("\n", " \n\n  ").encode(),
@@ -68,25 +41,10 @@ WAYS_TO_SAVE = {
 }
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(suffix, data):
-        path = tmp_path / f"file.{suffix}"
-        path.write_bytes(data.encode() if isinstance(data, str) else data)
-        return path
-
-    return write
-
-
-def noisy_sphere(level=1, dtype=torch.float64):
-    verts, faces = ico_sphere(level, dtype=dtype)
-    return verts + 0.01 * torch.randn_like(verts), faces
-
-
 @pytest.mark.parametrize("way", WAYS_TO_SAVE)
 @pytest.mark.parametrize("suffix", TEXTS)
 def test_text_as_people_save_it(write, suffix, way):
-    verts, faces = load_geometry(write(suffix.upper(), WAYS_TO_SAVE[way](TEXTS[suffix])))
+    verts, faces, _ = load_geometry(write(suffix.upper(), WAYS_TO_SAVE[way](TEXTS[suffix])))
     if suffix == "stl":
         assert len(verts) == 5 and torch.equal(verts[faces], torch.tensor(VERTS)[torch.tensor(FACES)])
     else:
@@ -103,7 +61,7 @@ def test_binary_ply_with_mixed_polygons(write, name, order):
     assert verts.tolist() == VERTS and faces.tolist() == FACES
 
 
-@pytest.mark.parametrize("suffix", MESH_FORMATS)
+@pytest.mark.parametrize("suffix", MESH_FORMATS[:-1])
 def test_agrees_with_trimesh_both_ways(tmp_path, suffix):
     verts, faces = noisy_sphere(dtype=torch.float32)
     path = tmp_path / f"mesh.{suffix}"
@@ -119,7 +77,7 @@ def test_agrees_with_trimesh_both_ways(tmp_path, suffix):
 @pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
 @pytest.mark.parametrize(
     ("suffix", "dtype"),
-    [(s, torch.float32) for s in MESH_FORMATS] + [(s, torch.float64) for s in MESH_FORMATS if s != "glb"],
+    [(s, torch.float32) for s in MESH_FORMATS] + [(s, torch.float64) for s in MESH_FORMATS if s[0] != "g"],
 )
 def test_mesh_round_trip_is_exact(tmp_path, suffix, dtype, scale):
     verts, faces = noisy_sphere(dtype=dtype)
@@ -132,9 +90,9 @@ def test_mesh_round_trip_is_exact(tmp_path, suffix, dtype, scale):
 
 
 @pytest.mark.parametrize("count", [1, 50])
-@pytest.mark.parametrize("suffix", ["obj", "ply", "off", "glb", "xyz", "csv"])
+@pytest.mark.parametrize("suffix", CLOUD_FORMATS)
 def test_cloud_round_trip_is_exact(tmp_path, suffix, count):
-    points = torch.randn(count, 3, dtype=torch.float32 if suffix == "glb" else torch.float64)
+    points = torch.randn(count, 3, dtype=torch.float32 if suffix[0] == "g" else torch.float64)
     save_mesh(tmp_path / f"cloud.{suffix}", points)
     assert torch.equal(load_points(tmp_path / f"cloud.{suffix}", dtype=points.dtype), points)
     with pytest.raises(ValueError, match=r"no faces.*load_points"):
@@ -149,30 +107,6 @@ def test_default_dtype_is_float32_unless_that_blurs_the_shape(tmp_path):
     assert torch.equal(load_points(path), verts + FAR)
     with pytest.warns(UserWarning, match="float64"):
         assert load_points(path, dtype=torch.float32).dtype == torch.float32
-
-
-def test_glb_keeps_a_far_origin_and_warns_of_rounding(tmp_path):
-    verts, faces = noisy_sphere()
-    with pytest.warns(UserWarning, match="only float32"):
-        save_mesh(tmp_path / "far.glb", verts + FAR, faces)
-    assert (load_mesh(tmp_path / "far.glb").verts - FAR - verts).abs().max() < 1e-7
-
-
-def test_glb_scene_transforms(write):
-    box, scene = trimesh.creation.box(), trimesh.Scene()
-    shift, mirror = trimesh.transformations.translation_matrix([5, 0, 0]), np.diag([-2.0, 1, 1, 1])
-    scene.add_geometry(box, node_name="parent", geom_name="box", transform=shift)
-    scene.graph.update("child", "parent", matrix=mirror @ shift, geometry="box")
-    verts, faces = load_mesh(write("glb", scene.export(file_type="glb")))
-    assert len(verts) == 16 and verts[:, 0].unique().tolist() == [-6, -4, 4.5, 5.5]
-    assert trimesh.Trimesh(verts, faces).volume == pytest.approx(1 + 2)
-
-
-def test_compressed_glb_is_refused(write):
-    header = json.dumps({"extensionsRequired": ["KHR_draco_mesh_compression"]}).encode()
-    data = struct.pack("<4s3I4s", b"glTF", 2, 20 + len(header), len(header), b"JSON") + header
-    with pytest.raises(ValueError, match="compressed with KHR_draco"):
-        load_mesh(write("glb", data))
 
 
 def test_binary_stl_that_starts_with_solid_and_has_negative_zero(write):
@@ -192,112 +126,176 @@ def test_concave_polygon_is_covered_once(write, start):
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "1.5 -2 3e2\n4 5 6.25",
-        "1.5, -2, 300\n4, 5, 6.25\n",
-        "x;y;z\n1,5;-2;300\n;;\n4;5;6,25\n",
-        "1,5 -2 300\n4 5 6,25\n",
-        "sep=;\nSurvey 2024\n\nZ (m);X (m);Y (m)\n300;1.5;-2\n6.25;4;5\n",
-        '"id","name","x","y","z"\n"1","a, b","1.5","-2","300"\n"2","c # d","4","5","6.25"\n',
-        "//nx,ny,nz,X,Y,Z\n0,0,1,1.5,-2,300\n0,0,1,4,5,6.25\n",
-        "normal_x,normal_y,normal_z,x,y,z\n0,0,1,1.5,-2,300\n0,0,1,4,5,6.25\n",
-        "# id x y z\n7 1.5 -2 300 # first\n8 4 5 6.25\n",
-        "Point,Northing,Easting,Elevation\n1,-2,1.5,300\n2,5,4,6.25\n",
-        ",0,1,2\n0,1.5,-2,300\n1,4,5,6.25\n",
-        "2\ntwo atoms\nC 1.5 -2 300\nH 4 5 6.25\n",
-        "x,y,z\nm,m,m\n1.5,-2,300\nx,y,z\n4,5,6.25\n",
-        "1.5|\N{MINUS SIGN}2|300|\n4|5|6.25|\n",
-    ],
+    "stray",
+    [[[0, 0, 0]], [[0, 0, 0]] * 3000, [[0.1, 0.2, 0.3]], [[1e30, 0, 0]], [[-9999, -9999, -9999]]],
+    ids=["zero", "mostly zero", "near zero", "huge", "no data"],
 )
-def test_tables(write, text):
-    assert load_points(write("csv", text)).tolist() == [[1.5, -2, 300], [4, 5, 6.25]]
+@pytest.mark.parametrize("count", [3, 1000])
+def test_stray_rows_do_not_hide_a_far_scan(tmp_path, stray, count):
+    scan = FAR + torch.rand(count, 3, dtype=torch.float64)
+    if count == 3 and stray[0][0] == 1e30:
+        scan = FAR + torch.rand(30, 3, dtype=torch.float64)
+    save_mesh(tmp_path / "a.npy", points := torch.cat([torch.tensor(stray).double() * (1 + 1e-9), scan]))
+    assert torch.equal(load_points(tmp_path / "a.npy"), points)
 
 
-TRIANGLE = "v 0 0 0\nv 1 0 0\nv 0 1 0\n"
+def test_dtype_of_spread_out_scans(tmp_path):
+    def loaded(points):
+        save_mesh(tmp_path / "a.npy", points)
+        return load_points(tmp_path / "a.npy").dtype
+
+    sites = 1e6 * torch.rand(40, 1, 3, dtype=torch.float64) + torch.rand(40, 100, 3, dtype=torch.float64)
+    assert loaded(sites.view(-1, 3)) == torch.float64
+    sphere = noisy_sphere(5)[0]
+    assert {loaded(scale * sphere) for scale in (1e-20, 1, 1e20)} == {torch.float32}
+    assert loaded(torch.cat([sphere, FAR[None] + 0.1])) == torch.float32
+    assert {loaded(scale * sphere) for scale in (1e-200, 1e200)} == {torch.float64}
+
+
+@pytest.mark.parametrize("text", ["1e200 0 0\n0 1 0\n0 0 1\n", "1e200 0 0\n"])
+def test_huge_coordinates_stay_finite(write, text):
+    assert load_points(write("xyz", text))[0, 0] == 1e200
+
+
+@pytest.mark.parametrize("normal", range(6))
+def test_large_concave_polygon_is_covered_once(write, normal):
+    turn = np.arange(4000) * 2 * np.pi / 4000
+    x, y = (1 + 0.3 * np.sin(7 * turn)) * np.cos(turn), (1 + 0.3 * np.sin(7 * turn)) * np.sin(turn)
+    area = (x * np.roll(y, -1) - y * np.roll(x, -1)).sum() / 2
+    sign, axis = (-1) ** normal, normal // 2
+    ring = np.roll(np.stack([0 * x, x, sign * y], 1), axis, 1)
+    text = "".join("v {} {} {}\n".format(*row) for row in ring) + "f " + " ".join(map(str, range(1, 4001)))
+    verts, faces = load_mesh(write("obj", text + "\n"), dtype=torch.float64)
+    a, b, c = verts[faces].unbind(1)
+    areas = sign * torch.linalg.cross(b - a, c - a)[:, axis] / 2
+    assert len(faces) == 3998 and areas.min() >= 0 and areas.sum() == pytest.approx(area)
+
+
+@pytest.mark.parametrize("start", range(4))
+def test_concave_quad(write, start):
+    dart = np.roll([(0, 0), (2, 1), (0, 2), (1, 1)], start, 0)
+    verts, faces = load_mesh(write("obj", "".join(f"v {x} {y} 1\n" for x, y in dart) + "f 1 2 3 4\n"))
+    assert torch.linalg.det(verts[faces]).tolist() == pytest.approx([1, 1])
+
+
+@pytest.mark.parametrize("suffix", ["obj", "off", "text ply", "ply", "int ply"])
+def test_many_mixed_polygons_across_blocks(write, suffix):
+    """Each polygon is regular and has its own vertices, so the right triangles are its fan."""
+    sizes = np.random.default_rng(0).integers(3, 7, 20_000)
+    rings = [np.stack([np.cos(t := np.arange(n) * 2 * np.pi / n), np.sin(t), 0 * t], 1) for n in range(3, 7)]
+    verts = np.concatenate([rings[n - 3] + i for i, n in enumerate(sizes)]).round(2)
+    polygons = [range(end - n, end) for n, end in zip(sizes.tolist(), sizes.cumsum().tolist())]
+    points = ["{} {} {}\n".format(*row) for row in verts.tolist()]
+    body = "".join(points) + "".join(" ".join(map(str, [len(p), *p])) + "\n" for p in polygons)
+    size, code = ("int", "i") if suffix == "int ply" else ("uchar", "B")
+    header = f"ply\nformat {{}} 1.0\nelement vertex {len(verts)}\n"
+    header += "".join(f"property double {axis}\n" for axis in "xyz")
+    header += f"element face {len(sizes)}\nproperty list {size} int vertex_indices\nend_header\n"
+    if suffix == "obj":
+        lines = ["".join(points[i] for i in p).replace("\n", "\nv ").removesuffix("v ") for p in polygons]
+        corners = [" ".join(f"{i}//1" for i in range(-len(p), 0)) for p in polygons]
+        data = "".join(f"v {line}f {corner}\n" for line, corner in zip(lines, corners))
+    elif suffix == "off":
+        data = f"OFF\n{len(verts)} {len(sizes)} 0\n{body}"
+    elif suffix == "text ply":
+        data = header.format("ascii") + body
+    else:
+        data = header.format("binary_big_endian").encode() + verts.astype(">f8").tobytes()
+        data += b"".join(struct.pack(f">{code}{len(p)}i", len(p), *p) for p in polygons)
+    mesh = load_mesh(write(suffix[-3:], data), dtype=torch.float64)
+    assert np.array_equal(mesh.verts, verts)
+    assert mesh.faces.tolist() == [[p[0], i, i + 1] for p in polygons for i in p[1:-1]]
 
 
 @pytest.mark.parametrize(
-    ("suffix", "text", "cause"),
+    "text",
     [
-        *[(suffix, "", "empty") for suffix in [*MESH_FORMATS, "xyz", "csv"]],
-        ("fbx", "data", "unknown extension '.fbx'; use one of .obj"),
-        ("ply", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
-        ("obj", "<!DOCTYPE html>\n", "line 1: expected a keyword"),
-        ("obj", "# nothing\n", "no vertices"),
-        ("obj", TRIANGLE + "f 1 2 4\n", "face 1 uses a vertex"),
-        ("obj", TRIANGLE + "f 0 1 2\n", "face 1 uses a vertex"),
-        ("obj", TRIANGLE + "f 1 2 3\nf 1 2\n", "face 2 has only 2 corners"),
-        ("obj", TRIANGLE + "v 1 2\n", "line 4 has fewer than 3"),
-        ("obj", TRIANGLE + "v 1,5 2 3\n", "line 4: expected a number"),
-        ("obj", TRIANGLE + "v nan 2 3\n", "point 4 of 4 is not finite"),
-        ("obj", TRIANGLE + "\0\0\0", "zero bytes"),
-        ("ply", TEXTS["ply"].replace("vertex 6", "vertex six"), "line 4: cannot read"),
-        ("ply", TEXTS["ply"] + "3 0 1 2 7\n", "more data"),
-        ("stl", TEXTS["stl"] + TEXTS["stl"][:60], "truncated"),
-        ("glb", "ply\n", "not a GLB"),
-        ("csv", "x,y\n1,2\n", "three plain numbers"),
-        ("csv", "x,y,z\nn/a,n/a,3\n4,5,6\n", "line 2: expected a number"),
-        ("csv", "x,y,z\n#N/A,2,3\n4,5,6\n", "line 2: expected a number"),
-        ("csv", "1,,3\n4,5,6\n7,8,9\n", "line 1: expected a number"),
-        ("csv", "x,y,z\n1,5,2,5,3,5\n", "header names 3 columns"),
-        ("csv", "-0,5,2,05,3,5\n", "both decimals and columns"),
-        ("csv", "1,234;2.5;3\n", "thousands"),
-        ("csv", "0,1,2\n0.5,0.5,0.5\n", "header or a point"),
-        ("csv", "1,.5,.5,.5\n2,.5,.5,.5\n3,.5,.5,.5\n", "row number"),
-        ("csv", "id,x,y,z\na,1,2,3\nTotal,1,2,3\n", "line 3 seems to be a total"),
-        ("xyz", "1 2 3\n4 5 6\n7 8\n", "line 3 has 2 columns"),
-        ("xyz", "1 2 0.1234567\n1 2 0.12345678\n" * 15 + "1 2 0.12", "truncated within its last line"),
-        ("obj", TRIANGLE * 40 + "v 0 0 1", "truncated within its last line"),
-        ("xyz", "3\n1 2 3\n4 5 6\n", "declares 3 points"),
-        ("xyz", "1.125 2.125 3.125\n" * 30 + "1.125 2.125 3.1", "truncated within its last line"),
+        "OFF 4 2 0 0 0 0 1 0 0 0 1 0 0 0 1 3 0 1 2 3 1 0 3",
+        "OFF\n4\n2\n0\n0 0\n0 1 0 0 0\n1 0\n0 0 1 3\n0 1 2\n3\n1 0\n3\n",
+        "OFF4 2 0\n0 0 0 1 0 0\n0 1 0 0 0 1\n3 0 1 2 255 0 0\n3 1 0 3\n",
+        "4 2\n0 0 0\n1 0 0\n0 1 0\n0 0 1\n3 0 1 2\n3 1 0 3\n",
+        "NOFF 4 2 0 0 0 0 9 9 9 1 0 0 9 9 9 0 1 0 9 9 9 0 0 1 9 9 9 3 0 1 2 3 1 0 3",
+        "COFF 4 2 0 0 0 0 9 9 9 9 1 0 0 9 9 9 9 0 1 0 9 9 9 9 0 0 1 9 9 9 9 3 0 1 2 3 1 0 3",
+        "COFF\n4 2 0\n0 0 0 9 9 9\n1 0 0 9 9 9 9\n0 1 0\n0 0 1 9\n3 0 1 2\n3 1 0 3\n",
+        "4OFF\n4 2 0\n0 0 0 1\n2 0 0 2\n0 4 0 4\n0 0 1 1\n3 0 1 2\n3 1 0 3\n",
+        "nOFF\n3\n4 2 0\n0 0 0\n1 0 0\n0 1 0\n0 0 1\n3 0 1 2\n3 1 0 3\n",
+        "OFF\n4 2 1\n0 0 0\n1 0 0\n0 1 0\n0 0 1\n3 0 1 2\n3 1 0 3\n0 1\n",
     ],
 )
-def test_errors_name_the_file_and_the_cause(write, suffix, text, cause):
-    with pytest.raises(ValueError, match=rf"file\.{suffix}: .*{cause}"):
-        load_points(write(suffix, text))
+def test_off_in_any_layout(write, text):
+    verts, faces = load_mesh(write("off", text))
+    assert verts.tolist() == [[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]]
+    assert faces.tolist() == [[0, 1, 2], [1, 0, 3]]
 
 
-def assert_cuts_are_refused(write, suffix, data, cuts):
-    whole = load_mesh(write(suffix, data))
-    for cut in cuts:
-        try:
-            mesh = load_mesh(write(suffix, data[:cut]))
-        except ValueError:
-            continue
-        assert all(map(torch.equal, mesh, whole)), f"cut at {cut} of {len(data)}"
+def test_any_obj_statement_can_be_continued(write):
+    text = "g a \\\n 2nd\nv 0 \\\n 0 \\\n0\n# C:\\\nv 1 0 0\nv 0 1 0\n"
+    text += "vt 0 \\\n 1\nvn 0 0\\\r\n-1\nl 1 \\\n2\nf 1 \\\n2 3"
+    verts, faces = load_mesh(write("obj", text))
+    assert verts.tolist() == [[0, 0, 0], [1, 0, 0], [0, 1, 0]] and faces.tolist() == [[0, 1, 2]]
+    with pytest.raises(ValueError, match="line 17: expected a number"):
+        load_mesh(write("obj", text + "\nv a b c"))
 
 
-@pytest.mark.parametrize("kind", [*MESH_FORMATS, "text stl", "text ply"])
-def test_truncated_file_is_never_a_smaller_mesh(tmp_path, write, kind):
-    verts, faces = noisy_sphere(dtype=torch.float64 if kind == "text stl" else torch.float32)
-    path = tmp_path / f"whole.{kind[-3:]}"
-    save_mesh(path, verts, faces)
-    if kind == "text ply":
-        trimesh.Trimesh(verts, faces, process=False).export(path, encoding="ascii")
-    data = path.read_bytes()
-    line_ends = [i + 1 for i, byte in enumerate(data) if byte == ord("\n")][-20:]
-    cuts = [*range(0, len(data), len(data) // 100), *line_ends, *range(len(data) - 60, len(data))]
-    assert_cuts_are_refused(write, kind[-3:], data, cuts)
-
-
-@pytest.mark.parametrize("suffix", ["xyz", "csv"])
-def test_saved_table_cut_within_a_line(tmp_path, write, suffix):
-    save_mesh(tmp_path / f"whole.{suffix}", ico_sphere(1).verts)
-    data = (tmp_path / f"whole.{suffix}").read_bytes().rstrip()
-    for cut in range(data.rindex(b"\n") + 2, len(data)):
-        with pytest.raises(ValueError, match="truncated"):
-            load_points(write(suffix, data[:cut]))
-
-
-def test_obj_without_counts_cut_within_a_line(write):
+def test_obj_with_an_unused_vertex_and_no_final_line_break(write):
     verts, faces = noisy_sphere(2)
-    data = trimesh.Trimesh(verts, faces, process=False).export(file_type="obj").encode()
-    # In the first half of the faces some vertices are still unused, which gives the cut away.
-    cuts = [cut for cut in range(0, data.index(b"\nf ") + 1500, 37) if data[cut - 1] != ord("\n")]
-    assert_cuts_are_refused(write, "obj", data, cuts)
-    with pytest.warns(UserWarning, match="is it truncated"):
-        load_mesh(write("obj", data[: data.rindex(b"\n", 0, cuts[-1]) + 1]))
+    lines = ["v {:f} {:f} {:f}".format(*row) for row in [*verts.tolist(), (9, 9, 9)]]
+    lines += ["f {} {} {}".format(*row) for row in (faces + 1).tolist()]
+    assert torch.equal(load_mesh(write("obj", "\n".join(lines))).faces, faces)
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [[[0, 1, 2, 3, -1, 2, 3, 4, 5, -1]], [[0, 1, 2, 3], [2, 3, 4, 5]], [[0, 1, 2, 3, 3, 2, 2, 3, 4, 5]]],
+)
+def test_ply_strips(write, lists):
+    header = PLY_HEADER.format("ascii").split("property uchar")[0]
+    header += f"element tristrips {len(lists)}\nproperty list int int vertex_indices\nend_header\n"
+    rows = [[i % 2, i // 2, 1] for i in range(6)] + [[len(strip), *strip] for strip in lists]
+    verts, faces = load_mesh(write("ply", header + "".join(" ".join(map(str, row)) + "\n" for row in rows)))
+    assert faces.tolist() == [[0, 1, 2], [1, 3, 2], [2, 3, 4], [3, 5, 4]] and (verts[faces].det() > 0).all()
+
+
+FACET = struct.pack("<12x9f2x", 0, 0, 0, 1, 0, 0, 0, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "data", "slip", "faces"),
+    [
+        ("stl", bytes(84) + 2 * FACET, "counts 0 triangles, but it holds 2", [[0, 1, 2]] * 2),
+        ("stl", bytes(80) + b"\1\0\0\0" + 2 * FACET, "counts 1 triangles", [[0, 1, 2]] * 2),
+        ("obj", TRIANGLE + "f 1 2\nf 1\nf 1 2 3\n", "left out 2 of its faces", [[0, 1, 2]]),
+        ("obj", "# Faces: 2\n" + TRIANGLE + "f 1 2 3\n", "a comment says", [[0, 1, 2]]),
+        ("obj", TRIANGLE + "f 1 2 3\nsurf 0 1 0 1 1 2 3 1\n", "free-form", [[0, 1, 2]]),
+        ("off", TEXTS["off"].replace("3 1 0 5", "2 1 0"), "under three corners", FACES[:2]),
+        ("ply", TEXTS["ply"].replace("3 1 0 5", "2 1 0"), "under three corners", FACES[:2]),
+        ("ply", TEXTS["ply"].replace("5 7", "5 2 8 8"), "other values than its header", FACES),
+        ("ply", TEXTS["ply"].replace("format ascii 1.0\n", ""), "no format line", FACES),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_plain_slips_load_with_one_warning(write, suffix, data, slip, faces):
+    with pytest.warns(UserWarning, match=rf"file\.{suffix}: .*{slip}") as caught:
+        assert load_mesh(write(suffix, data)).faces.tolist() == faces
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_stl_corners_that_share_a_hash_stay_apart(tmp_path, monkeypatch):
+    verts, faces = noisy_sphere(2, torch.float32)
+    save_mesh(tmp_path / "a.stl", verts, faces)
+    right = load_mesh(tmp_path / "a.stl")
+    monkeypatch.setattr("geomtaichi.io.stl._MIXER", np.uint64(0))
+    assert len(right.verts) == len(verts) and all(map(torch.equal, load_mesh(tmp_path / "a.stl"), right))
+
+
+@pytest.mark.parametrize("suffix", ["obj", "off", "ply", "stl", "glb"])
+def test_memory_is_a_small_multiple_of_the_file_and_the_result(tmp_path, suffix):
+    save_mesh(path := tmp_path / f"a.{suffix}", *ico_sphere(6))
+    tracemalloc.start()
+    mesh = load_mesh(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * (path.stat().st_size + mesh.verts.nbytes + mesh.faces.nbytes)
 
 
 def test_bad_saves_leave_the_old_file(write, monkeypatch):

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from tqdm import tqdm
+
 from geomtaichi.cli.parser import parse
 
 __all__ = ["main"]
@@ -34,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"geomtaichi: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    tqdm.write(f"geomtaichi: {kind}: {' '.join(str(message).split())}", sys.stderr)  # Above any bar.
 
 
 def _is_nan(value: Any) -> bool:

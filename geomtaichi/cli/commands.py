@@ -4,15 +4,19 @@ import re
 import sys
 import warnings
 from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from geomtaichi import fitting
 from geomtaichi.checks import check_count
-from geomtaichi.cli.files import Shape, check_outputs, device_of, read, read_transform, write
-from geomtaichi.fitting.progress import Bar
+from geomtaichi.cli.files import Shape, check_options, draw, read_inputs, save
+from geomtaichi.fitting.guards import check_positive
 from geomtaichi.fitting.surface import sample_evenly
+from geomtaichi.io.transform import load_transform
 from geomtaichi.shapes import ico_sphere
 
 Report = dict[str, Any]
@@ -22,14 +26,13 @@ _DIRECTIONS = {None: "both", "target": "target_to_mesh", "source": "mesh_to_targ
 
 def fit(options: Namespace) -> Report:
     """Deform a mesh, or a sphere, onto a mesh or cloud."""
-    if sphere := re.fullmatch(r"sphere(?::(\d))?", options.source):
-        source = Shape(*ico_sphere(int(sphere[1] or 4), device=device_of(options)))
-    else:
-        source = read(options.source, options)
-    if source.faces is None:
-        raise ValueError(f"{options.source}: it has no faces, and only a mesh can be deformed")
-    check_outputs(options, source)
-    target = read(options.target, options)
+    device = check_options(options)
+    check_count("--steps", options.steps, 1)
+    check_positive(**{"--stiffness": options.stiffness, "--scale": options.scale})
+    sphere = re.fullmatch(r"sphere(?::(\d))?", options.source)
+    start = Shape(*ico_sphere(int(sphere[1] or 4), device=device)) if sphere else None
+    source, target, contents = read_inputs(options, device, start, needs_faces=True)
+    assert source.faces is not None
     result = fitting.fit_mesh(
         source.verts,
         source.faces,
@@ -40,9 +43,11 @@ def fit(options: Namespace) -> Report:
         steps=options.steps,
         align=not options.no_align,
         scale=options.scale,
-        progress=not options.quiet and sys.stderr.isatty(),
+        progress=_shows_progress(options),
     )
-    write(options, Shape(result.verts, result.faces), target, "fitted")
+    fitted = Shape(result.verts, result.faces)
+    draw(options, fitted, target, "fitted")
+    save(options, contents, fitted)
     if not result.converged:
         warnings.warn(f"the fit did not converge: {result.message}", stacklevel=1)
     report = {key: getattr(result, key) for key in ("error", "relative_error", "folded_edges", "converged")}
@@ -51,12 +56,15 @@ def fit(options: Namespace) -> Report:
 
 def register(options: Namespace) -> Report:
     """Move a scan rigidly onto a mesh or cloud."""
-    initial = None if options.initial is None else read_transform(options.initial).to(device_of(options))
-    with _bar("register", options) as bar:
-        source = read(options.source, options)
-        check_outputs(options, source)
-        target = read(options.target, options)
-        bar.update(0.25, "aligning")
+    device = check_options(options)
+    check_count("--starts", options.starts, 1)
+    check_positive(**{"--scale": options.scale})
+    initial = (
+        None if options.initial is None else torch.tensor(load_transform(options.initial), device=device)
+    )
+    with _stages("register", "aligning", options) as advance:
+        source, target, contents = read_inputs(options, device)
+        advance()
         result = fitting.register(
             source.verts,
             *target,
@@ -65,9 +73,10 @@ def register(options: Namespace) -> Report:
             similarity=options.similarity,
             scale=options.scale,
         )
-        bar.update(0.75, "saving")
-        write(options, Shape(result.points, source.faces), target, "registered")
-        bar.update(1)
+        advance()
+        moved = Shape(result.points, source.faces)
+        draw(options, moved, target, "registered")
+        save(options, contents, moved, result.transform)
     if not result.converged:
         warnings.warn("the pose did not converge; try --starts 64", stacklevel=1)
     return {
@@ -81,15 +90,13 @@ def register(options: Namespace) -> Report:
 def distance(options: Namespace) -> Report:
     """Measure how far apart two meshes or clouds are."""
     count = check_count("--samples", options.samples, 1)
-    with _bar("distance", options) as bar:
-        source = read(options.source, options)
-        check_outputs(options, source)
-        target = read(options.target, options)
-        bar.update(0.25, "measuring")
+    device = check_options(options)
+    with _stages("distance", "measuring", options) as advance:
+        source, target, _ = read_inputs(options, device)
+        advance()
         there, back = _one_way(source, target, count), _one_way(target, source, count)
-        bar.update(0.75, "saving")
-        write(options, source, target, "source")
-        bar.update(1)
+        advance()
+        draw(options, source, target, "source")
     chamfer = there["rms"] ** 2 + back["rms"] ** 2
     return {
         "mean": (there["mean"] + back["mean"]) / 2,
@@ -101,10 +108,25 @@ def distance(options: Namespace) -> Report:
     }
 
 
-def _bar(label: str, options: Namespace) -> Bar:
-    bar = Bar(label, not options.quiet and sys.stderr.isatty())
-    bar.update(0, "reading")
-    return bar
+def _shows_progress(options: Namespace) -> bool:
+    return not options.quiet and sys.stderr.isatty()
+
+
+@contextmanager
+def _stages(label: str, work: str, options: Namespace) -> Iterator[Callable[[], None]]:
+    """A bar over reading, the work and saving. Gives the function that moves it on."""
+    stages = iter([work, "saving", ""])
+    # The stages differ too much in length for a rate or a time left to mean anything.
+    look = "{l_bar}{bar}| {elapsed}{postfix}"
+    with tqdm(desc=label, total=3, bar_format=look, disable=not _shows_progress(options)) as bar:
+
+        def advance() -> None:
+            bar.update()
+            bar.set_postfix_str(next(stages))
+
+        bar.set_postfix_str("reading")
+        yield advance
+        advance()
 
 
 def _one_way(shape: Shape, other: Shape, count: int) -> dict[str, float]:

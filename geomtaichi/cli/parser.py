@@ -25,10 +25,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         sub.set_defaults(run=run, output=None)
         sub.add_argument("source", help=source)
         sub.add_argument("target", help="a mesh or cloud file")
+        tables = sub.add_argument_group("tables").add_argument
+        tables("--columns", metavar="X,Y,Z", help="the columns of x, y and z, by name or by number from 0")
+        tables("--target-columns", metavar="X,Y,Z", help="the same for the target, if it differs")
         shared = sub.add_argument_group("reporting and device").add_argument
         shared("--json", action="store_true", help="print the report as JSON")
         shared("--plot", metavar="PICTURE", help="save a picture coloured by error, such as out.png")
-        shared("--up", choices="xyz", default="z", help="the axis that points up in it (default: z)")
+        shared(
+            "--up", choices=["x", "y", "z"], default="z", help="the axis that points up in it (default: z)"
+        )
         shared("-q", "--quiet", action="store_true", help="show no progress")
         shared("--device", default="cpu", help="such as cuda (default: cpu)")
         return sub.add_argument

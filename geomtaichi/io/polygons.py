@@ -2,70 +2,101 @@
 
 import numpy as np
 
-from geomtaichi.io.text import CUT_SHORT
+from geomtaichi.io.geometry import Request
 
-NO_FACES = np.zeros((0, 3), np.int64)
+_BATCH = 1 << 14  # Polygons. The arrays that describe a batch stay in the cache.
 
 
-def triangulate(
-    verts: np.ndarray, corners: np.ndarray, sizes: np.ndarray, *, ends_mid_line: bool = False
-) -> np.ndarray:
-    """Triangles (F, 3) in the polygons' order and winding. Convex polygons become fans."""
-    if len(sizes) == 0:
-        return NO_FACES
-    if sizes.min() < 3:
-        raise ValueError(f"face {sizes.argmin() + 1} has only {sizes.min()} corners; is the file truncated?")
+def spans(starts: np.ndarray, sizes: np.ndarray, step: int = 1) -> np.ndarray:
+    """`sizes[i]` numbers from each `starts[i]` on, in one flat array."""
+    numbers = (starts - step * (sizes.cumsum() - sizes)).repeat(sizes)
+    numbers += np.arange(0, step * len(numbers), step)
+    return numbers
+
+
+def checked_corners(corners: np.ndarray, sizes: np.ndarray, count: int) -> np.ndarray:
+    """The corners as flat int64, if each is one of `count` vertices."""
+    indices = corners.astype(np.int64, copy=False).ravel()
+    exact = corners.dtype.kind != "f" or np.array_equal(indices, corners.ravel())
+    if len(indices) and not (exact and indices.view(np.uint64).max() < count):
+        missing = (indices < 0) | (indices >= count) | (indices != corners.ravel())
+        face = np.searchsorted(sizes.cumsum(), missing.argmax(), side="right") + 1
+        raise ValueError(f"face {face} uses a vertex that is not among the file's {count}")
+    return indices
+
+
+def triangulate(verts: np.ndarray, corners: np.ndarray, sizes: np.ndarray, request: Request) -> np.ndarray:
+    """Triangles (F, 3) in the polygons' order and winding."""
+    corners = checked_corners(corners, sizes, len(verts))
+    return corners[triangle_corners(verts, corners, sizes, request)].reshape(-1, 3)
+
+
+def triangle_corners(
+    verts: np.ndarray, corners: np.ndarray, sizes: np.ndarray, request: Request
+) -> np.ndarray | slice:
+    """Where in `corners` the triangles' corners are. Convex polygons become fans."""
+    if (sizes == 3).all():
+        return slice(None)
+    sizes = sizes.astype(np.int64, copy=False)
     starts = sizes.cumsum() - sizes
-    missing = (corners < 0) | (corners >= len(verts)) | (corners != corners.round())
-    if missing.any():
-        face = np.searchsorted(starts, missing.argmax(), side="right")
-        raise ValueError(f"face {face} uses a vertex that is not among the file's {len(verts)}")
-    corners = corners.astype(np.int64)
-    owner = np.arange(len(sizes)).repeat(sizes - 2)
-    second = np.arange(len(owner)) + 2 * owner + 1
-    faces = corners[np.stack([starts[owner], second, second + 1], 1)]
-    if ends_mid_line and _last_index_is_cut(faces):
-        raise ValueError(CUT_SHORT)
-    if sizes.max() > 3 and np.isfinite(verts).all():
-        first = starts - 2 * np.arange(len(sizes))
-        normals = np.cross(verts[faces[:, 1]] - verts[faces[:, 0]], verts[faces[:, 2]] - verts[faces[:, 0]])
-        total = np.add.reduceat(normals, first)
-        # A fan with a triangle that faces backwards spills out of its polygon.
-        for i in np.unique(owner[(normals * total[owner]).sum(1) < 0]):
-            ring = corners[starts[i] : starts[i] + sizes[i]]
-            faces[first[i] : first[i] + sizes[i] - 2] = ring[_clip_ears(verts[ring], total[i])]
-    return faces
+    if (few := sizes < 3).any():
+        request.warn(
+            f"left out {few.sum()} of its faces for having under three corners, first face {few.argmax() + 1}"
+        )
+        starts, sizes = starts[~few], sizes[~few]
+    # At unit size, products of four lengths stay in range.
+    axes = np.ascontiguousarray(verts.T, np.float64) / np.abs(verts).max(initial=1e-300)
+    places, done = np.empty(((sizes - 2).sum(), 3), np.int64), 0
+    for i in range(0, len(sizes), _BATCH):
+        batch = _split(axes, corners, starts[i : i + _BATCH], sizes[i : i + _BATCH])
+        places[done : done + len(batch)] = batch
+        done += len(batch)
+    return places[:done]
 
 
-def _last_index_is_cut(faces: np.ndarray) -> bool:
-    """Whether the last face would join its neighbours better with more digits on its last index."""
-    a, b, c = faces[-1].tolist()
-    near = faces[:-1][np.isin(faces[:-1], (a, b)).any(1)]
-    edges = set(zip(near.ravel().tolist(), np.roll(near, -1, 1).ravel().tolist()))
-    free = {(start, end) for start, end in edges if (end, start) not in edges}
+def _split(axes: np.ndarray, corners: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    counts = sizes - 2
+    first, second = counts.cumsum() - counts, spans(starts + 1, counts)
+    places = np.stack([starts.repeat(counts), second, second + 1])
+    a, b, c = (axes.take(corners[row], 1) for row in places)
+    u, v = b - a, c - a
+    normals = np.stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)])
+    totals = np.add.reduceat(normals, first, 1)
+    # A fan with a triangle that faces backwards spills out of its polygon.
+    concave = np.logical_or.reduceat((normals * totals.repeat(counts, 1)).sum(0) < 0, first)
+    places, quads = places.T, concave & (sizes == 4)
+    places[first[quads]] = starts[quads, None] + [1, 2, 3]
+    places[first[quads] + 1] = starts[quads, None] + [1, 3, 0]
+    used = np.ones(len(places), bool)
+    for i in np.flatnonzero(concave & ~quads):
+        ears = _clip_ears(axes[:, corners[starts[i] : starts[i] + sizes[i]]], totals[:, i])[: counts[i]]
+        places[first[i] : first[i] + len(ears)] = starts[i] + ears
+        used[first[i] + len(ears) : first[i] + counts[i]] = False
+    return places if used.all() else places[used]
 
-    def joins(corner: int) -> int:
-        return ((corner, b) in free) + ((a, corner) in free)
 
-    longer = [i for i, _ in edges if any(str(i + base).startswith(str(c + base)) for base in (0, 1))]
-    return any(joins(corner) > joins(c) for corner in longer)
+def _clip_ears(ring: np.ndarray, normal: np.ndarray) -> np.ndarray:
+    """Triangles of the concave polygon `ring` (3, N), as positions in it, by Mapbox's earcut."""
+    from mapbox_earcut import triangulate_float64
+
+    # Seen from this side the ring runs anticlockwise, as earcut's triangles do.
+    up, count = np.abs(normal).argmax(), ring.shape[1]
+    flat = ring[[up - 2, up - 1] if normal[up] > 0 else [up - 1, up - 2]].T
+    ears = triangulate_float64(np.ascontiguousarray(flat), np.array([count], np.uint32))
+    used = np.zeros(count, bool)
+    used[ears] = True
+    triangles = ears.astype(np.int64).reshape(-1, 3)
+    if used.all() or not used.any():
+        return triangles
+    # earcut may skip a corner on a straight side. A flat triangle keeps the neighbours joined to it.
+    kept, skipped = np.flatnonzero(used), np.flatnonzero(~used)
+    before = kept[np.searchsorted(kept, skipped) - 1]
+    return np.concatenate([triangles, np.stack([before, skipped, (skipped + 1) % count], 1)])
 
 
-def _clip_ears(points: np.ndarray, normal: np.ndarray) -> list[list[int]]:
-    """Triangles of a concave polygon, as positions in its ring of `points`."""
-    ring, triangles = list(range(len(points))), []
-    tried = 0
-    while len(ring) > 2:
-        ear = points[ring[:3]]
-        # The side of each of the ear's edges on which each point lies: positive is inwards.
-        sides = np.cross(ear[[1, 2, 0]] - ear, points[ring][:, None] - ear) @ normal
-        is_corner = (points[ring][:, None] == ear).all(2).any(1)
-        # A polygon that crosses itself may have no ear; then any corner will do.
-        if (sides[2, 0] > 0 and not ((sides >= 0).all(1) & ~is_corner).any()) or tried == len(ring):
-            triangles.append(ring[:3])
-            del ring[1]
-            tried = 0
-        else:
-            ring.append(ring.pop(0))
-            tried += 1
-    return triangles
+def strip_triangles(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The triangles (F, 3) of strips, less those that repeat a vertex only to join two strips."""
+    counts = np.maximum(sizes - 2, 0)
+    first, odd = spans(sizes.cumsum() - sizes, counts), spans(np.zeros_like(counts), counts) % 2
+    a, b, c = corners[first], corners[first + 1 + odd], corners[first + 2 - odd]
+    return np.stack([a, b, c], 1)[(a != b) & (b != c) & (c != a)]

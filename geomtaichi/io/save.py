@@ -1,32 +1,34 @@
 """From tensors to files."""
 
 import os
+import warnings
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from geomtaichi.checks import as_floats, check_shape
 from geomtaichi.io.atomic import write_atomically
+from geomtaichi.io.attributes import in_words, move_corners_to_vertices
 from geomtaichi.io.formats import format_of
-from geomtaichi.io.polygons import NO_FACES
+from geomtaichi.io.geometry import NO_FACES, Geometry
 from geomtaichi.ranges import checked_cells
 
 
 def save_mesh(path: str | os.PathLike[str], verts: Tensor, faces: Tensor | None = None) -> None:
     """Write `verts` (V, 3) and `faces` (F, 3) in the format that the extension names.
 
-    A mesh can be OBJ, PLY, STL, OFF or GLB. Without `faces` it is a cloud, which can also be XYZ or CSV, but
-    not STL. Face rows of -1 are left out. Coordinates read back exactly, except float64 in a GLB, which
-    warns. A save that fails leaves an existing file as it was.
+    A mesh can be OBJ, PLY, STL, OFF, GLB or glTF. Without `faces` it is a cloud, which can be any format that
+    `load_points` reads but STL. Face rows of -1 are left out. Coordinates read back exactly, except float64
+    in glTF, which warns, and in LAS and LAZ, which round to 3e-9 of the cloud's size. A save that fails
+    leaves an existing file as it was.
     """
-    write = format_of(path, "cloud" if faces is None else "mesh").write
+    format_of(path, "cloud" if faces is None else "mesh")
     check_shape("verts", verts, "V", 3, batched=False)
     (verts,) = as_floats(verts=verts.detach().cpu())
     if len(verts) == 0:
         raise ValueError("verts is empty, so there is nothing to save")
-    if not verts.isfinite().all():
-        raise ValueError(
-            f"verts must be finite, but row {int(verts.isfinite().all(1).byte().argmin())} is not"
-        )
     triangles = NO_FACES
     if faces is not None:
         check_shape("faces", faces, "F", 3, batched=False)
@@ -34,4 +36,25 @@ def save_mesh(path: str | os.PathLike[str], verts: Tensor, faces: Tensor | None 
         triangles = faces[faces[:, 0] >= 0].numpy()
         if len(triangles) == 0:
             raise ValueError("faces holds no face; pass faces=None to save a cloud")
-    write_atomically(path, write(verts.double().numpy(), triangles))
+    save_geometry(path, Geometry(verts.numpy(), triangles))
+
+
+def save_geometry(path: str | os.PathLike[str], geometry: Geometry) -> None:
+    """Write all that the format can hold, and warn of the rest."""
+    write = format_of(path, "mesh" if len(geometry.faces) else "cloud").write
+    if not (finite := np.isfinite(geometry.verts).all(1)).all():
+        raise ValueError(f"verts must be finite, but row {finite.argmin()} is not")
+    left = replace(
+        geometry,
+        verts=geometry.verts.astype(np.float64),
+        attributes=dict(geometry.attributes),
+        corners=dict(geometry.corners),
+    )
+    if Path(path).suffix.lower() != ".obj":
+        move_corners_to_vertices(left)
+    with np.errstate(all="ignore"):
+        write_atomically(path, write(left))
+    lost = [*left.attributes, *(names[0] for names in left.corners), *left.unread]
+    lost += [keyword for _, line in left.statements if (keyword := line.split()[0]) != "s"]
+    if lost:
+        warnings.warn(f"{path} is saved without the source's {', '.join(in_words(lost))}", stacklevel=3)

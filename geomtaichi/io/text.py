@@ -1,82 +1,161 @@
-"""Lines and numbers, for all the text formats."""
+"""Lines, fields and numbers, for all the text formats. Text stays in bytes, and NumPy parses it."""
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
-# The number of a line in its file, and its fields.
-Row = tuple[int, Sequence[str]]
+COMMENT = re.compile(rb"#[^\n]*")
 
-CUT_SHORT = "the file seems truncated within its last line; if it is whole, end it with a line break"
-
-
-def decode(data: bytes) -> str:
-    """The text, with \\n for every kind of line break."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Numbers read the same in every 8-bit encoding, so bad bytes can only spoil names and comments.
-    text = data.decode("utf-16" if wide else "utf-8", errors="replace")
-    if "\0" in text:
-        raise ValueError("it holds zero bytes, so it is damaged, or not text in UTF-8 or marked UTF-16")
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
-    text = text.replace("\N{MINUS SIGN}", "-")
-    if ends_mid_line(text) and _last_line_is_short(text):
-        raise ValueError(CUT_SHORT)
-    return text
+_BLOCK = 1 << 18  # Bytes. The arrays that describe a block stay in the cache.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_REPLACED = {"\ufeff": b"", "\N{MINUS SIGN}": b"-", "\N{NO-BREAK SPACE}": b" "}
 
 
-def ends_mid_line(text: str) -> bool:
-    """Whether the last line has no line break. Many whole files are like that, so it proves nothing alone."""
-    return text[-1:] != "\n"
+def wide_encoding(data: bytes) -> str | None:
+    """The text's encoding, if it takes more than one byte for a digit."""
+    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
+    if marked is None and (unmarked := re.match(rb"([\t-~]\0){8}|(\0[\t-~]){8}", data)):
+        return "utf-16-le" if unmarked[1] else "utf-16-be"
+    return marked
 
 
-def _last_line_is_short(text: str) -> bool:
-    """Whether the last line lacks fields or decimals that all the many lines before it have."""
-
-    def layout(line: str) -> tuple[str, int, int]:
-        fields = re.split(r"[\s,;/]+", line.strip())
-        return fields[0] * fields[0].isalpha(), len(fields), len(fields[-1].partition(".")[2])
-
-    *before, last = map(layout, text[-20_000:].split("\n")[1:][-200:] or [""])
-    if len(before) < 16 or any(line[:2] != (last[0], before[0][1]) for line in before):
-        return False
-    keyword, width, decimals = min(before)
-    # Where the number of decimals varies, a whole line may have a few less than all the others.
-    return last < (keyword, width, decimals if min(before) == max(before) else decimals - 3)
-
-
-def split_rows(text: str) -> list[Row]:
-    """The lines that are more than a # comment, split at white space."""
-    # Unlike lists, tuples of strings drop out of the garbage collector's passes.
-    rows = (tuple(line.partition("#")[0].split()) for line in text.split("\n"))
-    return [(number, fields) for number, fields in enumerate(rows, 1) if fields]
+def as_text(data: bytes) -> bytes:
+    """The text in an 8-bit encoding, where numbers all read alike, with \\n for every kind of line break."""
+    if encoding := wide_encoding(data):
+        data = data.decode(encoding, errors="replace").encode()
+    if b"\0" in data:
+        raise ValueError("it holds zero bytes, so it is damaged, or not text")
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if not data.isascii():
+        for character, plain in _REPLACED.items():
+            data = data.replace(character.encode(), plain)
+    return data.rstrip(b"\x1a")
 
 
-def numbers(rows: Sequence[Row], kind: type = float) -> np.ndarray:
-    """All the fields of the rows in one flat array, of float64 or (with `kind=int`) int64."""
-    dtype = np.int64 if kind is int else np.float64
-    try:
-        return np.fromiter((kind(field) for _, fields in rows for field in fields), dtype)
-    except (ValueError, OverflowError):
-        for number, fields in rows:
-            for field in fields:
-                try:
-                    dtype(kind(field))
-                except (ValueError, OverflowError):
-                    expected = "an index" if kind is int else "a number such as -1234.5"
-                    raise ValueError(f"line {number}: expected {expected}, got {field[:40]!r}") from None
-        raise
+def blank(pattern: re.Pattern[bytes], text: bytes) -> bytes:
+    """The text with spaces over each match, so that everything else keeps its offset."""
+    return pattern.sub(lambda match: b" " * len(match[0]), text)
 
 
-def coordinates(rows: Sequence[Row], first: int = 0) -> np.ndarray:
-    """Three fields of each row, from field `first` on, as (N, 3)."""
-    for number, fields in rows:
-        if len(fields) < first + 3:
-            raise ValueError(f"line {number} has fewer than 3 coordinates; is the file truncated?")
-    return numbers([(number, fields[first : first + 3]) for number, fields in rows]).reshape(-1, 3)
+def parse_number(field: str, line: int) -> float:
+    with suppress(ValueError):
+        if "_" not in field:
+            return float(field.replace("nan(ind)", "nan"))  # As Microsoft's C library prints it.
+    raise ValueError(f"line {line}: expected a number such as -1234.5, got {field[:40]!r}")
 
 
-def format_rows(array: np.ndarray, prefix: str = "", separator: str = " ", number: str = "%r") -> str:
-    """One line for each row (N, 3); by default in the fewest digits that read back as the same float64."""
-    return (prefix + separator.join([number] * 3) + "\n") * len(array) % tuple(array.ravel().tolist())
+class Block:
+    """Whole lines of a text, without their # comments, split into fields at white space.
+
+    Fields are known by their number within the block. For each line that has any, `first` is its first field
+    and `widths` says how many it has. If the text was edited, `original` has its lines at the same offsets.
+    """
+
+    def __init__(self, text: bytes, start: int, stop: int, original: bytes, separator: bytes) -> None:
+        self.original, self.offset = original, start - 1
+        chunk = b"\n" + text[start:stop] + b"\n       "  # There is room to read eight bytes from any field.
+        chunk = blank(COMMENT, chunk) if b"#" in chunk else chunk
+        self.raw = np.frombuffer(chunk, np.uint8)
+        self.chars = np.frombuffer(chunk.replace(separator, b" "), np.uint8) if separator else self.raw
+        space = self.chars <= ord(" ")
+        edges = np.flatnonzero(space[1:] != space[:-1]) + 1
+        self.starts, self.ends = edges[::2].copy(), edges[1::2]
+        breaks = np.searchsorted(self.starts, np.flatnonzero(self.chars == ord("\n")))
+        widths = np.diff(breaks)
+        self.first, self.widths = breaks[:-1][widths > 0], widths[widths > 0]
+
+    def line(self, field: int) -> int:
+        return self.original.count(b"\n", 0, self.offset + self.starts[field]) + 1
+
+    def word(self, field: int) -> str:
+        return self.chars[self.starts[field] : self.ends[field]].tobytes().decode(errors="replace")
+
+    def starting_with(self, *keywords: str) -> list[np.ndarray]:
+        """For each keyword of up to seven letters, the mask of the lines that start with it, in any case."""
+        starts = self.starts[self.first]
+        eight = np.ndarray(len(self.chars) - 7, "<u8", self.chars, strides=1)[starts]
+        eight |= np.uint64(0x2020202020202020)
+        lengths = self.ends[self.first] - starts
+        return [
+            (lengths == len(word))
+            & (eight & np.uint64(256 ** len(word) - 1) == np.uint64(int.from_bytes(word.encode(), "little")))
+            for word in keywords
+        ]
+
+    def numbers(self, fields: np.ndarray | None = None, *, whole: bool = False) -> np.ndarray:
+        """These fields, in rising order, or else all: as float64, or as int64 if they must be `whole`."""
+        chars = self.chars
+        if fields is None:
+            fields = np.arange(len(self.starts))
+        elif len(fields):
+            chosen = np.zeros(len(self.starts) + 1, bool)
+            chosen[fields + 1] = True
+            chars = chars[chosen.repeat(np.diff(self.starts, prepend=0, append=len(chars)))]
+        values = self._parse(chars.tobytes(), fields) if len(fields) else np.zeros(0, np.int64)
+        if whole and values.dtype != np.int64:
+            broken = (values != values.round()) | (abs(values) > 2**53)
+            if broken.any():
+                field = fields[broken.argmax()]
+                raise ValueError(f"line {self.line(field)}: expected an index, got {self.word(field)[:40]!r}")
+        return values.astype(np.int64 if whole else np.float64, copy=False)
+
+    def _parse(self, data: bytes, fields: np.ndarray) -> np.ndarray:
+        # Integers parse four times as fast, but NumPy takes a lone sign for zero, and clips long ones.
+        ends = self.ends[fields]
+        integers = not data.translate(None, b"0123456789- \t\n") and (
+            (self.chars[ends - 1] != ord("-")).all() and (ends - self.starts[fields]).max() < 16
+        )
+        with suppress(ValueError, DeprecationWarning):
+            # Older NumPy stops at a bad field. The extra zero shows that it got past the last one.
+            values = np.fromstring(data + b" 0", np.int64 if integers else np.float64, sep=" ")
+            if len(values) == len(fields) + 1:
+                return values[:-1]
+        numbers = []
+        for field in fields:
+            try:
+                numbers.append(parse_number(self.word(field), 0))
+            except ValueError:  # Counting lines is slow, so it waits for the error.
+                parse_number(self.word(field), self.line(field))
+        return np.array(numbers)
+
+    def after_keyword(self, lines: np.ndarray, count: int, skip: int = 0) -> np.ndarray:
+        """`count` numbers from each of these lines, as (N, count), after the keyword and `skip` more."""
+        first = self.first[lines]
+        if (short := self.widths[lines] <= skip + count).any():
+            line = self.line(first[short.argmax()])
+            raise ValueError(f"line {line} has fewer than {count} coordinates; is the file truncated?")
+        return self.numbers((first[:, None] + np.arange(1, count + 1) + skip).ravel()).reshape(-1, count)
+
+
+def blocks(
+    text: bytes, start: int = 0, *, original: bytes | None = None, separator: bytes = b""
+) -> Iterator[Block]:
+    """At least one block. `separator` is a character that splits fields as white space does."""
+    while True:
+        stop = text.find(b"\n", start + _BLOCK) + 1 or len(text)
+        yield Block(text, start, stop, original or text, separator)
+        if (start := stop) >= len(text):
+            return
+
+
+def all_numbers(text: bytes, start: int) -> tuple[np.ndarray, np.ndarray]:
+    """Every field from `start` on as float64, and how many are on each line that has any."""
+    values, widths = zip(*((block.numbers(), block.widths) for block in blocks(text, start)))
+    return np.concatenate(values), np.concatenate(widths)
+
+
+def format_rows(columns: Sequence[np.ndarray], pattern: str) -> str:
+    """One line for each row of the columns. `%r` gives the fewest digits that read back as the same float."""
+    cells: list[object] = [None] * (len(columns) * len(columns[0]))
+    for i, column in enumerate(columns):
+        cells[i :: len(columns)] = column.tolist()
+    return (pattern + "\n") * len(columns[0]) % tuple(cells)

@@ -59,7 +59,7 @@ def load_obj(
             path, data = Path(folder, "stream.obj"), f.read()
             path.write_bytes(data.encode() if isinstance(data, str) else data)
             return load_obj(path, device=device)
-    verts, faces = load_geometry(f, dtype=torch.float32, device=device)
+    verts, faces, _ = load_geometry(f, dtype=torch.float32, device=device, nonfinite="raise")
     if faces is None:
         faces = verts.new_zeros(0, 3, dtype=torch.int64)
     absent = torch.full_like(faces, -1)

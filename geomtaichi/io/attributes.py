@@ -1,0 +1,110 @@
+"""The values that vertices carry besides their position. Known ones get PLY's names in every format."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from geomtaichi.io.geometry import Geometry, Names
+
+NORMAL, COLOR, UV = ("nx", "ny", "nz"), ("red", "green", "blue"), ("s", "t")
+
+_SPELLINGS = {
+    NORMAL: [
+        " ".join(form.format(axis) for axis in axes)
+        for form in ("n{}", "norm{}", "normal{}", "normals{}", "{}normal", "scalarn{}")
+        for axes in ("xyz", "012")
+    ],
+    COLOR: ["red green blue", "r g b", "diffusered diffusegreen diffuseblue", "rgb0 rgb1 rgb2"],
+    UV: ["s t", "textureu texturev"],
+    ("intensity",): ["intensity"],
+}
+_IN_WORDS = {NORMAL: "normals", COLOR: "colours", UV: "texture coordinates"}
+_IN_WORDS |= {("mtllib", "usemtl"): "materials", ("o", "g"): "groups"}
+
+
+def with_usual_names(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The columns in the same order, with `normal_x` as `nx`, `R` as `red`, and so on."""
+    plain = {re.sub(r"[\W_]", "", name.lower()): name for name in columns}
+    renamed: dict[str, str] = {}
+    for usual, spellings in _SPELLINGS.items():
+        found = next((words for words in map(str.split, spellings) if plain.keys() >= set(words)), None)
+        if found and not any(new in columns and plain[old] != new for old, new in zip(found, usual)):
+            renamed |= {plain[old]: new for old, new in zip(found, usual)}
+    return {renamed.get(name, name): values for name, values in columns.items()}
+
+
+def name_unnamed(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Name the further columns of a table without a header: unit vectors are normals, and bytes colours."""
+
+    def are_normals(values: np.ndarray) -> bool:
+        lengths = np.linalg.norm(values, axis=1)
+        lengths = lengths[lengths > 0]
+        return len(lengths) > 0 and bool((abs(lengths - 1) < 0.02).all())
+
+    names = list(columns)
+    for usual, fits in (NORMAL, are_normals), (COLOR, lambda values: values.dtype == np.uint8):
+        for i in reversed(range(len(names) - 2)):
+            three = [columns.get(name) for name in names[i : i + 3]]
+            numeric = [values for values in three if values is not None and values.dtype != object]
+            if len(numeric) == 3 and fits(np.stack(numeric, 1)):
+                names[i : i + 3] = usual
+                break
+    return dict(zip(names, columns.values()))
+
+
+def narrowed(values: np.ndarray) -> np.ndarray:
+    """Numbers that were read from text, as small integers if they all are."""
+    for dtype in np.uint8, np.uint16, np.int32:
+        if np.array_equal(small := values.astype(dtype), values):
+            return small
+    return values
+
+
+def take_colors(geometry: Geometry, top: int, channels: Names = COLOR) -> np.ndarray:
+    """Remove the colours, and return them as (V, C) from 0 to `top`: in floats if that is 1."""
+    colors = geometry.take(channels)
+    # Files do not state the range, and LAS files often hold bytes in their 16-bit fields.
+    most = np.nan_to_num(colors).max()
+    full = 1 if colors.dtype.kind == "f" and most <= 1 else 255 if most <= 255 else 65535
+    colors = np.nan_to_num(colors.astype(np.float64) * top / full).clip(0, top)
+    return colors if top == 1 else colors.round().astype(np.min_scalar_type(top))
+
+
+def restore_byte_colors(geometry: Geometry) -> None:
+    """Make bytes of colours that were made from bytes. Many programs read no others."""
+    names = [name for name in (*COLOR, "alpha") if geometry.has((name,))]
+    if not geometry.has(COLOR):
+        return
+    colors = np.stack([geometry.attributes[name] for name in names])
+    for step in [1 / 255] if colors.dtype.kind == "f" and colors.max() <= 1 else [1, 257, 256]:
+        small = (colors / step).round().astype(np.uint8)
+        if np.allclose(small * float(step), colors, rtol=0, atol=1e-6):
+            geometry.attributes |= dict(zip(names, small))
+            return
+
+
+def take_numbers(geometry: Geometry) -> dict[str, np.ndarray]:
+    """Remove every attribute that is not text, and return them under names that suit any header."""
+    taken: dict[str, np.ndarray] = {}
+    for name in [name for name, values in geometry.attributes.items() if values.dtype.kind in "iuf"]:
+        plain = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")[:30] or "column"
+        while plain in taken or plain.lower() in ("x", "y", "z"):
+            plain += "_"
+        taken[plain] = geometry.attributes.pop(name)
+    return taken
+
+
+def move_corners_to_vertices(geometry: Geometry) -> None:
+    """Make attributes of the corner values on which all the faces around each vertex agree."""
+    for names, (values, rows) in list(geometry.corners.items()):
+        shared = np.zeros((len(geometry.verts), len(names)))
+        shared[geometry.faces] = values[rows, : len(names)]
+        if rows.min() >= 0 and np.array_equal(shared[geometry.faces], values[rows, : len(names)]):
+            geometry.attributes |= dict(zip(names, shared.T))
+            del geometry.corners[names]
+
+
+def in_words(names: Iterable[str]) -> list[str]:
+    words = {name: word for group, word in _IN_WORDS.items() for name in group}
+    return list(dict.fromkeys(words.get(name, name) for name in names))

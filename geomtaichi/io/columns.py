@@ -1,0 +1,108 @@
+"""Which columns of a table hold x, y and z."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from numbers import Integral
+
+from geomtaichi.io.geometry import Columns
+
+CHOOSE = "choose those of x, y and z, by name or by number from 0, with columns= (--columns in the command)"
+
+_SYNONYMS = (
+    {"east", "easting", "eastings"},
+    {"north", "northing", "northings"},
+    {"elevation", "elev", "height", "altitude", "alt", "up"},
+)
+# What may stand beside an axis in a name, as in `posx`, `Points:0` or `x_mm`.
+_POSITION = re.compile(r"p|pos|positions?|pts?|points?|coord(inate)?s?|vert(ex|s|ices)?|loc(ation)?|[mck]?m")
+_OTHER = re.compile(
+    r"[nvafrs]|.*(norm|vel|acc|dir|rot|force|gyr|mag|err|std|sigma|scale|delta|disp|rgb|colou?r|tex|uv).*"
+)
+_NO_COORDINATE = re.compile(
+    r"t|time.*|id|index|intensity|red|green|blue|lat|latitude|lon|long|longitude|range|azimuth|theta|phi"
+)
+
+
+class MissingColumns(ValueError):
+    """The file has no such columns as were asked for."""
+
+
+def checked_columns(columns: Columns) -> list[str | int]:
+    """Three different names or numbers. One string lists them with commas, as the command does."""
+    if isinstance(columns, str):
+        columns = [int(word) if word.strip().isdecimal() else word for word in columns.split(",")]
+    chosen = [int(column) if isinstance(column, Integral) else column for column in columns]
+    if len(chosen) != 3 or not all(isinstance(c, str | int) for c in chosen) or len(set(chosen)) != 3:
+        raise ValueError(f"columns must be three different names or numbers, for x, y and z; got {chosen}")
+    return chosen
+
+
+def find_columns(columns: Columns, names: Sequence[str], width: int) -> list[int]:
+    """The numbers of the `columns` that were asked for. Case matters only between names that differ by it."""
+    found = []
+    for column in columns:
+        if isinstance(column, str):
+            matches = [i for i, name in enumerate(names) if name == column.strip()]
+            matches = matches or [i for i, name in enumerate(names) if name.lower() == column.strip().lower()]
+        else:
+            matches = [column % width] if -width <= column < width else []
+        if len(matches) != 1:
+            there = listed(names) if names else f"numbered from 0 to {width - 1}"
+            lack = "several columns" if matches else "no column"
+            raise MissingColumns(f"it has {lack} {column!r}; its columns are {there}")
+        found += matches
+    if len(set(found)) < 3:
+        raise ValueError(f"{list(columns)} names one column twice")
+    return found
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:50]) + ", ..." * (len(names) > 50)
+
+
+def _plain(name: str) -> str:
+    """In lower case, and without units or punctuation: `Pos_X (mm)` is `posx`, and `p[0]` is `p0`."""
+    return re.sub(r"[(\[](?![012xyz][)\]])[^()\[\]]*[)\]]|[\W_]", "", name[:100].lower())
+
+
+def _vectors(names: Sequence[str]) -> dict[str, list[list[int]]]:
+    """For each stem, such as `pos` of `posx` or `xpos`, the columns that it has for each axis."""
+    stems: dict[str, list[list[int]]] = defaultdict(lambda: [[], [], []])
+    for i, name in enumerate(map(_plain, names)):
+        for axis in range(3):
+            if name.endswith("xyz"[axis]):
+                stems[name[:-1]][axis].append(i)
+            elif name.startswith("xyz"[axis]):
+                stems[name[1:]][axis].append(i)
+            if name[1:] and name.endswith("012"[axis]):
+                stems[name[:-1] + "#"][axis].append(i)
+    for axis, synonyms in enumerate(_SYNONYMS):
+        spelled_out = [i for i, name in enumerate(names) if _plain(name).removesuffix("m") in synonyms]
+        stems[""][axis] = stems[""][axis] or spelled_out
+    return stems
+
+
+def mentions_axes(names: Sequence[str]) -> bool:
+    return any(sum(map(bool, axes)) >= 2 for stem, axes in _vectors(names).items() if stem[-1:] != "#")
+
+
+def named_columns(names: Sequence[str], numeric: Sequence[int]) -> list[int]:
+    """The columns that these names show to be x, y and z, or [] if they leave any doubt."""
+    whole = {stem: axes for stem, axes in _vectors(names).items() if all(axes)}
+    positions = [axes for stem, axes in whole.items() if _POSITION.fullmatch(stem.rstrip("#"))]
+    # A vector of an unknown name will do only if there is no room for another.
+    unknown = [axes for stem, axes in whole.items() if stem[-1:] != "#" and not _OTHER.fullmatch(stem)]
+    known = sum(bool(_OTHER.fullmatch(stem)) for stem in whole)
+    candidates = [whole[""]] if "" in whole else positions or unknown * (len(numeric) - 3 * known < 6)
+    if len(candidates) == 1 and all(len(axis) == 1 for axis in candidates[0]):
+        return [axis[0] for axis in candidates[0]]
+    return []
+
+
+def only_columns(names: Sequence[str], numeric: Sequence[int]) -> list[int]:
+    """The numeric columns, if there are just three and their names do not say they are something else."""
+    own = [names[i] for i in numeric]
+    telling = mentions_axes(own) or any(_NO_COORDINATE.fullmatch(_plain(name)) for name in own)
+    telling = telling or any(re.match("norm|rgb", stem) for stem in _vectors(own))
+    return list(numeric) if len(numeric) == 3 and not telling else []

@@ -1,0 +1,66 @@
+"""Clouds as NumPy arrays: one row to a point, or an image of points."""
+
+import math
+from io import BytesIO
+from tokenize import TokenError
+
+import numpy as np
+from numpy.lib import format as npy
+
+from geomtaichi.io.attributes import name_unnamed, narrowed, with_usual_names
+from geomtaichi.io.columns import CHOOSE, find_columns, listed, named_columns
+from geomtaichi.io.geometry import Geometry, Request
+
+
+def read(data: bytes, request: Request) -> Geometry:
+    array = _read_array(data)
+    if names := array.dtype.names:
+        columns = [array[name].ravel() for name in names]
+        axes = named_columns(names, range(len(names)))
+        doubt = f"its fields do not settle the columns: {listed(names)}"
+    else:
+        rows, width = math.prod(array.shape[:-1]), array.shape[-1] if array.ndim else 0
+        if width < 3 or array.ndim > 3 or rows == 0:
+            raise ValueError(f"expected points of shape (P, 3) or (H, W, 3), got {array.shape}")
+        # A wide array may hold a point in each column, or be a depth image.
+        plain = width == 3 or (width <= 16 and not 3 <= len(array) < width)
+        axes, doubt = [0, 1, 2] * plain, f"its shape {array.shape} does not show that each row is a point"
+        columns = [*array.reshape(rows, width).T] if plain or request.columns else []
+    if request.columns is not None:
+        axes = find_columns(request.columns, names or (), len(columns))
+    if not axes:
+        raise ValueError(f"{doubt}; {CHOOSE}")
+    count = len(columns[axes[0]]) if not names else array.size
+    usable = {i: v for i, v in enumerate(columns) if v.dtype.kind in "iuf" and len(v) == count}
+    if not usable.keys() >= set(axes):
+        raise ValueError(f"expected real numbers, got {array.dtype}")
+    verts = np.stack([usable.pop(i) for i in axes], 1)
+    geometry = Geometry(verts.astype("f4" if np.can_cast(verts.dtype, "f4") else "f8", copy=False))
+    if request.everything and names:
+        geometry.attributes = with_usual_names({names[i]: values for i, values in usable.items()})
+        geometry.unread = [name for i, name in enumerate(names) if i not in (*usable, *axes)]
+    elif request.everything:
+        geometry.attributes = name_unnamed({f"column_{i}": narrowed(values) for i, values in usable.items()})
+    return geometry
+
+
+def _read_array(data: bytes) -> np.ndarray:
+    """`np.load` would allocate whatever the header claims."""
+    stream = BytesIO(data)
+    try:
+        header = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
+        shape, by_column, dtype = header(stream)
+    except (ValueError, TypeError, SyntaxError, TokenError, LookupError) as error:
+        raise ValueError(f"it is damaged, or not a NumPy array ({error})") from None
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which are never opened; save an array of numbers")
+    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data) - stream.tell():
+        raise ValueError(f"the file is truncated or damaged: its size does not fit its shape {shape}")
+    return np.frombuffer(data, dtype, offset=stream.tell()).reshape(shape, order="F" if by_column else "C")
+
+
+def write(geometry: Geometry) -> bytes:
+    """A plain (P, 3) array, as its readers expect."""
+    stream = BytesIO()
+    np.save(stream, geometry.verts)
+    return stream.getvalue()
