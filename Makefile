@@ -44,7 +44,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check-cuda: $(VENV)/.ptxas
+check-cuda: $(VENV)/.dev $(VENV)/.ptxas
 	$(BIN)/python tools/check_cuda.py
 
 check-wheel: $(VENV)/.dev

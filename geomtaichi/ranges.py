@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.checks import as_long, check_shape
+from geomtaichi.tracing import TAGS
 
 
 def _check(values: Tensor, name: str, top: int, padded: bool) -> Tensor:
@@ -33,7 +34,7 @@ def _all_true(condition: Tensor, message: str) -> Tensor:
 
 def _define(name: str, arguments: str, run: Any, fake: Any, mapped: Any) -> Any:
     # Not torch.library.custom_op, whose first call spends over a second importing Dynamo.
-    _LIBRARY.define(f"{name}({arguments}) -> Tensor")
+    _LIBRARY.define(f"{name}({arguments}) -> Tensor", tags=TAGS)  # A check waits for the device.
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"geomtaichi::{name}", fake, lib=_LIBRARY)
     torch.library.register_vmap(f"geomtaichi::{name}", mapped, lib=_LIBRARY)

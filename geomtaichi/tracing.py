@@ -16,6 +16,8 @@ from geomtaichi import internals
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("geomtaichi", "FRAGMENT")
+# Taichi launches on the null stream, which a CUDA graph cannot capture. Inductor captures round this tag.
+TAGS = tuple(getattr(torch.Tag, name) for name in ["cudagraph_unsafe"] if hasattr(torch.Tag, name))
 _leaves: list[Callable[..., Any]] = []
 
 
@@ -44,7 +46,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], entry
     `run` computes it and `fake` only allocates its results. `entry` applies its Function. This is not
     `torch.library.custom_op`, which imports Dynamo and has no forward mode.
     """
-    name = _LIBRARY.define(schema)
+    name = _LIBRARY.define(schema, tags=TAGS)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     for key in "Autograd", "FuncTorchDynamicLayerFrontMode":
         _LIBRARY.impl(name, entry, key)

@@ -5,11 +5,29 @@ os.environ["TI_SKIP_VERSION_CHECK"] = "ON"
 import pytest
 import torch
 
+import emulator
 from geomtaichi_kernels.runtime import backend
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 # With a GPU, a process has to stay on one back end for the CPU's shape to be tested: see the Makefile.
 PLACES = ["cpu", "cpu-gpu-shape", pytest.param("cuda", marks=[NO_GPU, pytest.mark.cuda])]
+if emulator.running():
+    PLACES = [pytest.param("emulated", marks=pytest.mark.emulated)]
+    emulator.attach(os.environ["EMULATOR_ORDER"])
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("emulated") and not emulator.running():
+            item.add_marker(pytest.mark.skip("runs under `make check-cuda`"))
+
+
+def pytest_sessionfinish():
+    """Tell tools/check_cuda.py which kernels have run."""
+    if "EMULATOR_KERNELS" in os.environ:
+        with backend.lock, open(os.environ["EMULATOR_KERNELS"], "a") as log:
+            compiled = backend.active(torch.device("cpu")).compiled
+            log.write("".join(f"{kernel.__name__} {dtype}\n" for kernel, dtype, *_ in compiled))
 
 
 @pytest.fixture(autouse=True)
@@ -17,9 +35,15 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def on_cuda(device):
+    """Whether kernels are compiled for CUDA, where each rounds in its own way."""
+    return device.type == "cuda" or emulator.running()
+
+
 @pytest.fixture(params=PLACES)
 def device(request, monkeypatch):
-    """Run a test on the CPU, on the CPU with the GPU's shape of the kernels, and on a GPU.
+    """Run a test on the CPU, on the CPU with the GPU's kernels, and on a GPU; or on emulated PTX.
 
     Tensors that the test makes are on that device by default.
     """

@@ -1,5 +1,8 @@
 """The choice of back end and the ordering of streams: with stand-ins here, and for real on a GPU."""
 
+import re
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -42,6 +45,72 @@ def test_there_is_no_silent_fallback_to_the_cpu():
     with pytest.raises(RuntimeError, match="could not start on CUDA"):
         backend.active(GPU)
     assert gt.point_distance(torch.ones(4), torch.zeros(4)) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this library")
+@pytest.mark.parametrize(
+    ("present", "cause"),
+    [((), "no NVIDIA driver"), (("libcuda.so.1",), "link that to"), (("libcuda.so",), "out of memory")],
+)
+def test_a_failure_to_start_names_its_cause(present, cause, monkeypatch):
+    def load(name):
+        if name not in present:
+            raise OSError(name)
+        return name
+
+    monkeypatch.setattr(backend.ctypes, "CDLL", load)
+    assert cause in backend._why_no_cuda(RuntimeError("out of memory"))
+
+
+def test_no_kernel_multiplies_by_zero_to_find_nan():
+    """The CUDA compiler removes that product."""
+    sources = Path(backend.__file__).parent.parent.rglob("*.py")
+    assert [path.name for path in sources if re.search(r"\* 0\.0\b|\b0\.0 \*", path.read_text())] == []
+
+
+@pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="needs torch 2.8")
+def test_cuda_graphs_are_told_to_leave_out_every_operator():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("geomtaichi::")]
+    operators = [getattr(torch.ops.geomtaichi, name.split("::")[1]).default for name in names]
+    assert len(operators) > 10 and all(torch.Tag.cudagraph_unsafe in op.tags for op in operators)
+
+
+@NO_GPU
+@pytest.mark.cuda
+def test_reduce_overhead():
+    verts, faces = gt.ico_sphere(2, device=GPU)
+    loss = lambda p: gt.point_face_distance(p.sin(), verts, faces).cos().sum()  # noqa: E731
+    compiled = torch.compile(loss, mode="reduce-overhead")
+    for _ in range(4):
+        points = torch.randn(100, 3, device=GPU, requires_grad=True)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(f(points), points)[0].clone() for f in (compiled, loss))
+        )
+
+
+def test_an_index_outlives_a_change_of_kernels_without_rebuilding_each_time(monkeypatch):
+    (verts, faces), points = gt.ico_sphere(2), torch.randn(50, 3)
+    index = gt.MeshIndex(verts, faces)
+    monkeypatch.setattr(backend, "forced_variant", backend.NARROW)  # As after the first CUDA tensor.
+    for scale in 1, 2:
+        index.distance(points)
+        verts.mul_(scale)
+        index.distance(points)
+        launch.launches.clear()
+        torch.testing.assert_close(index.distance(points), ref.point_face(points, verts, faces).sqrt())
+        assert set(launch.launches) == {"search_tree", "faces_forward"}
+
+
+@pytest.mark.emulated
+def test_an_index_of_host_tensors_on_the_cuda_back_end_is_kept(monkeypatch):
+    monkeypatch.setattr(backend, "GPU_MEMORY", "cuda")
+    (verts, faces), points = gt.ico_sphere(2), torch.randn(50, 3)
+    index = gt.MeshIndex(verts, faces)
+    verts.mul_(2)
+    index.distance(points)
+    launch.launches.clear()
+    torch.testing.assert_close(index.distance(points), ref.point_face(points, verts, faces).sqrt())
+    assert set(launch.launches) == {"search_tree", "faces_forward"}
 
 
 def test_a_side_stream_and_the_null_stream_wait_for_each_other(monkeypatch):

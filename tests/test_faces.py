@@ -58,11 +58,17 @@ def test_the_lowest_face_wins_a_tie(device):
 
 
 @pytest.mark.parametrize("mesh", [scenes.sphere, scenes.duplicates])
-def test_the_winner_has_the_least_reported_distance(mesh, device):
+def test_the_winner_has_the_least_reported_distance(mesh, device, on_cuda):
     verts, faces = mesh()
     points = torch.randn(200, 3) * 2
     each = gt.point_face_distance(points, verts, faces[:, None], squared=True)
-    assert torch.equal(gt.closest_point(points, verts, faces).face, each.argmin(0))
+    face = gt.closest_point(points, verts, faces).face
+    if on_cuda:  # The contract promises this only to rounding there.
+        torch.testing.assert_close(
+            each.gather(0, face[None])[0].sqrt(), each.amin(0).sqrt(), rtol=0, atol=1e-6
+        )
+    else:
+        assert torch.equal(face, each.argmin(0))
 
 
 @pytest.mark.parametrize("count", [1, 3, 4, 5, 16, 17, 64, 65, 257, 4097])

@@ -13,6 +13,7 @@ from geomtaichi_kernels.runtime.batch import leading
 from geomtaichi_kernels.runtime.launch import LIMIT, check_size
 
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
+ALL = 1 << 30
 
 
 class Operator:
@@ -21,6 +22,7 @@ class Operator:
     All tensors have equally many batch axes, which broadcast to `batch`; the first has two more axes.
     `allocate(batch, tensors, *options)` makes the results, `fill(backend, batch, inputs, results, *options)`
     writes them from contiguous inputs, and `entry(options, *tensors)` applies the operator's Function.
+    The first `borrowed` tensors are the user's; any others are ours, and may be written to.
     """
 
     def __init__(
@@ -29,8 +31,9 @@ class Operator:
         allocate: Callable[..., list[Tensor]],
         fill: Callable[..., None],
         entry: Callable[..., Any],
+        borrowed: int = ALL,
     ) -> None:
-        self.allocate, self.fill = allocate, fill
+        self.allocate, self.fill, self.borrowed = allocate, fill, borrowed
         self.traceable = define(
             f"{name}(Tensor?[] tensors, Scalar[] options) -> Tensor[]",
             self.run,
@@ -44,7 +47,8 @@ class Operator:
         with backend.lock:
             active = backend.active(tensors[0].device)
             results = self.allocate(batch, tensors, *options)
-            inputs = [t if t is None else _compact(t, rank, active.cuda) for t in tensors]
+            shielded = self.borrowed if active.cuda and active.copies(tensors[0]) else 0
+            inputs = [t if t is None else _compact(t, rank, i < shielded) for i, t in enumerate(tensors)]
             self.fill(active, batch, inputs, results, *options)
         return results
 
@@ -55,7 +59,7 @@ class Operator:
         return tuple(self.run(tensors, options))  # The dispatcher costs as much as a small kernel.
 
 
-def _compact(tensor: Tensor, rank: int, on_gpu: bool) -> Tensor:
+def _compact(tensor: Tensor, rank: int, written_back: bool) -> Tensor:
     """The tensor made contiguous, with each expanded batch axis back at size one."""
     if not tensor.is_contiguous():
         for axis in range(rank):
@@ -65,7 +69,7 @@ def _compact(tensor: Tensor, rank: int, on_gpu: bool) -> Tensor:
         check_size(tensor.shape)
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
-    if internals.is_zero_tensor(tensor) or (on_gpu and not tensor.is_cuda):
+    if internals.is_zero_tensor(tensor) or written_back:
         # A zero tangent has no memory. A host array is written back after a launch on the GPU.
         return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
     return tensor.contiguous()

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from geomtaichi import internals
 from geomtaichi.autograd.batching import apply, vmap_rule
-from geomtaichi.autograd.operator import Operator
+from geomtaichi.autograd.operator import ALL, Operator
 from geomtaichi.ranges import checked_cells, checked_lengths
 from geomtaichi.tracing import graph_leaf
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.search.probe import Inputs, Probe
-from geomtaichi_kernels.tree.build import IndexOutOfRange
 from geomtaichi_kernels.tree.layout import Kept
+from geomtaichi_kernels.tree.source import IndexOutOfRange
 
 _INPUTS = len(Inputs._fields)
 
@@ -35,7 +35,7 @@ class Constant(torch.autograd.Function):
 
 
 def constant(
-    name: str, allocate: Callable[..., list[Tensor]], fill: Callable[..., None]
+    name: str, allocate: Callable[..., list[Tensor]], fill: Callable[..., None], borrowed: int = ALL
 ) -> Callable[..., Any]:
     """An `Operator` whose results have no derivative, as a function of `(options, *tensors)`."""
 
@@ -51,7 +51,7 @@ def constant(
         constants = [t.detach() if t is not None and (dual or t.requires_grad) else t for t in tensors]
         return apply(Constant, partial(operator, options), *constants)
 
-    operator = Operator(name, allocate, explained, entry)
+    operator = Operator(name, allocate, explained, entry, borrowed)
     return entry
 
 
@@ -78,7 +78,7 @@ def search_with(name: str, probe: type[Probe]) -> Callable[..., tuple[Tensor, Te
         kept = Kept(*inputs[_INPUTS:]) if len(inputs) > _INPUTS else None
         probe.run(backend, Inputs(*inputs[:_INPUTS]), kept, k, *results)
 
-    run = constant(name, allocate, fill)
+    run = constant(name, allocate, fill, borrowed=_INPUTS)
 
     @graph_leaf
     def search(

@@ -51,7 +51,8 @@ class Pair(Bundle):
 
     @inline
     def residue(self, axis: Any) -> Any:
-        return at(*self.ends[0], axis) * 0.0 + at(*self.ends[1], axis) * 0.0
+        x, y = (let(at(*end, axis)) for end in self.ends)
+        return (x - x) + (y - y)
 
     @inline
     def slope(self, axis: Any) -> Any:

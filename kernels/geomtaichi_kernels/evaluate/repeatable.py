@@ -13,8 +13,9 @@ from geomtaichi_kernels.runtime.batch import empty
 
 def wanted(backend: Backend, gradient: Tensor) -> bool:
     """CPU tensors are promised repeatable gradients even when a GPU does the work."""
-    on_behalf = backend.cuda and not gradient.is_cuda
-    return not backend.variant.wide and (on_behalf or torch.are_deterministic_algorithms_enabled())
+    return not backend.variant.wide and (
+        backend.copies(gradient) or torch.are_deterministic_algorithms_enabled()
+    )
 
 
 def adjoint(

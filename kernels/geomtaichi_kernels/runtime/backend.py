@@ -2,8 +2,10 @@
 
 import atexit
 import contextlib
+import ctypes
 import io
 import os
+import sys
 import threading
 import warnings
 from dataclasses import dataclass
@@ -32,6 +34,8 @@ class Variant:
 WIDE = Variant(True, 16, 8)
 NARROW = Variant(False, 4, 4)
 
+GPU_MEMORY = "cuda"  # The type of the tensors that a GPU works on in place. The emulator changes it.
+
 # Compiling is not thread-safe, and a launch holds the interpreter lock anyway.
 lock = threading.RLock()
 
@@ -54,6 +58,10 @@ class Backend:
         self.threads = 0
         self.compiled: dict[tuple[Any, ...], Any] = {}
         ti.sync()  # Otherwise the first launch has to come from the thread that called ti.init.
+
+    def copies(self, tensor: torch.Tensor) -> bool:
+        """Whether Taichi copies this tensor to the GPU for each launch, and back afterwards."""
+        return self.cuda and tensor.device.type != GPU_MEMORY
 
     def replaceable(self) -> bool:
         """Whether we started this program and the user has put nothing in it."""
@@ -153,12 +161,22 @@ def _start(cuda: bool) -> None:
         ti.reset()  # A half-made program would fail every later call.
         if not (cuda and isinstance(error, RuntimeError)):
             raise
-        raise RuntimeError(
-            "Taichi could not start on CUDA. It loads the driver as libcuda.so: if only libcuda.so.1 "
-            "exists, link that name to it in a folder on LD_LIBRARY_PATH"
-        ) from error
+        raise RuntimeError(f"Taichi could not start on CUDA: {_why_no_cuda(error)}") from error
     finally:
         torch.set_flush_denormal(flushing)  # ti.init turns it on, which changes torch's results.
+
+
+def _why_no_cuda(error: RuntimeError) -> str:
+    def loads(name: str) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(ctypes.CDLL(name))
+        return False
+
+    if sys.platform != "linux" or loads("libcuda.so"):
+        return f"{str(error).strip()}. Check with nvidia-smi that a GPU is visible and has free memory"
+    if loads("libcuda.so.1"):
+        return "it needs the name libcuda.so; link that to libcuda.so.1 in a folder on LD_LIBRARY_PATH"
+    return "no NVIDIA driver was found"
 
 
 def _flushes_denormals() -> bool:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from geomtaichi_kernels.hits import BROKEN, MISSING
 from geomtaichi_kernels.lanes import (
+    DOUBLE,
     INF,
+    SINGLE,
     at,
     finite,
     inline,
@@ -50,9 +52,8 @@ from geomtaichi_kernels.runtime.batch import (
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search.candidates import Candidates, candidate_rows, offer, write_neighbors
 from geomtaichi_kernels.search.probe import Inputs
-from geomtaichi_kernels.tree.build import IndexOutOfRange
-from geomtaichi_kernels.tree.device import power_for
 from geomtaichi_kernels.tree.layout import query_scale
+from geomtaichi_kernels.tree.source import IndexOutOfRange
 
 # Queries that share each load of a row. That many independent sums also keep the adders busy.
 GROUP = 4
@@ -96,8 +97,8 @@ def search_all(
             for member in range(group):
                 row, reach, check = minimum(first + member, end - 1), 0.0, 0.0
                 for axis in range(size):
-                    reach = maximum(abs(queries[query_slot, row, axis]), reach)
-                    check += queries[query_slot, row, axis] * 0.0
+                    x = queries[query_slot, row, axis]
+                    reach, check = maximum(abs(x), reach), check + (x - x)
                 scale = query_scale(power, reach)
                 limits[member], usable[member] = kind.limit_for(radius * scale), sound and finite(check)
                 for axis in range(size):
@@ -131,13 +132,24 @@ def leaf_ids(leaf: Any, lanes: int) -> Any:
     return let(lane_numbers(lanes) + leaf * lanes)
 
 
+def check_lengths(points: Tensor, lengths: Tensor | None) -> None:
+    if lengths is not None and ((lengths < 0) | (lengths > points.shape[-2])).any():
+        raise IndexOutOfRange(points, None, lengths)
+
+
+def _power_for(reach: Tensor) -> Tensor:
+    """The twin of `lanes.power_to(home, reach)`."""
+    form = SINGLE if reach.dtype == torch.float32 else DOUBLE
+    exponent = reach.view(torch.int32 if form is SINGLE else torch.int64) >> form.mantissa
+    return (form.home + form.bias - exponent).clamp(1 - form.bias, form.bias - 1)
+
+
 def pack(points: Tensor, lengths: Tensor | None, lanes: int) -> tuple[Tensor, Tensor]:
     """Scaled rows (..., leaves, D, lanes), and each cloud's count, power of two and soundness."""
+    check_lengths(points, lengths)
     size = points.shape[-2]
     if lengths is None:
         lengths = points.new_full(points.shape[:-2], size, dtype=torch.int64)
-    elif ((lengths < 0) | (lengths > size)).any():
-        raise IndexOutOfRange(points, None, lengths)
     batch, leaves = leading(points.ndim - 2, points, lengths), size // lanes + 1
     rows = empty(points, *batch, leaves, points.shape[-1], lanes)
     points = torch.nn.functional.pad(points, (0, 0, 0, leaves * lanes - size))
@@ -145,7 +157,7 @@ def pack(points: Tensor, lengths: Tensor | None, lanes: int) -> tuple[Tensor, Te
         (torch.arange(leaves * lanes, device=points.device) < lengths[..., None])[..., None], 0
     )
     reach = points.abs().amax((-2, -1))
-    sound, power = reach.isfinite(), power_for(reach)
+    sound, power = reach.isfinite(), _power_for(reach)
     scale = torch.exp2(power.to(points.dtype))[..., None, None, None]
     torch.mul(rearrange(points, "... (leaf lane) d -> ... leaf d lane", lane=lanes), scale, out=rows)
     return rows, torch.stack([lengths * sound, power, sound], -1).int()

@@ -2,10 +2,9 @@
 
 import taichi as ti
 import torch
-from einops import rearrange
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import INF, NO_ID, across, maximum, minimum, spread, where
+from geomtaichi_kernels.lanes import INF, NO_ID, across, maximum, minimum, real, spread, where
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs2, RealRows, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
@@ -42,12 +41,30 @@ def farthest_wide(rows: RealRows, gaps: RealRows, info: Ints2, chosen: Longs2, l
 
 @ti.kernel
 def farthest_step(
-    rows: RealRows, gaps: RealRows, info: Ints2, chosen: Longs2, leaves: Int, size: Int, step: Int
+    rows: RealRows,
+    gaps: RealRows,
+    info: Ints2,
+    chosen: Longs2,
+    widest: Longs2,
+    leaves: Int,
+    size: Int,
+    step: Int,
 ):
+    """One pick on a GPU: find the widest gap, by its bits, and then the lowest index that has it."""
     for task in range(chosen.shape[0] * leaves):
         item = task // leaves
-        latest = maximum(ti.i32(chosen[item, step - 1]), 0)
-        _gap, _ids = _update(rows, gaps, item * leaves, task % leaves, size, info[item, 0], latest)
+        if step < info[item, 0]:
+            latest = ti.i32(chosen[item, step - 1])
+            gap, _ids = _update(rows, gaps, item * leaves, task % leaves, size, info[item, 0], latest)
+            chosen[item, step], bits = NO_ID, ti.i64(ti.bit_cast(across(maximum, gap), real().bits))
+            if bits > widest[item, step]:  # Most threads are spared the atomic.
+                ti.atomic_max(widest[item, step], bits)
+    for task in range(chosen.shape[0] * leaves):
+        item, gap = task // leaves, gaps[task]
+        top = across(maximum, gap)
+        if step < info[item, 0] and ti.i64(ti.bit_cast(top, real().bits)) == widest[item, step]:
+            owner = across(minimum, where(gap == top, leaf_ids(task % leaves, gap.n), NO_ID))
+            ti.atomic_min(chosen[item, step], ti.i64(owner))
 
 
 def search(
@@ -68,7 +85,6 @@ def search(
     if backend.variant.wide:
         launch(backend, farthest_wide, points.dtype, (), rows, gaps, info, chosen, leaves, size)
         return
+    widest = torch.zeros_like(chosen)
     for step in range(1, min(chosen.shape[-1], points.shape[-2])):
-        launch(backend, farthest_step, points.dtype, (), rows, gaps, info, chosen, leaves, size, step)
-        widest = rearrange(gaps, "... leaf lane -> ... (leaf lane)").argmax(-1)
-        chosen[..., step] = widest.where(step < count, -1)
+        launch(backend, farthest_step, points.dtype, (), rows, gaps, info, chosen, widest, leaves, size, step)

@@ -6,6 +6,8 @@ import taichi as ti
 import torch
 from torch import Tensor
 
+from geomtaichi_kernels.evaluate import neighbors
+from geomtaichi_kernels.hits import MISSING
 from geomtaichi_kernels.lanes import (
     INF,
     V3,
@@ -22,17 +24,35 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
+from geomtaichi_kernels.runtime.annotations import Ints2, Ints3, Longs3, Reals3
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, optional
-from geomtaichi_kernels.search import brute
+from geomtaichi_kernels.runtime.batch import count_tasks, empty, optional, slot, slot_table, span
+from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.search import brute, scan
 from geomtaichi_kernels.search.candidates import write_neighbors
 from geomtaichi_kernels.search.probe import Inputs, Probe
 from geomtaichi_kernels.tree.layout import box_gap, query_scale
 
 
+@ti.kernel
+def drop_beyond(radius: Reals3, slots: Ints2, distance: Reals3, hits: Ints3, index: Longs3):
+    for task in range(count_tasks(hits, 1)):
+        item, row, _end = span(task, hits.shape[1], 1)
+        kept = 0
+        for rank in range(hits.shape[2]):
+            hit = hits[item, row, rank]
+            if hit >= 0:
+                hits[item, row, rank], index[item, row, rank] = MISSING, -1
+                if distance[item, row, rank] <= radius[slot(slots, item, 0), 0, 0]:
+                    hits[item, row, kept], index[item, row, kept] = hit, hit
+                    kept += 1
+
+
 @inline
 class Manhattan(Probe):
     """The measure is the sum over the axes of `term`, and the search keeps the lowest `rank`."""
+
+    norm: int | None = 1  # Of the reported distance, which the radius has to hold for.
 
     @classmethod
     def allocate(cls, inputs: Inputs, batch: tuple[int, ...], k: int) -> list[Tensor]:
@@ -41,10 +61,32 @@ class Manhattan(Probe):
 
     @classmethod
     def run(cls, backend: Backend, inputs: Inputs, kept: Any, k: int, hits: Tensor, index: Tensor) -> None:
-        if inputs.queries.shape[-1] > 3:
+        # On a GPU each kernel rounds in its own way, so search further and let the evaluation decide.
+        radius, size = inputs.limits if backend.cuda and cls.norm else None, inputs.queries.shape[-1]
+        if radius is not None:
+            inputs = inputs._replace(limits=radius * (1 + (8 + size) * torch.finfo(radius.dtype).eps))
+        if size > 3:
             brute.search(backend, cls, inputs, hits, index)
+        elif kept is None and scan.suits(backend, inputs, hits):
+            scan.search(backend, cls, inputs, hits, index)
         else:
             super().run(backend, inputs, kept, k, hits, index)
+        if radius is not None and hits.numel():
+            batch, distance = hits.shape[:-2], empty(radius, *hits.shape)
+            neighbors.forward(
+                backend, batch, [hits, inputs.queries, inputs.targets], [distance], False, cls.norm
+            )
+            launch(
+                backend,
+                drop_beyond,
+                radius.dtype,
+                (),
+                radius,
+                slot_table(batch, radius),
+                distance,
+                hits,
+                index,
+            )
 
     @staticmethod
     def term(offset: Any) -> Any:
@@ -75,6 +117,7 @@ class Manhattan(Probe):
     def bound(self, low: V3, high: V3) -> Any:
         return self._rank(box_gap(low, high, self.point, self.point))
 
+    @inline
     def test(self, leaf: list[Any]) -> tuple[Any, Any]:
         return self._rank(self.point - V3(*leaf[:3])), real_as_id(leaf[-1])
 
@@ -84,6 +127,8 @@ class Manhattan(Probe):
 
 
 class Euclidean(Manhattan):
+    norm = 2
+
     @staticmethod
     def term(offset: Any) -> Any:
         return offset * offset
@@ -101,7 +146,7 @@ class Euclidean(Manhattan):
 class Within(Manhattan):
     """All points strictly within the radius tie, so that the lowest indices win."""
 
-    term = staticmethod(Euclidean.term)
+    norm, term = None, staticmethod(Euclidean.term)
 
     @staticmethod
     @inline

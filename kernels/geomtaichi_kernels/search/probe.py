@@ -94,6 +94,8 @@ class Probe(Bundle):
             return
         like, arrays, items = inputs.queries, inputs[:-1], prod(batch)
         block, order, stack = schedule.plan(backend, like, items, count)
+        if cls.point_queries and not backend.variant.wide:
+            order = schedule.sort_on_device(backend, tree, like, batch)
         best = candidate_rows(backend, like, workers(backend, tasks(items, count, block)), k)
         values = *arrays, slot_table(batch, *arrays, tree.info), order, stack, best, hits, index, block
         launch(
@@ -156,6 +158,9 @@ def search_tree(
 ):
     for number in range(count_tasks(hits, block)):
         item, begin, end = span(number, hits.shape[1], block)
+        if ti.static(not wide):
+            begin = schedule.sorted_row(order, item, begin)
+            end = begin + 1
         q, t, qf, tf, direction_slot, limit_slot, tree_slot = slots_of(slots, item, 7)
         tree, own = (
             View(kind.triangles, rows, info, tree_slot, first_leaf, leaves_at, size),

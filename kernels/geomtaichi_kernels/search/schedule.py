@@ -1,7 +1,8 @@
-"""The order in which a CPU task takes its queries.
+"""The order in which queries are taken.
 
 Taking them cell by cell along a Morton curve halves the time of a large search: neighbours read the
-same nodes and take the same branches.
+same nodes and take the same branches. Each CPU task sorts its own queries; a GPU sorts them all first,
+so that the threads of a warp read the same cache lines.
 """
 
 from functools import lru_cache
@@ -27,13 +28,15 @@ from geomtaichi_kernels.lanes import (
     read_padded,
     real,
 )
-from geomtaichi_kernels.runtime.annotations import Int, Static
+from geomtaichi_kernels.runtime.annotations import Int, Ints2, RealRows, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import grain
+from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, slot_table, slots_of, span
+from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search.walk import STACK_ROWS
-from geomtaichi_kernels.tree.layout import POWER, View
+from geomtaichi_kernels.tree.layout import POWER, Tree, View
 
 SHORT_BLOCK, LONGEST_BLOCK = 1 << 12, 1 << 16
+LEAST_SORTED = 1 << 11  # Fewer queries do not repay a sort on a GPU.
 
 
 def plan(backend: Backend, like: Tensor, items: int, rows: int) -> tuple[int, Tensor | None, Tensor | None]:
@@ -76,6 +79,43 @@ def _morton(grid: Bundle, point: V3) -> Any:
             bits = let((bits | bits << shift) & mask)
         code = let(code | bits << axis)
     return code
+
+
+@ti.kernel
+def morton_codes(
+    queries: Reals3,
+    slots: Ints2,
+    codes: Ints2,
+    rows: RealRows,
+    info: Ints2,
+    first_leaf: Int,
+    leaves_at: Int,
+    size: Int,
+):
+    for task in range(count_tasks(codes, 1)):
+        item, row, _end = span(task, codes.shape[1], 1)
+        query_slot, tree_slot = slots_of(slots, item, 2)
+        grid = _grid(View(False, rows, info, tree_slot, first_leaf, leaves_at, size))
+        codes[item, row] = _morton(grid, read_padded(queries, query_slot, row))
+
+
+def sort_on_device(backend: Backend, tree: Tree, queries: Tensor, batch: tuple[int, ...]) -> Tensor | None:
+    """A GPU's `order` for a `Queue`: each batch item's rows, cell by cell."""
+    if queries.shape[-2] < LEAST_SORTED:
+        return None
+    codes = empty(queries, *batch, queries.shape[-2], dtype=torch.int32)
+    slots = slot_table(batch, queries, tree.info)
+    launch(backend, morton_codes, queries.dtype, (), queries, slots, codes, *tree.arguments())
+    return codes.argsort().int()
+
+
+@ti.func
+def sorted_row(order: Static, item: Int, row: Int):
+    """The row that a GPU thread takes in place of its own."""
+    taken = row
+    if order.shape[0] > 0:
+        taken = order[item, row]
+    return taken
 
 
 @inline

@@ -10,29 +10,22 @@ from torch import Tensor
 from geomtaichi_kernels.lanes import (
     V3,
     Bundle,
-    at,
-    cells,
     finite,
-    id_as_real,
     inline,
     largest,
-    let,
     maximum,
     minimum,
     pairwise,
     power_to,
-    put,
     real,
     residue,
-    vector,
     where,
 )
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs1, Longs3, RealRows, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, leading, slot, slot_table
+from geomtaichi_kernels.runtime.batch import empty, leading, slot_table
 from geomtaichi_kernels.runtime.launch import launch
-from geomtaichi_kernels.tree import order
-from geomtaichi_kernels.tree.device import survey_on_device
+from geomtaichi_kernels.tree import device, order
 from geomtaichi_kernels.tree.fill import box_of, corners_of, fill_leaf, finish_node
 from geomtaichi_kernels.tree.layout import (
     COUNT,
@@ -50,31 +43,7 @@ from geomtaichi_kernels.tree.layout import (
     row_count,
     tree_in,
 )
-
-
-class IndexOutOfRange(Exception):
-    """A face or a length is out of range, and was not followed. It carries verts, faces and lengths."""
-
-
-@inline
-def _source(verts: Any, faces: Any, lengths: Any, slots: Any, item: Any, capacity: Any) -> Bundle:
-    return Bundle(
-        verts=verts,
-        faces=faces,
-        lengths=lengths,
-        verts_slot=let(slot(slots, item, 0)),
-        cells_slot=let(slot(slots, item, 1)),
-        records_at=let(item * capacity),
-    )
-
-
-@inline
-def _face_kind(source: Bundle, index: Any) -> tuple[Any, Any]:
-    """Whether all three indices are in range, and whether the row is padding."""
-    a, b, c = let(cells(source.faces, source.cells_slot, index, 3))
-    return let(((a | b | c) >= 0) & (maximum(maximum(a, b), c) < source.verts.shape[1])), let(
-        (a & b & c) == -1
-    )
+from geomtaichi_kernels.tree.source import IndexOutOfRange, face_kind, source_of, write_record
 
 
 @ti.func
@@ -89,7 +58,7 @@ def _survey(tree: Static, source: Static, records: Static, capacity: Int):
             state, rows = OUT_OF_RANGE, 0
     for i in range(rows):
         if ti.static(tree.triangles):
-            valid, padding = _face_kind(source, i)
+            valid, padding = face_kind(source, i)
             if not valid:
                 state = where(padding, state, OUT_OF_RANGE)
                 continue
@@ -106,10 +75,9 @@ def _survey(tree: Static, source: Static, records: Static, capacity: Int):
 def _record(tree: View, source: Bundle, records: Any, index: Any, place: Any, reach: V3, check: V3) -> None:
     corners = corners_of(source, tree.triangles, index)
     low, high = box_of(corners)
-    centre = low * 0.5 + high * 0.5 if tree.triangles else low
-    put(at(records, source.records_at + place), vector([*centre, id_as_real(let(index))]))
+    write_record(source, records, place, corners, index)
     reach.set(pairwise(maximum, reach, pairwise(maximum, high, low * -1.0)))
-    check.set(check + sum((corner * 0.0 for corner in corners[1:]), corners[0] * 0.0))
+    check.set(check + sum((corner - corner for corner in corners[1:]), corners[0] - corners[0]))
 
 
 @ti.kernel
@@ -137,14 +105,13 @@ def build_wide(
     first_part = where(old_rows.shape[0] > 0, 1 << levels, 1)
     for task in range(info.shape[0] * ((2 << levels) - first_part)):
         item, part = task % info.shape[0], task // info.shape[0] + first_part
-        capacity = faces.shape[1] if ti.static(triangles) else verts.shape[1]
         tree = View(triangles, rows, info, item, first_leaf, leaves_at, size)
-        source = _source(verts, faces, lengths, slots, item, capacity)
+        source = source_of(triangles, verts, faces, lengths, slots, item)
         level, refit = 0, old_rows.shape[0] > 0
         while part >> (level + 1) > 0:
             level += 1
         if part == 1 and not refit:
-            _survey(tree, source, records, capacity)
+            _survey(tree, source, records, source.capacity)
         while ti.atomic_max(info[item, PROGRESS], 0) < (1 << level) - first_part:
             pass
         count, run = tree.note(COUNT), tree.lanes << levels
@@ -172,38 +139,6 @@ def build_wide(
                     finish_node(tree, start + i, below - (i << tree.shift))
 
 
-@ti.kernel
-def fill_leaves(
-    triangles: Static,
-    verts: Reals3,
-    faces: Longs3,
-    slots: Ints2,
-    records: RealRows,
-    old_rows: RealRows,
-    rows: RealRows,
-    info: Ints2,
-    first_leaf: Int,
-    leaves_at: Int,
-    size: Int,
-    leaves: Int,
-):
-    for task in range(info.shape[0] * leaves):
-        item, leaf = task // leaves, task % leaves
-        tree = View(triangles, rows, info, item, first_leaf, leaves_at, size)
-        capacity = faces.shape[1] if ti.static(triangles) else verts.shape[1]
-        if leaf << tree.shift < tree.note(COUNT):
-            fill_leaf(tree, _source(verts, faces, None, slots, item, capacity), records, old_rows, leaf)
-
-
-@ti.kernel
-def finish_level(rows: RealRows, info: Ints2, first_leaf: Int, size: Int, height: Int, width: Int):
-    for task in range(info.shape[0] * width):
-        tree, i = View(False, rows, info, task // width, first_leaf, 0, size), task % width
-        start, nodes, below = tree.level(height)
-        if i < nodes:
-            finish_node(tree, start + i, below - (i << tree.shift))
-
-
 def allocate(
     lanes: int, verts: Tensor, faces: Tensor | None, lengths: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -226,7 +161,7 @@ def build(
     lanes, triangles = backend.variant.lanes(verts.dtype), faces is not None
     tree = into or tree_in(*allocate(lanes, verts, faces, lengths), verts, faces)
     batch, capacity = tree.info.shape[:-1], (verts if faces is None else faces).shape[-2]
-    items, plan = prod(batch), tree.layout
+    items = prod(batch)
     if old is not None and old.rows.shape != tree.rows.shape:
         old = None
     if old is not None:
@@ -239,15 +174,7 @@ def build(
         arrays: tuple[Any, ...] = (verts, faces, lengths, slots, records, old_rows, *tree.arguments())
         launch(backend, build_wide, verts.dtype, (triangles,), *arrays, max(parts.bit_length() - 1, 0))
     else:
-        records = None if old else survey_on_device(tree, verts, faces, lengths)
-        width = -(-capacity // lanes)
-        arrays = verts, faces, slots, records, old_rows, *tree.arguments()
-        launch(backend, fill_leaves, verts.dtype, (triangles,), *arrays, width)
-        for height in range(1, plan.depth + 1):
-            width = -(-width // lanes)
-            launch(
-                backend, finish_level, verts.dtype, (), *tree[:2], plan.first_leaf, plan.size, height, width
-            )
+        device.fill(backend, tree, verts, faces, lengths, slots, old_rows)
     if old is not None:
         if any(_worst(tree)[STATE : UNFIT + 1]):
             tree.info.zero_()

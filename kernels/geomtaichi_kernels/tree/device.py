@@ -1,63 +1,213 @@
-"""The GPU's first half of a build: reductions and sorts over the whole device, with no host sync."""
+"""The build on a GPU, with a thread for each primitive, leaf or few nodes, and no host sync.
 
-import torch
-from einops import rearrange
+A few sorts cut the primitives into slabs, and each slab across its own longest axis, as in
+sort-tile-recursive packing (Leutenegger, Lopez and Edgington, 1997). One thread then puts each short run
+into k-d order.
+"""
+
+from math import prod
+from typing import Any
+
+import taichi as ti
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import DOUBLE, INF, SINGLE
-from geomtaichi_kernels.tree.layout import COUNT, NOT_FINITE, OUT_OF_RANGE, POWER, STATE, Tree
+from geomtaichi_kernels.lanes import (
+    INF,
+    NAN,
+    V3,
+    exponent,
+    finite,
+    inline,
+    maximum,
+    minimum,
+    power_of_two,
+    power_to,
+    real,
+    spread,
+    where,
+)
+from geomtaichi_kernels.runtime.annotations import (
+    Int,
+    Ints2,
+    Longs1,
+    Longs3,
+    RealRows,
+    Reals2,
+    Reals3,
+    Static,
+)
+from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.batch import count_tasks, empty, span
+from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.tree import order
+from geomtaichi_kernels.tree.fill import corners_of, fill_leaf, finish_node
+from geomtaichi_kernels.tree.layout import COUNT, NOT_FINITE, OUT_OF_RANGE, POWER, PROGRESS, STATE, Tree, View
+from geomtaichi_kernels.tree.source import face_kind, source_of, write_record
+
+CHUNK = 16  # Primitives that a thread surveys before it adds to the totals.
+RUN = 128  # Primitives that a thread puts into k-d order.
+LEVELS = 3  # Levels of boxes that one launch fills.
+CUT_BITS = 5  # A sort cuts a run into at most 2^5 slabs.
 
 
-def survey_on_device(tree: Tree, verts: Tensor, faces: Tensor | None, lengths: Tensor | None) -> Tensor:
-    """Fill in `tree.info`, and return records (items * primitives, 4) in k-d order."""
-    batch, size = tree.info.shape[:-1], verts.shape[-2]
-    # One spare row takes the place of any index that is out of range, and keeps reductions non-empty.
-    points = torch.nn.functional.pad(verts, (0, 3 - verts.shape[-1], 0, 1)).expand(*batch, -1, -1)
-    if faces is None:
-        lengths = verts.new_full((), size, dtype=torch.int64) if lengths is None else lengths
-        valid = torch.arange(size + 1, device=verts.device) < lengths[..., None]
-        wrong = (lengths < 0) | (lengths > size)
-        corners = points[..., None, :]
-    else:
-        faces = torch.nn.functional.pad(faces, (0, 0, 0, 1), value=-1).expand(*batch, -1, -1)
-        valid = ((faces >= 0) & (faces < size)).all(-1)
-        wrong = (~valid & (faces != -1).any(-1)).any(-1)
-        flat = rearrange(faces.where(valid[..., None], size), "... f k -> ... (f k) 1")
-        corners = rearrange(points.take_along_dim(flat, -2), "... (f k) c -> ... f k c", k=3)
-    valid = valid.expand(*batch, -1)
-    reach = corners.abs().amax((-2, -1)).where(valid, 0).amax(-1)
-    state = torch.where(wrong, OUT_OF_RANGE, ~reach.isfinite() * NOT_FINITE)
-    tree.info[..., STATE] = state
-    tree.info[..., COUNT] = valid.sum(-1) * (state == 0)
-    tree.info[..., POWER] = power_for(reach)
-
-    centres = rearrange(corners.amin(-2) / 2 + corners.amax(-2) / 2, "... n c -> (...) n c")
-    ids = _kd_order(centres, rearrange(valid, "... n -> (...) n"), tree.rows.shape[-1])[:, :-1]
-    records = verts.new_zeros(ids.numel(), 4)
-    records[:, 3] = ids.flatten().int().view(torch.float32) if verts.dtype == torch.float32 else ids.flatten()
-    return records
+@ti.func
+def _kind(triangles: Static, source: Static, index: Int):
+    """Whether this row holds a primitive, and whether the input is out of range."""
+    used, wrong = index < source.capacity, False
+    if ti.static(triangles):
+        if used:
+            used, padding = face_kind(source, index)
+            wrong = not (used or padding)
+    elif source.lengths.shape[0] > 0:
+        length = source.lengths[source.cells_slot]
+        used, wrong = used and index < length, length < 0 or length > source.capacity
+    return used, wrong
 
 
-def power_for(reach: Tensor) -> Tensor:
-    """The twin of `lanes.power_to(home, reach)`."""
-    form = SINGLE if reach.dtype == torch.float32 else DOUBLE
-    exponent = reach.view(torch.int32 if form is SINGLE else torch.int64) >> form.mantissa
-    return (form.home + form.bias - exponent).clamp(1 - form.bias, form.bias - 1)
+@inline
+def _top_exponent(corners: list[V3], top: Any) -> Any:
+    for corner in corners:
+        for x in corner:
+            top = maximum(exponent(x), top)
+    return top
 
 
-def _kd_order(centres: Tensor, valid: Tensor, lanes: int) -> Tensor:
-    """Ids (B, N) in the order of `order.py`, valid ones first, from one sort for each level."""
-    count = centres.shape[1]
-    run = max(lanes, 1 << (count - 1).bit_length())
-    ids = torch.argsort(~valid, dim=1, stable=True)
-    ids = torch.nn.functional.pad(ids, (0, run - count))
-    used = torch.arange(run, device=ids.device) < valid.sum(1, keepdim=True)
-    while run > lanes:
-        points = centres.gather(1, ids[..., None].expand(-1, -1, 3))
-        low = rearrange(points.masked_fill(~used[..., None], INF), "b (n run) c -> b n run c", run=run)
-        high = rearrange(points.masked_fill(~used[..., None], -INF), "b (n run) c -> b n run c", run=run)
-        axis = (high.amax(2, keepdim=True) - low.amin(2, keepdim=True)).argmax(3, keepdim=True)
-        order = low.take_along_dim(axis, 3)[..., 0].argsort(dim=2, stable=True)
-        ids = rearrange(ids.view(order.shape).gather(2, order), "b n run -> b (n run)")
-        run //= 2
-    return ids[:, :count]
+@ti.kernel
+def survey_rows(
+    triangles: Static,
+    verts: Reals3,
+    faces: Longs3,
+    lengths: Longs1,
+    slots: Ints2,
+    info: Ints2,
+    records: RealRows,
+    stride: Int,
+):
+    """Count and check the primitives, and write their records. PROGRESS gets the largest exponent."""
+    for task in range(info.shape[0] * ((stride - 1) // CHUNK + 1)):
+        item, begin, end = span(task, stride, CHUNK)
+        source, count, top = source_of(triangles, verts, faces, lengths, slots, item, stride), 0, 0
+        for i in range(begin, end):
+            used, wrong = _kind(triangles, source, i)
+            records[source.records_at + i] = spread(NAN, 4)
+            if wrong:
+                info[item, STATE] = OUT_OF_RANGE
+            elif used:
+                corners = corners_of(source, triangles, i)
+                count, top = count + 1, _top_exponent(corners, top)
+                write_record(source, records, i, corners, i)
+        ti.atomic_add(info[item, COUNT], count)
+        ti.atomic_max(info[item, PROGRESS], top)
+
+
+@ti.kernel
+def slab_keys(info: Ints2, records: RealRows, keys: Reals2, stride: Int):
+    """Each record's coordinate along the longest axis of its run. This also concludes the survey."""
+    for task in range(count_tasks(keys, CHUNK)):
+        run, begin, end = span(task, keys.shape[1], CHUNK)
+        first = run * keys.shape[1]
+        axis = order.longest_axis(records, first, first + keys.shape[1])
+        for i in range(begin, end):
+            keys[run, i] = where(finite(records[first + i][axis]), records[first + i][axis], INF)
+        if begin == 0 and first % stride == 0:
+            item, top = first // stride, info[first // stride, PROGRESS]
+            info[item, STATE] = maximum(info[item, STATE], where(top > 2 * real().bias, NOT_FINITE, 0))
+            info[item, COUNT] = where(info[item, STATE] == 0, info[item, COUNT], 0)
+            info[item, POWER] = power_to(real().home, power_of_two(top - real().bias))
+
+
+@ti.kernel
+def order_runs(info: Ints2, records: RealRows, stride: Int, lanes: Int):
+    for task in range(info.shape[0] * ((stride - 1) // RUN + 1)):
+        item, begin, end = span(task, stride, RUN)
+        end = minimum(end, info[item, COUNT])
+        half = RUN // 2
+        while half >= lanes:
+            first = begin
+            while first + half < end:
+                low = item * stride + first
+                order.split(records, low, low + minimum(2 * half, end - first), low + half)
+                first += 2 * half
+            half >>= 1
+
+
+@ti.kernel
+def fill_leaves(
+    triangles: Static,
+    verts: Reals3,
+    faces: Longs3,
+    slots: Ints2,
+    records: RealRows,
+    old_rows: RealRows,
+    rows: RealRows,
+    info: Ints2,
+    first_leaf: Int,
+    leaves_at: Int,
+    size: Int,
+    leaves: Int,
+    stride: Int,
+):
+    for task in range(info.shape[0] * leaves):
+        item, leaf = task // leaves, task % leaves
+        tree = View(triangles, rows, info, item, first_leaf, leaves_at, size)
+        if leaf << tree.shift < tree.note(COUNT):
+            fill_leaf(
+                tree, source_of(triangles, verts, faces, None, slots, item, stride), records, old_rows, leaf
+            )
+
+
+@ti.kernel
+def finish_levels(
+    rows: RealRows, info: Ints2, first_leaf: Int, leaves_at: Int, size: Int, lowest: Int, top: Int, width: Int
+):
+    """A thread fills one of the `width` nodes at height `top`, and those under it from height `lowest`."""
+    for task in range(info.shape[0] * width):
+        tree, own = View(False, rows, info, task // width, first_leaf, leaves_at, size), task % width
+        for height in range(lowest, top + 1):
+            start, nodes, below = tree.level(height)
+            bits = (top - height) * tree.shift
+            for i in range(own << bits, minimum((own + 1) << bits, nodes)):
+                finish_node(tree, start + i, below - (i << tree.shift))
+
+
+def _run_lengths(capacity: int) -> list[int]:
+    """The length of the runs in each sort. The first is an item's records, padded so that all divide it."""
+    bits = ((capacity - 1) // RUN).bit_length()
+    sorts = -(-bits // CUT_BITS)
+    runs = [RUN << bits * (sorts - i) // sorts for i in range(1, sorts)]
+    unit = runs[0] if runs else 1
+    return [max(1, -(-capacity // unit) * unit), *runs]
+
+
+def fill(
+    backend: Backend, tree: Tree, verts: Tensor, faces: Any, lengths: Any, slots: Any, old_rows: Any
+) -> None:
+    """Build the tree, or with `old_rows` refit it."""
+    dtype, statics, lanes = verts.dtype, (faces is not None,), tree.rows.shape[-1]
+    items, capacity = prod(tree.info.shape[:-1]), (verts if faces is None else faces).shape[-2]
+    runs, records = _run_lengths(capacity), None
+    if old_rows is None:
+        records = empty(verts, items * runs[0], 4)
+        launch(
+            backend, survey_rows, dtype, statics, verts, faces, lengths, slots, tree.info, records, runs[0]
+        )
+        for run in runs:
+            keys = empty(verts, len(records) // run, run)
+            launch(backend, slab_keys, dtype, (), tree.info, records, keys, runs[0])
+            places = keys.argsort(dim=1, stable=True)[..., None].expand(-1, -1, 4)
+            records = records.view(places.shape).gather(1, places).view(-1, 4)
+        launch(backend, order_runs, dtype, (), tree.info, records, runs[0], lanes)
+    arrays = verts, faces, slots, records, old_rows, *tree.arguments()
+    launch(backend, fill_leaves, dtype, statics, *arrays, -(-capacity // lanes), runs[0])
+    for lowest in range(1, tree.layout.depth + 1, LEVELS):
+        top = min(lowest + LEVELS - 1, tree.layout.depth)
+        launch(
+            backend,
+            finish_levels,
+            dtype,
+            (),
+            *tree.arguments(),
+            lowest,
+            top,
+            -(-capacity // lanes ** (top + 1)),
+        )

@@ -62,7 +62,7 @@ class Kept(NamedTuple):
 
     rows: Tensor
     info: Tensor
-    verts: Tensor
+    verts: Any = None
     cells: Any = None  # The faces or the lengths.
 
 

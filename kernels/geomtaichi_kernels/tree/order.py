@@ -24,8 +24,9 @@ SAMPLE = 16
 
 
 @ti.func
-def _longest_axis(records: Static, begin: Int, end: Int):
-    low, high = records[begin], records[begin]
+def longest_axis(records: Static, begin: Int, end: Int):
+    """Records of NaN are passed over."""
+    low, high = spread(INF, 4), spread(-INF, 4)
     step, i = ((end - begin) >> 6) | 1, begin
     while i < end:  # Fewer than 128 of them tell enough.
         record = records[i]
@@ -64,7 +65,7 @@ def _next_up(value: Any) -> Any:
 @ti.func
 def split(records: Static, begin: Int, end: Int, nth: Int):
     """Quickselect, until no record before `nth` lies beyond one after it."""
-    axis = _longest_axis(records, begin, end)
+    axis = longest_axis(records, begin, end)
     seed = 1
     while begin < nth < end:
         # The pivot is the matching quantile of a jittered sample, which is exact for a short run.

@@ -1,12 +1,14 @@
 """Trees that outlive a call. Each keeps a copy of what it was built from, and is checked against it.
 
 Comparing contents catches what a version counter misses: writes through `.data` or NumPy, and
-inference tensors.
+inference tensors. A tree over tensors that nobody else can write to needs no copy.
 """
 
 import ctypes
 import sys
+from functools import reduce
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -20,14 +22,24 @@ _libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
 _libc.memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
-def _same(copy: Tensor, source: Tensor) -> bool:
-    """Whether a contiguous tensor still has the bits of its kept copy."""
-    if source.shape != copy.shape:
-        source = source.expand_as(copy).contiguous()
-    if source.is_cuda:
-        bits = torch.int32 if copy.element_size() == 4 else torch.int64
-        return torch.equal(copy.view(bits), source.view(bits))
-    return copy.numel() == 0 or _libc.memcmp(copy.data_ptr(), source.data_ptr(), copy.nbytes) == 0
+# For kept rows that do not fit a query, a tree that does. That is after a change of back end or precision.
+_substitutes: WeakKeyDictionary[Any, Kept] = WeakKeyDictionary()
+
+
+def _same(backend: Backend, *pairs: tuple[Tensor | None, Any]) -> bool:
+    """Whether contiguous tensors still have the bits of their kept copies. A GPU syncs once."""
+    differs = []
+    for copy, source in pairs:
+        if copy is None or not copy.numel():
+            continue
+        if source.shape != copy.shape:
+            source = source.expand_as(copy).contiguous()
+        if backend.cuda and not backend.copies(source):
+            bits = torch.int32 if copy.element_size() == 4 else torch.int64
+            differs.append((copy.view(bits) != source.view(bits)).any())
+        elif _libc.memcmp(copy.data_ptr(), source.data_ptr(), copy.nbytes):
+            return False
+    return not (differs and reduce(torch.logical_or, differs))
 
 
 def _remember(copy: Tensor, source: Tensor) -> None:
@@ -39,42 +51,58 @@ def _remember(copy: Tensor, source: Tensor) -> None:
 
 def _fits(backend: Backend, kept: Kept, verts: Tensor, cells: Tensor | None) -> bool:
     """Whether `kept` is laid out for these tensors."""
-    return (
-        kept.rows.shape[-1] == backend.variant.lanes(verts.dtype)
-        and kept.rows.data_ptr() % 64 == 0
-        and (kept.verts.dtype, kept.verts.device, kept.verts.shape[-2:])
-        == (verts.dtype, verts.device, verts.shape[-2:])
-        and _spreads_to(verts, kept.verts)
-        and (cells is None or _spreads_to(cells, kept.cells))
+    rows = kept.rows
+    if (rows.dtype, rows.device, rows.shape[-1]) != (
+        verts.dtype,
+        verts.device,
+        backend.variant.lanes(verts.dtype),
+    ):
+        return False
+    return rows.data_ptr() % 64 == 0 and (
+        kept.verts is None
+        or (
+            kept.verts.shape[-2:] == verts.shape[-2:]
+            and _spreads_to(verts, kept.verts)
+            and (cells is None or _spreads_to(cells, kept.cells))
+        )
     )
 
 
 def _spreads_to(source: Tensor, copy: Tensor) -> bool:
-    return source.shape == copy.shape or all(m in (1, n) for m, n in zip(source.shape, copy.shape))
+    if source.shape == copy.shape:
+        return True
+    return source.ndim == copy.ndim and all(m in (1, n) for m, n in zip(source.shape, copy.shape))
 
 
-def allocate_kept(lanes: int, verts: Tensor, faces: Tensor | None, lengths: Tensor | None) -> list[Tensor]:
-    """The fields of an unwritten `Kept`."""
-    sources = [tensor for tensor in (verts, faces, lengths) if tensor is not None]
+def allocate_kept(lanes: int, verts: Tensor, faces: Any, lengths: Any, watch: bool) -> list[Tensor]:
+    """The fields of an unwritten `Kept`. Only one that has to `watch` for changes has copies."""
+    sources = [tensor for tensor in (verts, faces, lengths) if watch and tensor is not None]
     return [*allocate(lanes, verts, faces, lengths), *(empty(tensor, *tensor.shape) for tensor in sources)]
 
 
 def keep(backend: Backend, kept: Kept, verts: Tensor, faces: Any, lengths: Any, old: Kept | None) -> None:
     """Fill `kept`, by a refit if `old` has the same faces or lengths."""
     cells = lengths if faces is None else faces
-    refit = old and _fits(backend, old, verts, cells) and (cells is None or _same(old.cells, cells))
+    refit = old and _fits(backend, old, verts, cells) and _same(backend, (old.cells, cells))
     build(backend, verts, faces, lengths, old if refit else None, tree_in(kept.rows, kept.info, verts, faces))
-    _remember(kept.verts, verts)
-    if cells is not None:
-        _remember(kept.cells, cells)
+    for copy, source in (kept.verts, verts), (kept.cells, cells):
+        if copy is not None:
+            _remember(copy, source)
 
 
 def current(backend: Backend, kept: Kept | None, verts: Tensor, faces: Any, lengths: Any) -> Tree:
     """A tree that is right for these tensors: the kept one, rebuilt in place if they have changed."""
-    cells = lengths if faces is None else faces
-    if kept is None or not _fits(backend, kept, verts, cells):
+    if kept is None:
         return build(backend, verts, faces, lengths)
-    if not (_same(kept.verts, verts) and (cells is None or _same(kept.cells, cells))):
+    cells = lengths if faces is None else faces
+    if not _fits(backend, kept, verts, cells):
+        owner = kept.rows.untyped_storage()
+        kept = _substitutes.get(owner)
+        if kept is None or not _fits(backend, kept, verts, cells):
+            kept = Kept(*allocate_kept(backend.variant.lanes(verts.dtype), verts, faces, lengths, True))
+            keep(backend, kept, verts, faces, lengths, None)
+            _substitutes[owner] = kept
+    if not _same(backend, (kept.verts, verts), (kept.cells, cells)):
         fresh = build(backend, verts, faces, lengths)
         with torch.inference_mode():  # The kept tensors may have been made in that mode.
             for old, new in zip(kept, (fresh.rows, fresh.info, verts, cells)):

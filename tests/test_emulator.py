@@ -1,0 +1,39 @@
+"""The PTX emulator refuses what it does not know, and really reorders threads."""
+
+import pytest
+import torch
+
+import emulator
+import geomtaichi as gt
+from emulator.translate import Unknown, statement
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "bar.sync 0;",
+        "add.sat.s32 %r1, %r2, %r3;",
+        "add.rz.f32 %f1, %f2, %f3;",
+        "ld.shared.u32 %r1, [%rd1];",
+        "mov.u32 %r1, %laneid;",
+        "setp.lt.and.s32 %p1, %r1, %r2, %p2;",
+        ".shared .b8 tile[64];",
+    ],
+)
+def test_unknown_ptx_is_an_error(line):
+    with pytest.raises(Unknown):
+        statement(line)
+
+
+@pytest.mark.emulated
+def test_shuffled_threads_change_an_atomic_sum_but_not_a_search():
+    queries, points = torch.randn(3000, 3), torch.randn(20, 3)
+    setting, results = emulator.variable("shuffled"), []
+    before = setting.value
+    for setting.value in 0, 0, 1:
+        gradient = torch.func.grad(lambda p: gt.knn(queries, p).distance.sum())(points)
+        results.append((gt.PointIndex(points).knn(queries, 3).index, gradient))
+    setting.value = before
+    (index, gradient), (_, again), (shuffled_index, shuffled_gradient) = results
+    assert torch.equal(index, shuffled_index) and torch.equal(gradient, again)
+    assert not torch.equal(gradient, shuffled_gradient)

@@ -1,0 +1,70 @@
+"""What would make a GPU slow, counted on emulated PTX. docs/devices.md has the figures that `-s` prints."""
+
+import pytest
+import torch
+
+import emulator
+import geomtaichi as gt
+import reference as ref
+from geomtaichi_kernels.search import probe, schedule
+from recording import recorded
+
+pytestmark = pytest.mark.emulated
+
+
+def counted(name, work):
+    """The recording of a second call, and its launches. Taichi makes two for each of our loops."""
+    work()
+    launches, syncs, downloads = counters = [emulator.variable(n) for n in ("launches", "syncs", "downloads")]
+    for counter in counters:
+        counter.value = 0
+    with recorded() as recording:
+        work()
+    assert syncs.value == downloads.value == 0, "a launch must neither wait nor copy back"
+    sorts = recording.ops["sort"]
+    print(f"\n{name}: {recording.working} ops, {sorts} sorts, {launches.value} launches, {recording.syncs} syncs")
+    return recording, launches.value
+
+
+def surface(count):
+    return gt.sample_surface(*gt.samples.dolphin(), count).points
+
+
+def test_a_small_knn_builds_nothing():
+    queries, points = surface(50), surface(5000)
+    recording, launches = counted("knn, 5,000", lambda: gt.knn(queries, points))
+    assert 0 < recording.working + launches <= 5 and recording.syncs == 0
+
+
+def test_a_large_knn_has_few_ops_and_sorts():
+    queries, points = surface(100_000), surface(100_000)
+    recording, launches = counted("knn, 100,000", lambda: gt.knn(queries, points))
+    assert recording.working + launches <= 40 and recording.ops["sort"] <= 3 and recording.syncs == 0
+    expected = ref.knn(queries[:20], points, 1)
+    torch.testing.assert_close(tuple(gt.knn(queries[:20], points)), expected)
+
+
+def test_sorted_queries_share_cache_lines(monkeypatch):
+    queries, index = surface(100_000), gt.PointIndex(surface(100_000))
+    threads, lines, warps = map(emulator.variable, ("traced_threads", "lines", "warps"))
+
+    def traced(*arguments, launch=probe.launch):
+        threads.value, lines.value, warps.value = len(queries), 0, 0
+        launch(*arguments)
+        threads.value = 0
+
+    def lines_per_warp(least_sorted):
+        monkeypatch.setattr(schedule, "LEAST_SORTED", least_sorted)
+        index.knn(queries)
+        return lines.value / warps.value
+
+    monkeypatch.setattr(probe, "launch", traced)
+    ordered, unordered = lines_per_warp(schedule.LEAST_SORTED), lines_per_warp(2**31)
+    print(f"\ncache lines for each warp: {ordered:.0f}, and {unordered:.0f} without sorting")
+    assert ordered < unordered / 2
+
+
+def test_farthest_points_runs_no_torch_op_for_a_pick():
+    points = surface(1000)
+    few, many = (counted(f"farthest, k={k}", lambda k=k: gt.farthest_points(points, k))[0] for k in (3, 100))
+    assert few.ops == many.ops and many.syncs == 0
