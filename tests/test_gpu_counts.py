@@ -21,8 +21,8 @@ def counted(name, work):
     with recorded() as recording:
         work()
     assert syncs.value == downloads.value == 0, "a launch must neither wait nor copy back"
-    sorts = recording.ops["sort"]
-    print(f"\n{name}: {recording.working} ops, {sorts} sorts, {launches.value} launches, {recording.syncs} syncs")
+    ops, sorts = recording.working, recording.ops["sort"]
+    print(f"\n{name}: {ops} ops, {sorts} sorts, {launches.value} launches, {recording.syncs} syncs")
     return recording, launches.value
 
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import geomtaichi as gt
 import reference as ref
+from loss_table import LOSSES
 
 
 def scene():
@@ -128,6 +129,8 @@ OPS = {
         lambda p, v: ref.point_face(p, v, faces()).mean() + ref.face_point(p, v, faces()).mean(),
     ),
 }
+OPS |= LOSSES
+PLAIN_TORCH = {"regularizers", "normals"}
 
 BOTH = (0, 1)
 
@@ -327,7 +330,11 @@ def test_recorded_derivatives_have_derivatives_too(op):
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("op", OPS)
-def test_jit_trace_is_refused_by_name(op):
+def test_jit_trace_is_right_or_refused_by_name(op):
+    if op in PLAIN_TORCH:
+        traced = torch.jit.trace(lambda p, v: OPS[op][0](p, v), scene())
+        assert_same(backward(traced, *scene()), backward(OPS[op][1], *scene()))
+        return
     with pytest.raises(RuntimeError, match=r"geomtaichi does not work under torch\.jit\.trace"):
         torch.jit.trace(lambda p, v: OPS[op][0](p, v), scene())
 

@@ -52,7 +52,7 @@ def drop_beyond(radius: Reals3, slots: Ints2, distance: Reals3, hits: Ints3, ind
 class Manhattan(Probe):
     """The measure is the sum over the axes of `term`, and the search keeps the lowest `rank`."""
 
-    norm: int | None = 1  # Of the reported distance, which the radius has to hold for.
+    norm = 1  # Of the reported distance, which the radius has to hold for; or 0.
 
     @classmethod
     def allocate(cls, inputs: Inputs, batch: tuple[int, ...], k: int) -> list[Tensor]:
@@ -146,7 +146,7 @@ class Euclidean(Manhattan):
 class Within(Manhattan):
     """All points strictly within the radius tie, so that the lowest indices win."""
 
-    norm, term = None, staticmethod(Euclidean.term)
+    norm, term = 0, staticmethod(Euclidean.term)
 
     @staticmethod
     @inline

@@ -49,6 +49,11 @@ def suits(backend: Backend, inputs: Inputs, hits: Tensor) -> bool:
 
 
 @inline
+def _no_tree() -> Any:
+    return Bundle(lanes=LANES)
+
+
+@inline
 def _tile(points: Any, slot: Any, first: Any, count: Any, scale: Any) -> list[Any]:
     """The rows that a leaf of these points would have."""
     read, ids = (
@@ -81,10 +86,11 @@ def search_tiles(
         for i in range(count):
             point = read_padded(points, point_slot, i)
             reach, check = maximum(largest(point), reach), check + residue(point)
+        tree = _no_tree()
         task = Bundle(
-            queue=Queue(False, None, queries, query_slot, row, end, None, number),
+            queue=Queue(False, tree, queries, query_slot, row, end, None, number),
             limits=Bundle(array=limits, slot=limit_slot),
-            tree=Bundle(lanes=LANES), power=power_to(real().home, reach), sound=let(finite(check)),
+            tree=tree, power=power_to(real().home, reach), sound=let(finite(check)),
             wide=False, worker=number, many=many, k=hits.shape[2] if ti.static(many) else 1,
             best_rows=best_rows, item=item, hits=hits, index=index,
         )  # fmt: skip

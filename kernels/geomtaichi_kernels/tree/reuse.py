@@ -39,7 +39,7 @@ def _same(backend: Backend, *pairs: tuple[Tensor | None, Any]) -> bool:
             differs.append((copy.view(bits) != source.view(bits)).any())
         elif _libc.memcmp(copy.data_ptr(), source.data_ptr(), copy.nbytes):
             return False
-    return not (differs and reduce(torch.logical_or, differs))
+    return not differs or not reduce(torch.logical_or, differs)
 
 
 def _remember(copy: Tensor, source: Tensor) -> None:
