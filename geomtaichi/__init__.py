@@ -28,6 +28,7 @@ from geomtaichi.ops import (
     face_point_distance,
     farthest_points,
     knn,
+    orient_faces,
     point_distance,
     point_edge_distance,
     point_face_distance,
@@ -35,6 +36,7 @@ from geomtaichi.ops import (
     raycast,
     signed_distance,
     visible,
+    winding_number,
 )
 from geomtaichi.sampling import SurfaceSamples, sample_surface
 from geomtaichi.shapes import Mesh, ico_sphere
@@ -71,6 +73,7 @@ __all__ = [
     "load_points",
     "mesh_edges",
     "normal_consistency_loss",
+    "orient_faces",
     "plot",
     "point_distance",
     "point_edge_distance",
@@ -85,6 +88,7 @@ __all__ = [
     "signed_distance",
     "vertex_normals",
     "visible",
+    "winding_number",
 ]
 _publish(__name__, __all__)
 

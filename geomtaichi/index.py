@@ -9,7 +9,7 @@ from geomtaichi.checks import as_floats, check_shape
 from geomtaichi.families.trees import keep_tree
 from geomtaichi.internals import is_wrapped
 from geomtaichi.ops.alignment import align, optional_long
-from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces, long_faces
+from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces, long_faces, points_inside, winding_at
 from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
 from geomtaichi.ops.neighbors import Neighbors, check_cloud, find_neighbors
 from geomtaichi.ops.rays import RayHit, cast_rays, seen_from
@@ -123,7 +123,11 @@ class MeshIndex(_Index):
 
     def contains(self, points: Tensor) -> Tensor:
         """`contains` for `points` (..., P, 3)."""
-        return self.signed_distance(points) < 0
+        return points_inside(points, self.verts, self.faces, self._kept)
+
+    def winding_number(self, points: Tensor, *, tolerance: float = 0) -> Tensor:
+        """`winding_number` for `points` (..., P, 3)."""
+        return winding_at(points, self.verts, self.faces, tolerance, self._kept)
 
     def raycast(
         self,

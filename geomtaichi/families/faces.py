@@ -15,7 +15,7 @@ from geomtaichi.tracing import graph_leaf
 from geomtaichi_kernels import hits as flags
 from geomtaichi_kernels.evaluate import faces as kernels
 from geomtaichi_kernels.search.faces import NearestFace, NearestToFace
-from geomtaichi_kernels.search.winding import SignedNearestFace
+from geomtaichi_kernels.search.signs import SignedNearestFace
 
 find_face = search_with("find_face", NearestFace)
 find_signed_face = search_with("find_signed_face", SignedNearestFace)
@@ -58,6 +58,8 @@ def formula(hits: Tensor, points: Tensor, verts: Tensor, squared: bool, full: bo
         on_face = inside | ((gap <= noise) & (height > 0))
         distance = torch.where(on_face, torch.where(above < 0, -above, above), gap)
         distance = torch.where(code & flags.NEGATIVE > 0, -distance, distance)
+        distance = torch.where(code & flags.ALONG_NORMAL > 0, above, distance)
+        distance = torch.where(code & flags.AGAINST_NORMAL > 0, -above, distance)
     if not full:
         return (distance[..., 0],)
 

@@ -8,10 +8,12 @@ from geomtaichi.ops.faces import (
     face_point_distance,
     point_face_distance,
     signed_distance,
+    winding_number,
 )
 from geomtaichi.ops.farthest import farthest_points
 from geomtaichi.ops.jacobian import DistanceJacobian, point_face_jacobian
 from geomtaichi.ops.neighbors import Neighbors, knn
+from geomtaichi.ops.orient import orient_faces
 from geomtaichi.ops.paired import point_distance
 from geomtaichi.ops.rays import RayHit, raycast, visible
 
@@ -26,6 +28,7 @@ __all__ = [
     "face_point_distance",
     "farthest_points",
     "knn",
+    "orient_faces",
     "point_distance",
     "point_edge_distance",
     "point_face_distance",
@@ -33,4 +36,5 @@ __all__ = [
     "raycast",
     "signed_distance",
     "visible",
+    "winding_number",
 ]

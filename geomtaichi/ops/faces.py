@@ -7,8 +7,9 @@ from torch import Tensor
 
 from geomtaichi.checks import as_floats, as_long, check_shape
 from geomtaichi.families.faces import face_values, find_face, find_from_face, find_signed_face
+from geomtaichi.families.winding import depending_on, find_inside
 from geomtaichi.mesh.rows import take_rows
-from geomtaichi.ops.alignment import align, align_kept, optional_long
+from geomtaichi.ops.alignment import align, align_kept, as_limit, optional_long
 from geomtaichi.ranges import checked_cells
 from geomtaichi_kernels.tree.layout import MAX_FACES
 
@@ -48,13 +49,17 @@ def long_faces(verts: Tensor, faces: Tensor) -> Tensor:
     return as_long("faces", faces, verts.device)
 
 
-def find_faces(
-    points: Tensor, verts: Tensor, faces: Tensor, signed: bool = False, kept: Sequence[Tensor] = ()
-) -> FaceHits:
+def _checked(points: Tensor, verts: Tensor, faces: Tensor) -> list[Tensor]:
     check_shape("points", points, "P", 3)
     faces = long_faces(verts, faces)
     points, verts = as_floats(points=points, verts=verts)
-    points, verts, faces = align(points=points, verts=verts, faces=faces)
+    return align(points=points, verts=verts, faces=faces)
+
+
+def find_faces(
+    points: Tensor, verts: Tensor, faces: Tensor, signed: bool = False, kept: Sequence[Tensor] = ()
+) -> FaceHits:
+    points, verts, faces = _checked(points, verts, faces)
     find = find_signed_face if signed else find_face
     hits, face = find(points, verts, target_faces=faces, kept=align_kept(kept, verts))
     return FaceHits(hits, face, points, verts, faces)
@@ -78,14 +83,39 @@ def signed_distance(points: Tensor, verts: Tensor, faces: Tensor) -> Tensor:
     """The distance (..., P) from each point to the mesh, negative inside.
 
     Inside means a generalised winding number above one half in absolute value, so the mesh may be
-    open, unwelded, overlapping or inside out. Shapes are as for `closest_point`.
+    open, unwelded, overlapping or inside out. Its faces must be wound consistently: if some may be
+    flipped, pass them through `orient_faces` first. Shapes are as for `closest_point`.
     """
     return find_faces(points, verts, faces, signed=True).distance()
 
 
 def contains(points: Tensor, verts: Tensor, faces: Tensor) -> Tensor:
-    """Whether each point's `signed_distance` is negative: bool (..., P)."""
-    return signed_distance(points, verts, faces) < 0
+    """Whether each point's `signed_distance` is negative: bool (..., P). It finds no distance."""
+    return points_inside(points, verts, faces)
+
+
+def points_inside(points: Tensor, verts: Tensor, faces: Tensor, kept: Sequence[Tensor] = ()) -> Tensor:
+    points, verts, faces = _checked(points, verts, faces)
+    return find_inside(points, verts, target_faces=faces, kept=align_kept(kept, verts))[0][..., 0].bool()
+
+
+def winding_number(points: Tensor, verts: Tensor, faces: Tensor, *, tolerance: float = 0) -> Tensor:
+    """The generalised winding number (..., P): 1 inside a closed mesh wound outwards, and 0 outside.
+
+    It is exact to rounding, in a time that grows with the number of boundary edges. A `tolerance` allows
+    that much error, and is much faster on a soup. Asking for a derivative raises `NotImplementedError`.
+    Shapes are as for `closest_point`.
+    """
+    return winding_at(points, verts, faces, tolerance)
+
+
+def winding_at(
+    points: Tensor, verts: Tensor, faces: Tensor, tolerance: float, kept: Sequence[Tensor] = ()
+) -> Tensor:
+    points, verts, faces = _checked(points, verts, faces)
+    limits = as_limit("tolerance", tolerance, verts)
+    _, numbers = find_inside(points, verts, target_faces=faces, limits=limits, kept=align_kept(kept, verts))
+    return depending_on(numbers.to(verts.dtype)[..., None], points, verts)[..., 0]
 
 
 def face_point_distance(

@@ -60,6 +60,8 @@ class Projection(Bundle):
         self.sign = where(self.flags & hits.NEGATIVE != 0, -1.0, 1.0)
         self.squared = let(squared != 0)
         self.distance = where(self.squared, self.distance2 * self.unit, self.length * self.sign) * self.unit
+        # A point that is inside has a negative distance, even where rounding leaves none.
+        self.distance = where((self.sign < 0.0) & (self.distance == 0.0), -real().tiny, self.distance)
         self.weights = self._weights(where(self.on_vertex, 0.0, minimum(t, 1.0)))
         self.origin = corners[0]
 
@@ -103,7 +105,12 @@ class Projection(Bundle):
     @inline
     def direction(self) -> V3:
         """The gradient of `distance` in the point."""
-        return choose(self.squared, self.scaled_offset * (2.0 * self.unit), self.outward() * self.sign)
+        along, against, reverse = (
+            let(self.flags & flag != 0) for flag in (hits.ALONG_NORMAL, hits.AGAINST_NORMAL, hits.REVERSED)
+        )
+        normal = self.axes.normal * where(against != reverse, -1.0, 1.0)
+        signed = choose(along | against, normal, self.outward() * self.sign)
+        return choose(self.squared, self.scaled_offset * (2.0 * self.unit), signed)
 
     def _basis(self) -> tuple[V3, V3, list[V3]]:
         """Two axes that span the feature (zero where it has fewer), and g in scaled units."""

@@ -1,8 +1,8 @@
-"""Inside or outside, from the generalised winding number (Barill, Dickson, Schmidt, Levin and Jacobson,
-"Fast winding numbers for soups and clouds", 2018).
+"""The generalised winding number, to within a known error.
 
-A distant node counts as one dipole, and near leaves add exact solid angles. A sum that is too close
-to one half to trust is done again with nodes opened from further away, in the end all of them.
+It is an exact count of crossings, less a term for each boundary edge (crossings.py). Distant blocks of
+those edges are summed as one. A mesh with very many of them sums distant nodes by their moments instead
+(tree/moments.py). Both come with a bound on the error, and the sum is refined until that is small enough.
 """
 
 from math import pi
@@ -11,199 +11,164 @@ from typing import Any
 import taichi as ti
 import torch
 
-from geomtaichi_kernels import hits as hit_rows
-from geomtaichi_kernels import triangle
-from geomtaichi_kernels.evaluate.projection import Projection
+from geomtaichi_kernels import crossings
 from geomtaichi_kernels.lanes import (
+    INF,
     NO_ID,
     V3,
     Bundle,
     across,
     add,
     choose,
-    cross,
-    dot,
+    clamp,
     inline,
-    lane,
     lane_numbers,
     let,
-    magnitude,
     maximum,
     minimum,
     put,
-    read3,
     real,
     root,
     spread,
     where,
 )
-from geomtaichi_kernels.runtime.annotations import Int, Ints2, RealRows
+from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import span
-from geomtaichi_kernels.runtime.launch import launch
-from geomtaichi_kernels.search.faces import NearestFace
-from geomtaichi_kernels.search.probe import Inputs
 from geomtaichi_kernels.search.walk import walk
-from geomtaichi_kernels.tree.layout import COUNT, HAS_MOMENTS, Kept, Tree, View
+from geomtaichi_kernels.tree import boundary, moments
+from geomtaichi_kernels.tree.layout import BOUNDARY, HAS_WINDING, USE_MOMENTS, Tree, View, leaf_corners
 
-# A node is a dipole beyond REACH times its radius, and the sum is then trusted if it is further than
-# DOUBT from one half. The error falls with the square of the reach.
-REACH, DOUBT, ROUNDS = 2.0, 0.3, 5
-
-
-@inline
-def _lanes_under(tree: View, count: Any) -> Any:
-    return let(lane_numbers(tree.lanes) < count)
+# The error that a first round allows one block of edges, and one node. They affect only the time.
+BLOCK_ERROR, NODE_ERROR = 1 / 8, 1 / 256
+SIGN_ONLY = -1.0  # In place of a tolerance.
 
 
-@inline
-def _leaf_corners(tree: View, node: Any) -> tuple[list[V3], Any]:
-    rows = tree.leaf(node)
-    used = _lanes_under(tree, tree.note(COUNT) - ((node - tree.first_leaf) << tree.shift))
-    return [V3(*rows[i : i + 3]) for i in (0, 3, 6)], used
-
-
-@inline
-def _write_moments(
-    tree: View, node: Any, used: Any, centres: V3, areas: V3, balls: list[tuple[V3, Any]]
-) -> None:
-    """Merge lanes into the node's lane of its parent: centre, summed area vector, and bounding radius."""
-    zero = V3(0.0, 0.0, 0.0)
-    areas = choose(used, areas, zero)
-    size = magnitude(areas.x) + magnitude(areas.y) + magnitude(areas.z)
-    weights = where(used, size + real().tiny / real().eps, 0.0)
-    weights = let(weights / across(add, weights))
-    centre = V3(*(across(add, x) for x in choose(used, centres, zero) * weights))
-    reach = spread(0.0, tree.lanes)
-    for point, radius in balls:
-        reach = maximum(where(used, root(dot(point - centre, point - centre)) + radius, 0.0), reach)
-    values = [*centre, *(across(add, x) for x in areas), across(maximum, reach)]
-    for row, value in zip(tree.moments(tree.parent(node)), values):
-        put(lane(row, tree.place(node)), value)
+def prepare(backend: Backend, tree: Tree, faces: int, kept: bool) -> None:
+    """Store in a tree over this many faces what `Winding` reads, unless a kept one has it already."""
+    if faces == 0 or tree.info.numel() == 0 or (kept and tree.info[..., HAS_WINDING].all()):
+        return
+    with torch.inference_mode():  # The tree may have been made in that mode.
+        if boundary.find_boundary(backend, tree, faces):
+            moments.find_moments(backend, tree, faces)
+        tree.info[..., HAS_WINDING].fill_(1)
 
 
 @inline
-def _leaf_moments(tree: View, node: Any) -> None:
-    (a, b, c), used = _leaf_corners(tree, node)
-    _write_moments(
-        tree, node, used, (a + b + c) * (1 / 3), cross(b - a, c - a) * 0.5, [(a, 0.0), (b, 0.0), (c, 0.0)]
-    )
+class Winding(Bundle):
+    """After `settle`: the `number` at `point`, whether that `touches` a face, and `inside()`.
 
-
-@inline
-def _node_moments(tree: View, node: Any, children: Any) -> None:
-    rows = tree.moments(node)
-    centres = V3(*rows[:3])
-    _write_moments(tree, node, _lanes_under(tree, children), centres, V3(*rows[3:6]), [(centres, rows[6])])
-
-
-@ti.kernel
-def level_moments(
-    rows: RealRows,
-    info: Ints2,
-    first_leaf: Int,
-    leaves_at: Int,
-    size: Int,
-    height: Int,
-    width: Int,
-    block: Int,
-):
-    for task in range(info.shape[0] * ((width - 1) // block + 1)):
-        item, begin, end = span(task, width, block)
-        tree = View(True, rows, info, item, first_leaf, leaves_at, size)
-        start, nodes, below = tree.level(height)
-        for i in range(begin, minimum(end, nodes)):
-            if height == 0:
-                _leaf_moments(tree, start + i)
-            else:
-                _node_moments(tree, start + i, below - (i << tree.shift))
-
-
-@inline
-def _angle(y: Any, x: Any) -> Any:
-    """atan2, which Taichi has only for scalars. After two halvings a short series will do."""
-    size = root(x * x + y * y)
-    behind = let(x < 0.0)
-    t = let(y / maximum(size + magnitude(x), real().tiny))
-    t = let(t / (1.0 + root(1.0 + t * t)))
-    t2, series = let(t * t), 1 / 13
-    for odd in 11, 9, 7, 5, 3, 1:
-        series = let(1 / odd - t2 * series)
-    angle = let(4.0 * t * series)
-    return where(behind, where(y < 0.0, -pi, pi) - angle, angle)
-
-
-@inline
-def _solid_angles(tree: View, node: Any, point: V3, nudge: V3) -> Any:
-    """Van Oosterom and Strackee, "The solid angle of a plane triangle", 1983."""
-    corners, used = _leaf_corners(tree, node)
-    a, b, c = (ray * triangle.inverse(root(dot(ray, ray))) for ray in (x - point - nudge for x in corners))
-    angles = _angle(dot(a, cross(b - a, c - a)), let(1.0 + dot(a, b) + dot(b, c) + dot(c, a)))
-    return where(used, 2.0 * angles, 0.0)
-
-
-@inline
-class _AngleSum(Bundle):
-    """Visits the nodes that lie within `reach` times their radius, and takes the rest as dipoles."""
+    `count` and `turns` are in lanes, and are the number times `up`. `errors` bounds what has been summed
+    roughly, at most `allowed` at a time, and `terms` counts the edges that have been summed one by one.
+    """
 
     cutoff = NO_ID - 1
 
-    def __init__(self, lanes: int, point: V3, nudge: V3, reach: Any) -> None:
-        self.point, self.nudge, self.reach, self.total = point, nudge, reach, spread(0.0, lanes)
+    def __init__(self, tree: View, point: V3) -> None:
+        self.point, self.edges = V3(*point), let(tree.note(BOUNDARY))
+        self.by_moments = let(self.edges == USE_MOMENTS)
+        low, high = tree.boxes(0)
+        self.up = where(2.0 * point.z > across(minimum, low.z) + across(maximum, high.z), 1.0, -1.0)
+        self.count, self.turns, self.errors = (spread(zero, tree.lanes) for zero in (0, 0.0, 0.0))
+        self.touches, self.terms, self.allowed, self.number = let(0), let(0), let(0.0), let(0.0)
 
     @inline
-    def visit_node(self, tree: View, node: Any, key: Any) -> Any:
-        rows, boxes = tree.moments(node), tree.node(node)
-        used = let(boxes[0] <= boxes[3])
-        ray = V3(*rows[:3]) - self.point
-        length2 = dot(ray, ray)
-        length = root(length2)
-        far = let(length > rows[6] * self.reach)
-        angles = dot(ray * (1.0 / length), V3(*rows[3:6])) / length2  # In this order, or it overflows.
-        put(self.total, self.total + where(used & far, angles, 0.0))
-        return where(used, where(far, NO_ID, lane_numbers(tree.lanes)), NO_ID)
+    def rounding(self) -> Any:
+        return (root(ti.cast(self.terms, float)) + 4.0) * (4 * real().eps)
 
     @inline
-    def visit_leaf(self, tree: View, node: Any) -> None:
-        put(self.total, self.total + _solid_angles(tree, node, self.point, self.nudge))
-
-
-@inline
-def _nudge(hit: list[Any], point: V3, verts: Any, slot: Any, scale: Any) -> V3:
-    """A step off the surface for a point within rounding of it, so that its sign agrees with its gradient."""
-    found = Projection(hit[3], point, [read3(verts, slot, i) for i in hit[:3]], 0)
-    clearance = found.size() * (64 * real().eps)
-    return found.outward() * (maximum(clearance - found.length, 0.0) * (found.unit * scale))
-
-
-class SignedNearestFace(NearestFace):
-    """Also flags the hits of the points that are inside."""
-
-    @classmethod
-    def tree_for(cls, backend: Backend, inputs: Inputs, kept: Kept | None) -> Tree:
-        tree = super().tree_for(backend, inputs, kept)
-        if backend.cuda or not tree.info[..., HAS_MOMENTS].all():  # On a GPU, asking would cost a sync.
-            width, block = inputs.target_faces.shape[-2], 256 if backend.variant.wide else 1
-            for height in range(tree.layout.depth):
-                width = -(-width // tree.rows.shape[-1])
-                launch(backend, level_moments, tree.rows.dtype, (), *tree.arguments(), height, width, block)
-            with torch.inference_mode():  # The tree may have been made in that mode.
-                tree.info[..., HAS_MOMENTS] = 1
-        return tree
+    def inside(self) -> Any:
+        """A number that is one half to rounding, as it is next to a flat sheet, is not above it."""
+        return let((self.touches == 0) & (abs(self.number) > 0.5 + self.rounding()))
 
     @ti.func
-    def record(self):
-        NearestFace.record(self)
-        task = self.task
-        hit = hit_rows.read(task.hits, task.item, self.row)
-        nudge = _nudge(hit, self.query, task.targets.verts, task.targets.verts_slot, self.scale)
-        reach, doubt, margin = REACH, DOUBT, 0.0
-        for attempt in range(ROUNDS):
-            reach = where(attempt == ROUNDS - 1, real().huge, reach)
-            angles = _AngleSum(task.tree.lanes, self.point, nudge, reach)
-            walk(task.tree, angles, task.stack)
-            margin = abs(across(add, angles.total) / (4 * pi)) - 0.5
-            if abs(margin) > doubt:
+    def settle(self, tree: Static, stack: Static, tolerance: Value):
+        """Refine the number to within `tolerance`, or for SIGN_ONLY until `inside()` is certain."""
+        self.allowed = where(self.by_moments, NODE_ERROR, BLOCK_ERROR)
+        self.allowed = where(tolerance >= 0.0, minimum(tolerance * 0.25, self.allowed), self.allowed)
+        first = True
+        while True:
+            self.turns, self.errors, self.terms = spread(0.0, tree.lanes), spread(0.0, tree.lanes), 0
+            if first or self.by_moments:
+                self.count = spread(0, tree.lanes)
+                walk(tree, self, stack)
+            self.number, first = across(add, self.count) * self.up, False
+            if self.edges == 0 or (self.touches != 0 and tolerance < 0.0):
                 break
-            reach, doubt = reach * 2.0, doubt / 3.0
-        task.hits[task.item, self.row, 3] = hit[3] | where(margin > 0.0, hit_rows.NEGATIVE, 0)
+            self._add_boundary(tree)
+            self.number += across(add, self.turns) * self.up
+            error = across(add, self.errors)
+            room = where(tolerance >= 0.0, tolerance, abs(abs(self.number) - 0.5 - self.rounding()))
+            if error <= maximum(room, real().eps) or self.allowed <= 0.0:
+                break
+            # The whole error falls about as the root of what each part is allowed.
+            self.allowed *= clamp(0.5 * (room / error) ** 2, 2.0**-12, 0.25)
+            self.allowed = where(self.allowed > real().eps ** 2, self.allowed, 0.0)
+
+    @inline
+    def _estimate(self, used: Any, turns: Any, errors: Any) -> Any:
+        """Add the lanes whose error is allowed, and give the others."""
+        far = let(used & (errors < self.allowed))
+        put(self.turns, self.turns + where(far, turns, 0.0))
+        put(self.errors, self.errors + where(far, errors, 0.0))
+        return where(far, NO_ID, where(used, lane_numbers(turns.n), NO_ID))
+
+    @inline
+    def _estimate_blocks(self, blocks: boundary.Summary, used: Any) -> Any:
+        """The strips' term is the line integral of a field whose slope, at s from the ray, is under
+        2.1 / (4 pi s^2). Take the field at the centre."""
+        offset = blocks.centre - self.point
+        drop, length, away2 = crossings.height_under_ray(offset, self.up)
+        turns = (offset.y * blocks.chord.x - offset.x * blocks.chord.y) / (length * drop * (4 * pi))
+        gap = let(root(away2) * (1 - 8 * real().eps) - blocks.radius)
+        errors = where(gap > real().tiny ** 0.125, blocks.moment / (gap * gap) * (2.11 / (4 * pi)), INF)
+        return self._estimate(used, let(turns), errors)
+
+    @ti.func
+    def _add_boundary(self, tree: Static):
+        blocks = (self.edges + tree.lanes - 1) >> tree.shift
+        for group in range((blocks + tree.lanes - 1) >> tree.shift):
+            first = group << tree.shift
+            near = self._estimate_blocks(
+                boundary.summary(tree, group), lane_numbers(tree.lanes) < blocks - first
+            )
+            place = across(minimum, near)
+            while place != NO_ID:
+                self._add_edges(*boundary.edges(tree, first + place), True)
+                near = where(near == place, NO_ID, near)
+                place = across(minimum, near)
+
+    @inline
+    def _add_edges(self, a: V3, b: V3, used: Any) -> None:
+        turns = let(crossings.strip_turns(a, b, self))
+        put(self.turns, self.turns - where(used, turns, 0.0))
+        put(self.terms, self.terms + turns.n)
+
+    @inline
+    def _estimate_nodes(self, tree: View, node: Any) -> Any:
+        (low, high), (angles, errors) = tree.boxes(node), moments.expand(tree, node, self.point)
+        return self._estimate(low.x <= high.x, let(angles * (self.up / (4 * pi))), let(errors * (0.25 / pi)))
+
+    @inline
+    def _on_ray(self, tree: View, node: Any) -> Any:
+        (low, high), (x, y, z) = tree.boxes(node), self.point
+        ahead = where(self.up > 0.0, high.z - z, z - low.z) >= 0.0
+        over = (low.x <= x) & (x <= high.x) & (low.y <= y) & (y <= high.y)
+        return where(ahead & over, lane_numbers(tree.lanes), NO_ID)
+
+    @ti.func
+    def visit_node(self, tree: Static, node: Int, key: Int):
+        keys = spread(0, tree.lanes)
+        keys = self._estimate_nodes(tree, node) if self.by_moments else self._on_ray(tree, node)
+        return keys
+
+    @inline
+    def _add_sides(self, tree: View, node: Any, side: Any) -> None:
+        a, b, c = leaf_corners(tree.leaf(node))
+        start, end = (choose(side == 0, x, choose(side == 1, y, z)) for x, y, z in ((a, b, c), (b, c, a)))
+        self._add_edges(start, end, tree.used(node))
+
+    @ti.func
+    def visit_leaf(self, tree: Static, node: Int):
+        crossings.count_crossings(leaf_corners(tree.leaf(node)), tree.used(node), self)
+        for side in range(where(self.by_moments, 3, 0)):
+            self._add_sides(tree, node, side)

@@ -6,7 +6,8 @@ all children of a node or all primitives of a leaf. Each batch item has, in this
 
 - for each inner node, its children's boxes (low x, y, z, high x, y, z) and their lowest ids;
 - for each leaf, its primitives' fields and their ids;
-- for triangles, room for each inner node's winding moments, filled on first use.
+- for triangles, room for what winding numbers need, filled on first use: the edges of the boundary
+  (boundary.py) or, if they are many, each inner node's moments (moments.py).
 
 Coordinates are scaled by a power of two. Unused lanes hold empty boxes or points at infinity.
 """
@@ -23,6 +24,7 @@ from geomtaichi_kernels.lanes import (
     at,
     dot,
     inline,
+    lane_numbers,
     let,
     magnitude,
     maximum,
@@ -33,7 +35,7 @@ from geomtaichi_kernels.lanes import (
     real,
 )
 
-NODE_ROWS, MOMENT_ROWS = 7, 7
+NODE_ROWS, MOMENT_ROWS = 7, 17
 # A triangle's id is its face << ID_SHIFT | its rotation << 4, leaving room for a search's feature.
 ID_SHIFT = 6
 MAX_FACES = 1 << (31 - ID_SHIFT)
@@ -41,8 +43,10 @@ MAX_FACES = 1 << (31 - ID_SHIFT)
 # No row number is above this. Masking tells LLVM so, and it then folds row offsets into addresses.
 ROW_MASK = (1 << 29) - 1
 
-# Columns of `Tree.info`. UNFIT says that a refit has to give way to a build.
-COUNT, POWER, STATE, UNFIT, PROGRESS, HAS_MOMENTS, INFO_COLUMNS = range(7)
+# Columns of `Tree.info`. UNFIT says that a refit has to give way to a build. Once HAS_WINDING is set,
+# BOUNDARY is the number of boundary edges, or USE_MOMENTS.
+COUNT, POWER, STATE, UNFIT, PROGRESS, HAS_WINDING, BOUNDARY, INFO_COLUMNS = range(8)
+USE_MOMENTS = -1
 # Values of STATE.
 SOUND, NOT_FINITE, OUT_OF_RANGE = range(3)
 
@@ -77,10 +81,15 @@ def leaf_rows(triangles: bool) -> int:
     return (triangle.FIELDS if triangles else 3) + 1
 
 
+def inner_nodes(capacity: int, lanes: int) -> int:
+    """As many as a tree has room for."""
+    leaves = capacity // lanes + 1
+    return leaves // (lanes - 1) + leaves // lanes + 3
+
+
 def row_count(capacity: int, lanes: int, triangles: bool) -> int:
     """Enough rows for a tree. It has no branch on the capacity, which may be symbolic under torch.compile."""
-    leaves = capacity // lanes + 1
-    nodes = leaves // (lanes - 1) + leaves // lanes + 3
+    leaves, nodes = capacity // lanes + 1, inner_nodes(capacity, lanes)
     return nodes * (NODE_ROWS + triangles * MOMENT_ROWS) + leaves * leaf_rows(triangles)
 
 
@@ -192,6 +201,11 @@ class View(Bundle):
         return let(self.first_leaf >> bits), let((below >> self.shift) + 1), let(below + 1)
 
     @inline
-    def moments(self, node: Any) -> list[Any]:
-        """Counted from the end, which saves passing one more offset."""
-        return self.block(self.start + self.size - (node + 1) * MOMENT_ROWS, MOMENT_ROWS)
+    def used(self, node: Any) -> Any:
+        """The lanes of a leaf that hold a primitive of their own."""
+        return let(lane_numbers(self.lanes) < self.note(COUNT) - ((node - self.first_leaf) << self.shift))
+
+    @inline
+    def from_end(self, back: Any, count: int) -> list[Any]:
+        """Rows of the room for winding numbers. Counting from the end saves passing one more offset."""
+        return self.block(self.start + self.size - back, count)
