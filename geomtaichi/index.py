@@ -10,6 +10,7 @@ from geomtaichi.families.trees import keep_tree
 from geomtaichi.internals import is_wrapped
 from geomtaichi.ops.alignment import align, optional_long
 from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces, long_faces, points_inside, winding_at
+from geomtaichi.ops.intersections import MAX_PAIRS, pairs_between, pairs_within
 from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
 from geomtaichi.ops.neighbors import Neighbors, check_cloud, find_neighbors
 from geomtaichi.ops.rays import RayHit, cast_rays, seen_from
@@ -18,14 +19,27 @@ _Self = TypeVar("_Self", bound="_Index")
 
 
 class _Index:
-    """Holds the user's own tensors, so results are differentiable in them and follow changes to them."""
+    """Holds the user's own tensors, so results are differentiable in them and follow changes to them.
+
+    A frozen index holds clones that nobody else can write to, and so need not look for changes.
+    """
 
     _coordinates: Tensor
     _cells: Any
     _kept: tuple[Tensor, ...] = ()
+    _frozen: bool
 
     def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         raise NotImplementedError
+
+    def _shielded(self, tensor: Any) -> Any:
+        """For a tensor that passes between the user and the index."""
+        return tensor.clone() if self._frozen and isinstance(tensor, Tensor) else tensor
+
+    def _another(self: _Self, coordinates: Tensor, cells: Any) -> _Self:
+        index = type(self).__new__(type(self))
+        index._frozen = self._frozen
+        return index._set(coordinates, cells)
 
     def _set(self: _Self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...] = ()) -> _Self:
         self._kept = self._tree(coordinates, cells, old)
@@ -33,8 +47,7 @@ class _Index:
         return self
 
     def _refit(self: _Self, name: str, coordinates: Tensor | None) -> _Self:
-        if coordinates is None:
-            coordinates = self._coordinates
+        coordinates = self._coordinates if coordinates is None else self._shielded(coordinates)
         check_shape(name, coordinates, *self._coordinates.shape, batched=False)
         # A tree made inside a torch.func transform cannot be read once that has ended.
         wrapped = not torch.compiler.is_compiling() and any(map(is_wrapped, self._kept))
@@ -55,23 +68,24 @@ class _Index:
         if coordinates is self._coordinates:
             return self
         cells = None if self._cells is None else self._cells.to(coordinates.device)
-        return type(self).__new__(type(self))._set(coordinates, cells)
+        return self._another(coordinates, cells)
 
     def __copy__(self: _Self) -> _Self:
-        return type(self).__new__(type(self))._set(self._coordinates, self._cells)
+        return self._another(self._coordinates, self._cells)
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the user's data is stored: the tree's layout depends on the back end and the release."""
         coordinates = self._coordinates
         if not coordinates.is_leaf:  # A graph cannot be copied.
             coordinates = coordinates.detach().requires_grad_()
-        return {"version": 1, "coordinates": coordinates, "cells": self._cells}
+        return {"version": 1, "coordinates": coordinates, "cells": self._cells, "frozen": self._frozen}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] != 1:
             raise ValueError(
                 f"this index was stored in format {state['version']}; upgrade geomtaichi to open it"
             )
+        self._frozen = state.get("frozen", False)
         self._set(state["coordinates"], state["cells"])
 
 
@@ -79,27 +93,29 @@ class MeshIndex(_Index):
     """A mesh prepared for many queries: `verts` (..., V, 3), and `faces` (F, 3) or (..., F, 3).
 
     The methods give the same results as the functions that they are named after. If `verts` is changed
-    in place the next query rebuilds the tree; `refit` is the cheaper way to follow small moves.
+    in place the next query rebuilds the tree; `refit` is the cheaper way to follow small moves. A `frozen`
+    index keeps the mesh as it is now, until a `refit`, and saves each query the search for changes.
     """
 
-    def __init__(self, verts: Tensor, faces: Tensor) -> None:
-        self._set(verts, faces)
+    def __init__(self, verts: Tensor, faces: Tensor, *, frozen: bool = False) -> None:
+        self._frozen = bool(frozen)
+        self._set(self._shielded(verts), self._shielded(faces))
 
     def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         faces = long_faces(coordinates, cells)
         verts, faces = align(verts=as_floats(verts=coordinates)[0], faces=faces)
-        return keep_tree(verts, faces=faces, old=old)
+        return keep_tree(verts, faces=faces, old=old, watch=not self._frozen)
 
     def _find(self, points: Tensor, signed: bool = False) -> FaceHits:
         return find_faces(points, self._coordinates, self._cells, signed, self._kept)
 
     @property
     def verts(self) -> Tensor:
-        return self._coordinates
+        return self._shielded(self._coordinates)
 
     @property
     def faces(self) -> Tensor:
-        return self._cells
+        return self._shielded(self._cells)
 
     def refit(self, verts: Tensor | None = None) -> "MeshIndex":
         """Follow `verts`, or the present ones after a change in place, and return this index.
@@ -123,11 +139,11 @@ class MeshIndex(_Index):
 
     def contains(self, points: Tensor) -> Tensor:
         """`contains` for `points` (..., P, 3)."""
-        return points_inside(points, self.verts, self.faces, self._kept)
+        return points_inside(points, self._coordinates, self._cells, self._kept)
 
     def winding_number(self, points: Tensor, *, tolerance: float = 0) -> Tensor:
         """`winding_number` for `points` (..., P, 3)."""
-        return winding_at(points, self.verts, self.faces, tolerance, self._kept)
+        return winding_at(points, self._coordinates, self._cells, tolerance, self._kept)
 
     def raycast(
         self,
@@ -138,42 +154,57 @@ class MeshIndex(_Index):
         max_distance: float | None = None,
     ) -> RayHit:
         """`raycast` for `origins` and `directions` (..., P, 3)."""
-        return cast_rays(origins, directions, self.verts, self.faces, min_distance, max_distance, self._kept)
+        return cast_rays(
+            origins, directions, self._coordinates, self._cells, min_distance, max_distance, self._kept
+        )
 
     def visible(self, points: Tensor, eye: Tensor) -> Tensor:
         """`visible` for `points` (..., P, 3) and `eye` (..., 3)."""
-        return seen_from(points, eye, self.verts, self.faces, self._kept)
+        return seen_from(points, eye, self._coordinates, self._cells, self._kept)
+
+    def intersections(self, verts: Tensor, faces: Tensor, *, max_pairs: int = MAX_PAIRS) -> Tensor:
+        """`intersections` of another mesh with this one, whose faces are the second column."""
+        return pairs_between((verts, faces, self._coordinates, self._cells), max_pairs, self._kept)
+
+    def self_intersections(self, *, max_pairs: int = MAX_PAIRS) -> Tensor:
+        """`self_intersections` of this mesh."""
+        return pairs_within(self._coordinates, self._cells, max_pairs, self._kept)
 
     def jacobian(self, points: Tensor, *, signed: bool = False) -> DistanceJacobian:
         """`point_face_jacobian` for `points` (..., P, 3)."""
         return jacobian_at(self._find(points, signed))
 
     def __repr__(self) -> str:
-        return f"MeshIndex(verts={tuple(self.verts.shape)}, faces={tuple(self.faces.shape)})"
+        return f"MeshIndex(verts={tuple(self._coordinates.shape)}, faces={tuple(self._cells.shape)})"
 
 
 class PointIndex(_Index):
     """A cloud `points` (..., N, D) prepared for many `knn` queries, with optional `lengths` (...).
 
-    Like `MeshIndex`, it follows changes made in place.
+    Like `MeshIndex`, it follows changes made in place, unless it is `frozen`.
     """
 
-    def __init__(self, points: Tensor, *, lengths: Tensor | None = None) -> None:
-        self._set(points, lengths)
+    def __init__(self, points: Tensor, *, lengths: Tensor | None = None, frozen: bool = False) -> None:
+        self._frozen = bool(frozen)
+        self._set(self._shielded(points), self._shielded(lengths))
 
     def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         check_cloud(coordinates)
         (points,) = as_floats(points=coordinates)
         points, lengths = align(points=points, lengths=optional_long("lengths", cells, points))
-        return () if points.shape[-1] > 3 else keep_tree(points, lengths=lengths, old=old)
+        return (
+            ()
+            if points.shape[-1] > 3
+            else keep_tree(points, lengths=lengths, old=old, watch=not self._frozen)
+        )
 
     @property
     def points(self) -> Tensor:
-        return self._coordinates
+        return self._shielded(self._coordinates)
 
     @property
     def lengths(self) -> Tensor | None:
-        return self._cells
+        return self._shielded(self._cells)
 
     def refit(self, points: Tensor | None = None) -> "PointIndex":
         """Follow `points`, or the present ones after a change in place, as `MeshIndex.refit` does."""
@@ -189,7 +220,7 @@ class PointIndex(_Index):
         squared: bool = False,
     ) -> Neighbors:
         """`knn` for `queries` (..., P, D)."""
-        return find_neighbors(queries, self.points, k, self.lengths, radius, norm, squared, self._kept)
+        return find_neighbors(queries, self._coordinates, k, self._cells, radius, norm, squared, self._kept)
 
     def __repr__(self) -> str:
-        return f"PointIndex(points={tuple(self.points.shape)})"
+        return f"PointIndex(points={tuple(self._coordinates.shape)})"

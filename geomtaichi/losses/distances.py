@@ -10,8 +10,8 @@ from geomtaichi.losses.penalty import Penalty
 from geomtaichi.losses.reductions import reduce_batch
 from geomtaichi.mesh.normals import checked_mesh
 from geomtaichi.mesh.rows import leading_rows, take_corners, take_rows
-from geomtaichi.ops import face_point_distance, knn, point_distance
-from geomtaichi.ops.faces import find_faces
+from geomtaichi.ops import knn, point_distance
+from geomtaichi.ops.faces import find_faces, find_from_faces
 from geomtaichi.ranges import checked_lengths, require
 
 
@@ -161,11 +161,7 @@ def point_mesh_loss(
         terms.append(penalty.reduce(find_faces(points, verts, faces).distance, real, weights))
     if direction != "points_to_mesh":
         points, lengths = _as_target(points, lengths, real, weights)
-
-        def distance(squared: bool) -> Tensor:
-            return face_point_distance(points, verts, faces, lengths=lengths, squared=squared)
-
-        check_shape("faces", faces, "F", 3)
+        distance = find_from_faces(points, verts, faces, lengths).distance
         # Faces may be unsigned, and then hold no padding.
         terms.append(penalty.reduce(distance, faces[..., 0].long() >= 0, face_weights))
     return reduce_batch(penalty.combine(terms), reduction)

@@ -11,6 +11,7 @@ from geomtaichi.ops.faces import (
     winding_number,
 )
 from geomtaichi.ops.farthest import farthest_points
+from geomtaichi.ops.intersections import intersections, self_intersections
 from geomtaichi.ops.jacobian import DistanceJacobian, point_face_jacobian
 from geomtaichi.ops.neighbors import Neighbors, knn
 from geomtaichi.ops.orient import orient_faces
@@ -27,6 +28,7 @@ __all__ = [
     "edge_point_distance",
     "face_point_distance",
     "farthest_points",
+    "intersections",
     "knn",
     "orient_faces",
     "point_distance",
@@ -34,6 +36,7 @@ __all__ = [
     "point_face_distance",
     "point_face_jacobian",
     "raycast",
+    "self_intersections",
     "signed_distance",
     "visible",
     "winding_number",

@@ -126,10 +126,15 @@ def face_point_distance(
     `lengths` (...) says how many leading points of each cloud count. A padding face, or any face
     against an empty cloud, has distance inf.
     """
+    return find_from_faces(points, verts, faces, lengths).distance(squared)
+
+
+def find_from_faces(points: Tensor, verts: Tensor, faces: Tensor, lengths: Tensor | None) -> FaceHits:
+    """A row for each face. Its point is the nearest one, whose index is in `face`."""
     check_shape("points", points, "P", 3)
     faces = checked_cells("faces", long_faces(verts, faces), 3, verts)
     points, verts = as_floats(points=points, verts=verts)
     lengths = optional_long("lengths", lengths, points)
     points, verts, faces, lengths = align(points=points, verts=verts, faces=faces, lengths=lengths)
     hits, index = find_from_face(verts, points, query_faces=faces, lengths=lengths)
-    return face_values(hits, take_rows(points, index, shared=True), verts, squared=bool(squared))[0]
+    return FaceHits(hits, index, take_rows(points, index, shared=True), verts, faces)

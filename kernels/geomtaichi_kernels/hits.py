@@ -18,7 +18,7 @@ DIMENSION = 3  # 0 for a vertex, 1 for an edge, 2 for the inside.
 FIRST_SHIFT, SECOND_SHIFT = 2, 4  # Which of the face's corners come first and second.
 REVERSED = 1 << 6  # The three are against the face's winding.
 NEGATIVE = 1 << 7  # The point is inside the mesh, and its distance is signed.
-# The point is within rounding of the face, so the gradient is its normal, or the opposite, whatever the offset.
+# The point is within rounding of the face: whatever the offset, the gradient is the normal or its opposite.
 ALONG_NORMAL, AGAINST_NORMAL = 1 << 8, 1 << 9
 
 

@@ -74,7 +74,7 @@ class NearestFace(FaceHit):
 
 
 @ti.func
-def _load_face(mesh: Static, face: Int, corners: Static):
+def load_face(mesh: Static, face: Int, corners: Static):
     """Leaves the corners alone for a padding face, and says whether it is real."""
     present = at(mesh.faces, mesh.cells_slot, face, 0) >= 0
     if present:
@@ -89,7 +89,7 @@ class NearestToFace(FaceHit):
 
     def __init__(self, task: Bundle, turn: Any) -> None:
         row, corners = let(task.queue.begin + turn), [V3(0.0, 0.0, 0.0) for _ in range(3)]
-        present = let(_load_face(task.queries, row, corners))
+        present = let(load_face(task.queries, row, corners))
         low, high = box_of(corners)
         scale = query_scale(task.power, maximum(largest(low), largest(high)))
         self.low, self.high = low * scale, high * scale

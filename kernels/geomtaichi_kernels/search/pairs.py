@@ -32,7 +32,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
-from geomtaichi_kernels.search.faces import _load_face
+from geomtaichi_kernels.search.faces import load_face
 from geomtaichi_kernels.search.probe import Inputs, Probe
 from geomtaichi_kernels.tree.fill import corners_of
 from geomtaichi_kernels.tree.layout import COUNT, ID_SHIFT, Kept, View
@@ -56,7 +56,7 @@ def positions(tree: View, node: Any) -> Any:
 def load_query(task: Bundle, face: Any) -> tuple[list[V3], Any, Any]:
     """The corners of a face of the queries, whether it is no padding, and whether it is finite."""
     corners = [V3(0.0, 0.0, 0.0) for _ in range(3)]
-    present = let(_load_face(task.queries, face, corners))
+    present = let(load_face(task.queries, face, corners))
     return corners, present, let(finite(sum(map(residue, corners))))
 
 
