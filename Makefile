@@ -4,11 +4,13 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-warn-conflicts
+CORE_TESTS := $(patsubst %,tests/test_%.py,faces neighbors signed index wrapping programs rays intersections)
 export TI_SKIP_VERSION_CHECK := ON
 
-.PHONY: test demo lint check-cuda check-wheel bench notebooks clean
+.PHONY: test demo lint check-cuda check-wheel check-3.14 gpu-report bench notebooks clean
 
 $(VENV)/.core: pyproject.toml
+	@$(PYTHON) tools/check_python.py
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) "$(TORCH)"
 	$(PIP) --editable ".[plot]"
@@ -50,6 +52,17 @@ check-cuda: $(VENV)/.dev $(VENV)/.ptxas
 check-wheel: $(VENV)/.dev
 	$(BIN)/python tools/check_wheel.py
 
+# The core of the suite on Python 3.14, where the kernels compile with Taichi's fork.
+check-3.14:
+	test -d build/python-3.14 || micromamba create -qy -p ./build/python-3.14 -c conda-forge python=3.14 pytorch-cpu pip
+	build/python-3.14/bin/python -m pip install --quiet --editable . pytest pytest-xdist
+	OMP_WAIT_POLICY=PASSIVE build/python-3.14/bin/python -m pytest -q -m "not cuda" -k "not gpu-shape" \
+		--numprocesses 2 --dist loadfile $(CORE_TESTS)
+
+gpu-report: $(VENV)/.dev
+	$(PIP) warp-lang || echo "no Warp here"
+	$(BIN)/python tools/gpu_report.py $(ARGS)
+
 bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/run.py $(if $(LARGE),--large "$(LARGE)") $(if $(SMALL),--small "$(SMALL)") $(ARGS)
 
@@ -57,4 +70,4 @@ notebooks: $(VENV)/.dev
 	$(BIN)/python tools/run_notebooks.py
 
 clean:
-	rm -rf $(VENV) out dist
+	rm -rf $(VENV) out dist build

@@ -64,8 +64,10 @@ def neighbors(
     return contest(case, lambda: gt.knn(*args, radius=radius).distance, others, points, radius or np.inf)
 
 
-def headline(large: gt.Mesh, small: gt.Mesh, device: str) -> Iterator[Result]:
-    for mesh, count in (large, 100_000), (small, 5_000):
+def headline(
+    large: gt.Mesh, small: gt.Mesh, device: str, counts: tuple[int, int] = (100_000, 5_000)
+) -> Iterator[Result]:
+    for mesh, count in zip((large, small), counts):
         near, cloud = inputs.near(mesh, count), inputs.surface(mesh, count)
         yield faces(f"{count:,}: faces, near", near, mesh, device)
         yield faces(f"{count:,}: faces, box", inputs.box(mesh, count), mesh, device)

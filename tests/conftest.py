@@ -1,4 +1,5 @@
 import os
+import time
 
 os.environ["TI_SKIP_VERSION_CHECK"] = "ON"
 
@@ -16,7 +17,21 @@ if emulator.running():
     emulator.attach(os.environ["EMULATOR_ORDER"])
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--time-limit", type=float, help="skip the tests that have not begun after so many seconds"
+    )
+
+
+def pytest_runtest_setup(item, start=time.monotonic()):  # noqa: B008
+    limit = item.config.getoption("--time-limit")
+    if limit and time.monotonic() > start + limit:
+        pytest.skip("out of time")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--time-limit"):  # The many rows of the transform table would crowd out the rest.
+        items.sort(key=lambda item: item.path.name == "test_transforms.py")
     for item in items:
         if item.get_closest_marker("emulated") and not emulator.running():
             item.add_marker(pytest.mark.skip("runs under `make check-cuda`"))

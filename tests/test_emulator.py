@@ -1,5 +1,8 @@
 """The PTX emulator refuses what it does not know, and really reorders threads."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -37,3 +40,13 @@ def test_shuffled_threads_change_an_atomic_sum_but_not_a_search():
     (index, gradient), (_, again), (shuffled_index, shuffled_gradient) = results
     assert torch.equal(index, shuffled_index) and torch.equal(gradient, again)
     assert not torch.equal(gradient, shuffled_gradient)
+
+
+@pytest.mark.emulated
+def test_the_gpu_report_at_tiny_sizes(tmp_path):
+    script, report = emulator.HERE.parent / "gpu_report.py", tmp_path / "report.md"
+    arguments = "tests/test_cases.py", "--counts", "40", "20", "--out", report
+    subprocess.run([sys.executable, script, *arguments], check=True, capture_output=True)
+    text = report.read_text()
+    assert text.startswith("# Emulated PTX") and " passed" in text
+    assert "| 20: knn, k=16 |" in text and "stopped" not in text and "differ" not in text

@@ -9,7 +9,12 @@ from pathlib import Path
 
 import pytest
 
-PRELUDE = """
+from geomtaichi_kernels.runtime.compiler import FORK, KERNEL_SUFFIX, LISTING, NAME, PREFIX
+
+CACHE = f"{PREFIX}_OFFLINE_CACHE_FILE_PATH"
+PRELUDE = (
+    f"NAME = {NAME!r}"
+    + """
 import torch
 
 def check():
@@ -22,13 +27,16 @@ def check():
     return 1
 
 def own_init(**options):
-    import contextlib, io, os
-    os.environ["ENABLE_TAICHI_HEADER_PRINT"] = "0"
-    import taichi as ti
+    import contextlib, importlib, io, os, warnings
+    os.environ[f"ENABLE_{NAME.upper()}_HEADER_PRINT"] = "0"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SyntaxWarning)  # Taichi's own, if nothing has byte-compiled it.
+        ti = importlib.import_module(NAME)
     with contextlib.redirect_stdout(io.StringIO()):
         ti.init(ti.cpu, offline_cache=False, **options)
     return ti
 """
+)
 
 
 @pytest.fixture
@@ -53,7 +61,7 @@ def test_no_trace_is_left(run):
             if event.startswith(("socket.connect", "socket.getaddrinfo", "urllib.")):
                 os._exit(3)
         sys.addaudithook(no_network)
-        os.environ["TI_ARCH"] = "vulkan"
+        os.environ["TI_ARCH"] = os.environ["QD_ARCH"] = "vulkan"
         before = dict(os.environ), torch.get_rng_state().tolist(), torch.get_num_threads()
         warnings.simplefilter("error")
         check()
@@ -63,6 +71,7 @@ def test_no_trace_is_left(run):
     """)
 
 
+@pytest.mark.skipif(FORK, reason="the fork has no version check")
 def test_the_version_check_is_off_during_our_init(run):
     run("""
         import os, geomtaichi, taichi as ti
@@ -92,6 +101,8 @@ def test_with_the_users_own_taichi(run):
         def square():
             loss[None] = field[ti.i32(0)] ** 2 + 0.1
 
+        import warnings
+        warnings.filterwarnings("ignore", "cannot create weak")  # The fork's, about its own Tape.
         with ti.ad.Tape(loss):
             check()
             square()
@@ -108,14 +119,14 @@ def test_thread_count_follows_torch_and_spares_the_users_fields(run):
         import os, sys
         torch.set_num_threads(1)
         check()
-        import taichi as ti
+        ti = sys.modules[NAME]
         assert ti.cfg.cpu_max_num_threads == 1
         torch.set_num_threads(2)
         check()
         assert ti.cfg.cpu_max_num_threads == 2
         if sys.platform == "linux" and len(cores := os.sched_getaffinity(0)) > 1:
-            hands = {frozenset(os.sched_getaffinity(int(task))) for task in os.listdir("/proc/self/task")}
-            assert hands == {frozenset(cores), frozenset(sorted(cores)[::2]), frozenset(sorted(cores)[1::2])}
+            sets = {frozenset(os.sched_getaffinity(int(task))) for task in os.listdir("/proc/self/task")}
+            assert sets == {frozenset(cores), frozenset(sorted(cores)[::2]), frozenset(sorted(cores)[1::2])}
         field = ti.field(ti.f32, 2)
         field[1] = 5
         torch.set_num_threads(3)
@@ -136,34 +147,37 @@ def test_many_threads_make_the_first_call(run):
 
 @pytest.mark.parametrize("home", [None, "/proc/nowhere"])
 def test_without_a_usable_home(run, home):
-    run("check()", HOME=home, XDG_CACHE_HOME=None, TI_OFFLINE_CACHE_FILE_PATH=home)
+    run("check()", HOME=home, XDG_CACHE_HOME=None, **{CACHE: home})
 
 
 def test_kernels_are_cached_on_disk_despite_a_lock(run, tmp_path):
     cache = tmp_path / "cache"
-    cache.mkdir()
-    (cache / "ticache.lock").touch()
-    os.utime(cache / "ticache.lock", (0, 0))
-    run("check()", TI_OFFLINE_CACHE_FILE_PATH=str(cache))
-    stamps = {path: path.stat().st_mtime_ns for path in cache.glob("*.tic")}
-    run("check()", TI_OFFLINE_CACHE_FILE_PATH=str(cache))
-    assert len(stamps) >= 4 and stamps == {path: path.stat().st_mtime_ns for path in cache.glob("*.tic")}
-    (cache / "ticache.lock").touch()
-    os.utime(cache / "ticache.lock", (time.time() + 600,) * 2)  # As if another process held it.
-    run("check()", TI_OFFLINE_CACHE_FILE_PATH=str(cache))
+    lock = (cache / LISTING).with_suffix(".lock")
+    lock.parent.mkdir(parents=True)
+    lock.touch()
+    os.utime(lock, (0, 0))
+    run("check()", **{CACHE: str(cache)})
+    stamps = {path: path.stat().st_mtime_ns for path in cache.rglob(f"*.{KERNEL_SUFFIX}")}
+    run("check()", **{CACHE: str(cache)})
+    assert len(stamps) >= 4 and stamps == {
+        path: path.stat().st_mtime_ns for path in cache.rglob(f"*.{KERNEL_SUFFIX}")
+    }
+    lock.touch()
+    os.utime(lock, (time.time() + 600,) * 2)  # As if another process held it.
+    run("check()", **{CACHE: str(cache)})
 
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped", "missing", "listing"])
 def test_a_damaged_kernel_cache_heals(run, tmp_path, damage):
     cache = tmp_path / "cache"
     program = "import geomtaichi as gt; assert gt.point_distance(torch.ones(4), torch.zeros(4)) == 2"
-    run(program, TI_OFFLINE_CACHE_FILE_PATH=str(cache))
-    (kernel,) = cache.glob("*.tic")
-    path = cache / "ticache.tcb" if damage == "listing" else kernel
+    run(program, **{CACHE: str(cache)})
+    (kernel,) = cache.rglob(f"*.{KERNEL_SUFFIX}")
+    path = cache / LISTING if damage == "listing" else kernel
     whole = path.read_bytes()
     damaged = whole[:100] + b"?" * 50 + whole[150:] if damage == "flipped" else whole[:100]
     path.unlink() if damage == "missing" else path.write_bytes(damaged)
-    run(program, TI_OFFLINE_CACHE_FILE_PATH=str(cache))
+    run(program, **{CACHE: str(cache)})
     assert len(path.read_bytes()) == len(whole) and b"?" * 50 not in path.read_bytes()
 
 
@@ -171,7 +185,7 @@ def test_ctrl_c_anywhere_in_the_first_call_heals(run):
     run("""
         import signal, sys
         import geomtaichi
-        from geomtaichi_kernels.runtime.backend import impl
+        from geomtaichi_kernels.runtime.compiler import program
 
         def interrupted(when, how):
             def watch(frame, *_):
@@ -190,8 +204,8 @@ def test_ctrl_c_anywhere_in_the_first_call_heals(run):
         def ctrl_c():
             signal.raise_signal(signal.SIGINT)
 
-        assert interrupted(lambda _: impl.pytaichi.prog is not None, throw)
-        assert interrupted(lambda _: impl.pytaichi.prog is not None, ctrl_c)
+        assert interrupted(lambda _: program() is not None, throw)
+        assert interrupted(lambda _: program() is not None, ctrl_c)
         for name in "box_of", "visit_leaf", "project", "bind":
             assert interrupted(lambda frame: frame.f_code.co_name == name, ctrl_c), name
         check()

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import geomtaichi as gt
 import reference as ref
 from loss_table import LOSSES
+from ray_table import RAYS
 
 
 def scene():
@@ -129,7 +130,7 @@ OPS = {
         lambda p, v: ref.point_face(p, v, faces()).mean() + ref.face_point(p, v, faces()).mean(),
     ),
 }
-OPS |= LOSSES
+OPS |= LOSSES | RAYS
 PLAIN_TORCH = {"regularizers", "normals"}
 
 BOTH = (0, 1)

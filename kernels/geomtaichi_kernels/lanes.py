@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
-import taichi as ti
-from taichi.lang import impl
-from taichi.lang.matrix import make_matrix
+from geomtaichi_kernels.runtime.compiler import BY_REFERENCE, impl, ti
 
 F = TypeVar("F")
 NO_ID = 0x7FFFFFFF
@@ -66,7 +64,7 @@ def let(value: Any) -> Any:
 class Bundle(SimpleNamespace):
     """Named variables and arrays, passed around by reference."""
 
-    _data_oriented = True
+    _data_oriented = BY_REFERENCE
 
 
 def is_vector(value: Any) -> bool:
@@ -92,7 +90,7 @@ def put(target: Any, value: Any) -> None:
 
 @inline
 def vector(values: list[Any]) -> Any:
-    return let(make_matrix(values))
+    return let(ti.lang.matrix.make_matrix(values))
 
 
 @inline
@@ -221,7 +219,7 @@ def real_as_id(row: Any) -> Any:
 class V3:
     """A 3-D vector whose coordinates are scalars or lanes. Scalars multiply from the right."""
 
-    _data_oriented = True
+    _data_oriented = BY_REFERENCE
 
     def __init__(self, x: Any, y: Any, z: Any) -> None:
         self.x, self.y, self.z = let(x), let(y), let(z)

@@ -11,11 +11,10 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import taichi as ti
 import torch
-from taichi.lang import impl
 
-from geomtaichi_kernels.runtime import cache, pool, quiet
+from geomtaichi_kernels.runtime import cache, compiler, pool, process
+from geomtaichi_kernels.runtime.compiler import impl, ti
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +73,7 @@ class Backend:
             and all(
                 k.func.__module__.startswith(__name__.split(".")[0])
                 for k in runtime.kernels
-                if k.compiled_kernels
+                if compiler.variants(k)
             )
         )
 
@@ -94,7 +93,7 @@ def active(device: torch.device) -> Backend:
             "copied. Use the 'spawn' start method, for example DataLoader(multiprocessing_context='spawn')"
         )
     cuda = device.type != "cpu" and _check_gpu(device)
-    program, threads = impl.pytaichi.prog, torch.get_num_threads()
+    program, threads = compiler.program(), torch.get_num_threads()
     if program is None:
         _start(cuda)
     elif _backend is None or _backend.program is not program:
@@ -127,7 +126,7 @@ def _check_gpu(device: torch.device) -> bool:
     return True
 
 
-@quiet.uninterrupted()
+@process.uninterrupted()
 def _start(cuda: bool) -> None:
     global _backend
     choice = os.environ.get("GEOMTAICHI_BACKEND", "auto")
@@ -138,9 +137,7 @@ def _start(cuda: bool) -> None:
     cuda = cuda or choice == "cuda"
     folder = cache.usable_folder()
     flushing = _flushes_denormals()
-    variables = quiet.taichi_environment(
-        TI_ARCH=None, TI_CPU_MAX_NUM_THREADS=None, TI_OFFLINE_CACHE_FILE_PATH=None
-    )
+    variables = compiler.environment(ARCH=None, CPU_MAX_NUM_THREADS=None, OFFLINE_CACHE_FILE_PATH=None)
     try:
         with (
             variables,
@@ -156,7 +153,7 @@ def _start(cuda: bool) -> None:
                 offline_cache_file_path=folder,
                 max_block_dim=128,  # Taichi keeps a random state for every GPU thread it might run.
             )
-        _backend = Backend(impl.pytaichi.prog, ours=True)
+        _backend = Backend(compiler.program(), ours=True)
     except BaseException as error:
         ti.reset()  # A half-made program would fail every later call.
         if not (cuda and isinstance(error, RuntimeError)):
@@ -187,15 +184,17 @@ def _flushes_denormals() -> bool:
 @atexit.register
 def _save_cache() -> None:
     """Taichi writes its disk cache when its program ends, and our operators keep that alive too long."""
-    if not _forked and impl.pytaichi.prog is not None:
-        with lock, quiet.taichi_environment(), quiet.no_warnings():
+    if not _forked and compiler.program() is not None:
+        with lock, compiler.environment(), compiler.no_warnings():
             ti.reset()
 
 
 def _after_fork() -> None:
     global _forked
     lock._at_fork_reinit()  # type: ignore[attr-defined]
-    _forked = impl.pytaichi.prog is not None
+    _forked = compiler.program() is not None
+    if _forked:  # Destroying it at exit would wait for threads that this process does not have.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(compiler.program()))
 
 
 if hasattr(os, "register_at_fork"):

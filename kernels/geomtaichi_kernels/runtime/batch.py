@@ -3,7 +3,6 @@
 from math import prod
 from typing import Any
 
-import taichi as ti
 import torch
 from einops import rearrange
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from geomtaichi_kernels.lanes import inline, let, where
 from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.compiler import impl, ti
 from geomtaichi_kernels.runtime.launch import check_size
 
 
@@ -63,7 +63,7 @@ def workers(backend: Backend, tasks: int) -> int:
 @inline
 def worker(wide: bool, task: Any) -> Any:
     """In a kernel: whose part of the scratch arrays a task uses: its CPU thread's, or on a GPU its own."""
-    return let(ti.lang.impl.call_internal("linear_thread_idx") if wide else task)
+    return let(impl.call_internal("linear_thread_idx") if wide else task)
 
 
 @inline

@@ -8,13 +8,12 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
-import taichi as ti
 import torch
-from taichi.lang import impl
 
-from geomtaichi_kernels.runtime import quiet
+from geomtaichi_kernels.runtime import compiler, process
 from geomtaichi_kernels.runtime.annotations import Array, Int
 from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.compiler import impl, ti
 
 LIMIT = 2**31 - 1  # Taichi indexes with int32, and wraps silently.
 TYPES = {torch.float32: ti.f32, torch.float64: ti.f64, torch.int32: ti.i32, torch.int64: ti.i64}
@@ -37,7 +36,7 @@ def check_size(shape: tuple[int, ...]) -> None:
 class Compiled:
     """One variant of a kernel, and the arguments that its launch context holds."""
 
-    def __init__(self, source: Any, binary: Any, parameters: list[tuple[Any, Any]]) -> None:
+    def __init__(self, source: Any, binary: Any, parameters: list[tuple[Any, ...]]) -> None:
         self.source, self.binary, self.parameters = source, binary, parameters
         self.clear()
 
@@ -54,16 +53,16 @@ class Compiled:
         for place, value in enumerate(wanted):
             if value == held[place]:
                 continue
-            kind, dtype = self.parameters[place]
+            key, kind, dtype = self.parameters[place]
             if dtype is None:
-                (context.set_arg_int if kind is Int else context.set_arg_float)((place,), value)
+                (context.set_arg_int if kind is Int else context.set_arg_float)(key, value)
             elif value is None:
-                context.set_arg_external_array_with_shape((place,), 0, 0, (0,) * kind.axes, 0)
+                context.set_arg_external_array_with_shape(key, 0, 0, (0,) * kind.axes, 0)
             else:
                 tensor, (address, shape) = values[place], value
                 assert tensor.dtype is dtype and tensor.is_contiguous()
                 context.set_arg_external_array_with_shape(
-                    (place,), address, tensor.nbytes, _folded(shape, kind), 0
+                    key, address, tensor.nbytes, _folded(shape, kind), 0
                 )
         self.held = wanted
 
@@ -112,29 +111,26 @@ def _null_stream(values: tuple[Any, ...]) -> Iterator[None]:
     current.wait_stream(null)
 
 
-@quiet.uninterrupted()
+@process.uninterrupted()
 def _compile(
     backend: Backend, kernel: Any, real: torch.dtype, statics: tuple[Any, ...], values: tuple[Any, ...]
 ) -> Compiled:
     features: list[Any] = list(statics)
-    parameters = []
-    for argument, value in zip(kernel.arguments[len(statics) :], values, strict=True):
-        kind, dtype, feature = argument.annotation, None, None
+    parameters: list[tuple[Any, ...]] = []
+    for kind, value in zip(compiler.annotations(kernel)[len(statics) :], values, strict=True):
+        dtype = feature = None
         if isinstance(kind, Array):
             dtype = kind.of or real
             element = TYPES[dtype]
             if kind.vector:
                 lanes = backend.variant.lanes(real) if value is None else value.shape[-1]
                 element = ti.types.vector(lanes, element).tensor_type
-            feature = (element, kind.axes, False, kind.boundary)
+            feature = compiler.array_type(element, kind.axes, kind.boundary)
         features.append(feature)
-        parameters.append((kind, dtype))
-    key = (kernel.func, len(kernel.compiled_kernels), kernel.autodiff_mode)
-    program = backend.program
-    with _our_settings(backend, TYPES[real]), quiet.no_warnings():
-        kernel.materialize(key=key, args=(*statics, *values), arg_features=features)
-        source = kernel.compiled_kernels[key]
-        binary = program.compile_kernel(program.config(), program.get_device_caps(), source)
+        parameters.append((compiler.argument_id(len(parameters)), kind, dtype))
+    with _our_settings(backend, TYPES[real]), compiler.no_warnings():
+        # Not the tensors themselves, which the compiler's cyclic garbage would keep alive.
+        source, binary = compiler.build(kernel, (*statics, *[None] * len(values)), features)
     compiles[kernel.func.__name__] += 1
     return Compiled(source, binary, parameters)
 
@@ -147,8 +143,8 @@ def _our_settings(backend: Backend, real: Any) -> Iterator[None]:
         (config, "fast_math", False),
         (config, "default_fp", real),
         (config, "default_ip", ti.i32),
-        (runtime, "default_fp", real),
-        (runtime, "default_ip", ti.i32),
+        (runtime, compiler.DEFAULT_FLOAT, real),
+        (runtime, compiler.DEFAULT_INT, ti.i32),
         (runtime, "short_circuit_operators", True),
         (runtime, "unrolling_limit", 0),
         # Keep ti.Vector as LLVM vectors, so that they become SIMD registers.
@@ -158,10 +154,7 @@ def _our_settings(backend: Backend, real: Any) -> Iterator[None]:
         (config, "cfg_optimization", False),
         (config, "cache_loop_invariant_global_vars", False),
         (config, "make_thread_local", False),
-        # CPU threads pull iterations one by one and in order, not 512 or more each up front.
-        (config, "make_cpu_multithreading_loop", False),
-        (config, "cpu_block_dim_adaptive", False),
-        (config, "default_cpu_block_dim", 1),
+        *((config, name, value) for name, value in compiler.ONE_BY_ONE.items()),
         (config, "cpu_max_num_threads", backend.threads),
     ]
     saved = [(owner, name, _copy(getattr(owner, name))) for owner, name, _ in changes]

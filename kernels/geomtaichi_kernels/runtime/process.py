@@ -1,15 +1,12 @@
-"""Import Taichi without its banner, its version check or its need for a home folder."""
+"""The user's process: its environment, its folders and its signals."""
 
 import atexit
 import contextlib
-import importlib
 import os
 import shutil
 import signal
-import sys
 import tempfile
 import threading
-import warnings
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -54,17 +51,11 @@ def writable(folder: Path) -> bool:
     return True
 
 
-def cache_home() -> str:
+def cache_home(name: str) -> str:
     """Taichi aborts if it finds no such folder, and crashes at exit if it cannot write there."""
     home = os.environ.get("HOME")
     folder = os.environ.get("XDG_CACHE_HOME") or (home and os.path.join(home, ".cache"))
-    return folder if folder and writable(Path(folder, "taichi")) else spare_folder()
-
-
-def taichi_environment(**more: str | None) -> contextlib.AbstractContextManager[None]:
-    return environment(
-        ENABLE_TAICHI_HEADER_PRINT="0", TI_SKIP_VERSION_CHECK="ON", XDG_CACHE_HOME=cache_home(), **more
-    )
+    return folder if folder and writable(Path(folder, name)) else spare_folder()
 
 
 @contextlib.contextmanager
@@ -81,29 +72,3 @@ def uninterrupted() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if pending:
             handler(*pending[0])
-
-
-@contextlib.contextmanager
-def no_warnings() -> Iterator[None]:
-    """Taichi warns when another process is using the disk cache, which costs only a compilation."""
-    level = next(
-        (name for name in ("trace", "debug", "info", "warn") if taichi.is_logging_effective(name)), None
-    )
-    if level not in ("info", "warn"):
-        yield
-        return
-    taichi.set_logging_level("error")
-    try:
-        yield
-    finally:
-        taichi.set_logging_level(level)
-
-
-if "taichi" not in sys.modules:
-    _level = os.environ.get("TI_LOG_LEVEL")
-    # In a notebook, Taichi logs a line at the level "info" as it is imported.
-    with taichi_environment(TI_LOG_LEVEL=_level or "warn"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Newer Pythons warn about its escapes and locale calls.
-        importlib.import_module("taichi").set_logging_level(_level or "info")
-
-import taichi  # noqa: E402

@@ -1,0 +1,96 @@
+"""Taichi, or where that has no wheel its fork Quadrants. All that differs between the two is here.
+
+It is imported without its banner, its version check or its need for a home folder.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from geomtaichi_kernels.runtime import process
+
+FORK = importlib.util.find_spec("taichi") is None and importlib.util.find_spec("quadrants") is not None
+NAME, PREFIX = ("quadrants", "QD") if FORK else ("taichi", "TI")
+# In the cache's folder: the listing of its kernels, and the suffix of their files.
+LISTING, KERNEL_SUFFIX = ("kernel_compilation_manager/qdcache.qdb", "qdc") if FORK else ("ticache.tcb", "tic")
+
+
+def environment(**settings: str | None) -> contextlib.AbstractContextManager[None]:
+    """The variables under which it prints nothing and contacts no host, and more of its own settings."""
+    variables = {f"{PREFIX}_{name}": value for name, value in settings.items()}
+    variables |= {f"ENABLE_{NAME.upper()}_HEADER_PRINT": "0", "TI_SKIP_VERSION_CHECK": "ON"}
+    return process.environment(XDG_CACHE_HOME=process.cache_home(NAME), **variables)
+
+
+if NAME not in sys.modules:
+    _level = os.environ.get(f"{PREFIX}_LOG_LEVEL")
+    # In a notebook, it logs a line at the level "info" as it is imported.
+    with environment(LOG_LEVEL=_level or "warn"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Newer Pythons warn about its escapes and locale calls.
+        importlib.import_module(NAME).set_logging_level(_level or "info")
+
+ti: Any = importlib.import_module(NAME)
+impl: Any = ti.lang.impl
+DEFAULT_FLOAT, DEFAULT_INT = ("_default_fp", "_default_ip") if FORK else ("default_fp", "default_ip")
+# An object with `_data_oriented` is not copied in a kernel. The fork lets one be made there if it is false.
+BY_REFERENCE = not FORK
+
+# CPU threads pull iterations one by one and in order, not 512 or more each up front.
+ONE_BY_ONE = (
+    {"cpu_work_scheduling": ti.CPUWorkScheduling.FIXED_SIZE, "cpu_fixed_block_dim": 1}
+    if FORK
+    else {"make_cpu_multithreading_loop": False, "cpu_block_dim_adaptive": False, "default_cpu_block_dim": 1}
+)
+
+
+def program() -> Any:
+    """The running program, or None before `ti.init`."""
+    return impl.pyquadrants._prog if FORK else impl.pytaichi.prog
+
+
+def variants(kernel: Any) -> dict[Any, Any]:
+    return kernel._materialized_kernels if FORK else kernel.compiled_kernels
+
+
+def annotations(kernel: Any) -> list[Any]:
+    return [argument.annotation for argument in (kernel._declared_arg_metas if FORK else kernel.arguments)]
+
+
+def argument_id(place: int) -> Any:
+    return place if FORK else (place,)
+
+
+def array_type(element: Any, axes: int, boundary: Any) -> tuple[Any, ...]:
+    return (element, axes, False, boundary, None) if FORK else (element, axes, False, boundary)
+
+
+def build(kernel: Any, arguments: tuple[Any, ...], types: list[Any]) -> tuple[Any, Any]:
+    """A new variant of a kernel: its intermediate form, which makes launch contexts, and its binary."""
+    key, running = (kernel.func, len(variants(kernel)), kernel.autodiff_mode), program()
+    if FORK:
+        kernel._current_launch.runtime_arg_metas = kernel._declared_arg_metas
+        kernel._current_launch.runtime_template_slot_locations = kernel._declared_template_slot_locations
+        kernel.raise_on_templated_floats = False
+    kernel.materialize(key, arguments, types)
+    source = variants(kernel)[key]
+    binary = running.compile_kernel(running.config(), running.get_device_caps(), source)
+    return source, binary.compiled_kernel_data if FORK else binary
+
+
+@contextlib.contextmanager
+def no_warnings() -> Iterator[None]:
+    """It warns when another process is using the disk cache, which costs only a compilation."""
+    level = next((name for name in ("trace", "debug", "info", "warn") if ti.is_logging_effective(name)), None)
+    if level not in ("info", "warn"):
+        yield
+        return
+    ti.set_logging_level("error")
+    try:
+        yield
+    finally:
+        ti.set_logging_level(level)
