@@ -1,6 +1,7 @@
 """The pairs of faces that meet. They have no derivative, and their number depends on the data."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -9,15 +10,21 @@ from torch import Tensor
 from geomtaichi.autograd.searches import constant
 from geomtaichi.tracing import graph_leaf
 from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.launch import LIMIT
 from geomtaichi_kernels.search.pairs import Crossings, SelfCrossings, list_pairs
 from geomtaichi_kernels.search.probe import Inputs
 from geomtaichi_kernels.tree.layout import Kept
 
 
+def _traced_limit(batch: tuple[int, ...], most: int) -> int:
+    return max(2, min(int(most), LIMIT // (16 * max(1, int(prod(batch))))))
+
+
 def _allocate(batch: tuple[int, ...], tensors: Sequence[Any], most: int) -> list[Tensor]:
     """Only a tracer keeps this result: a search puts one of the right size in its place."""
     traced = tensors[0].untyped_storage().device.type == "meta"
-    count = torch.library.get_ctx().new_dynamic_size() if traced else 0
+    # The bound lets later size checks pass without asking for the value.
+    count = torch.library.get_ctx().new_dynamic_size(max=_traced_limit(batch, most)) if traced else 0
     return [tensors[0].new_empty((*batch, count, 2), dtype=torch.int64)]
 
 
@@ -26,7 +33,7 @@ def _lister(name: str, probe: type[Crossings]) -> Callable[..., Tensor]:
         kept = Kept(*inputs[4:]) if inputs[4:] else None
         results[0] = list_pairs(probe, backend, batch, Inputs(*inputs[:4]), kept, most)
 
-    run = constant(name, _allocate, fill)
+    run = constant(name, _allocate, fill, borrowed=4)
 
     @graph_leaf
     def find(

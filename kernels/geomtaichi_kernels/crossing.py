@@ -10,6 +10,7 @@ from typing import Any
 
 import taichi as ti
 
+from geomtaichi_kernels.features import unit
 from geomtaichi_kernels.lanes import (
     INF,
     V3,
@@ -25,7 +26,6 @@ from geomtaichi_kernels.lanes import (
     minimum,
     pairwise,
     real,
-    root,
     vector,
     where,
 )
@@ -52,15 +52,16 @@ class Fence(Bundle):
     """Seven planes that touch a triangle: its own, one through each edge and one through each corner.
 
     No component of their normals is above 2 or more than 6 eps off, so a height is within 32 eps of the
-    largest offset that went into it, fused or not. Corners arrive scaled to at most 2^far.
+    largest offset that went into it, fused or not. Beyond 2^far that could overflow, and nothing is cleared.
     """
 
     def __init__(self, corners: list[V3]) -> None:
         self.corners = corners
         self.low, self.high = box_of(corners)
         self.span = largest(self.high - self.low)
+        self.in_range = let(maximum(largest(self.low), largest(self.high)) < 2.0 ** real().far)
         edges = [corners[(k + 1) % 3] - corners[k] for k in range(3)]
-        along = [edge * inverse(root(dot(edge, edge))) for edge in edges]
+        along = [unit(edge) for edge in edges]
         self.normal = cross(along[2], along[0])
         up = self.normal * inverse(largest(self.normal))
         self.sides, self.tips = [], []
@@ -101,7 +102,7 @@ class Fence(Bundle):
         for k in range(3):
             gap = maximum(gap, beyond([dot(x, self.sides[k]) for x in offsets[k]], k, (k + 1) % 3))
             gap = maximum(gap, beyond([dot(x, self.tips[k]) for x in offsets[k]], k))
-        return let((gap > doubt) | ~boxes_meet(low, high, self.low, self.high))
+        return let((where(self.in_range, gap, 0.0) > doubt) | ~boxes_meet(low, high, self.low, self.high))
 
 
 @inline

@@ -18,13 +18,11 @@ from geomtaichi_kernels.lanes import (
     finite,
     inline,
     lane_numbers,
-    largest,
     let,
     maximum,
     minimum,
     power_of_two,
     put,
-    real,
     real_as_id,
     residue,
     where,
@@ -84,7 +82,6 @@ class Crossings(Probe):
         self.active = let(present & self.sound & (at(task.index, FOUND) <= at(task.index, MOST)))
         # Scaling may overflow, but it keeps the order of coordinates, which is all that boxes need.
         self.fence = Fence([corner * power_of_two(task.power) for corner in self.corners])
-        self.fenced = let(maximum(largest(self.fence.low), largest(self.fence.high)) < 2.0 ** real().far)
 
     @ti.func
     def visit_node(self, tree: Static, node: Int, key: Int):
@@ -103,8 +100,7 @@ class Crossings(Probe):
         faces = where(places < tree.note(COUNT), real_as_id(leaf[-1]) >> ID_SHIFT, NO_ID)
         if self.one_mesh:
             faces = where(places > self.row, faces, NO_ID)
-        cleared = self.fence.clears(leaf_corners(leaf), self.one_mesh)
-        return where(self.fenced, where(cleared, NO_ID, faces), faces)
+        return where(self.fence.clears(leaf_corners(leaf), self.one_mesh), NO_ID, faces)
 
     @ti.func
     def visit_leaf(self, tree: Static, node: Int):
