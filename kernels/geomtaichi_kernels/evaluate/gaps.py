@@ -163,15 +163,15 @@ def gaps_adjoint(
             of_distance, of_p, of_q = 0.0, _optional3(by_p, p_slot, row), _optional3(by_q, q_slot, row)
             if by_distance.shape[0] > 0:
                 of_distance = by_distance[distance_slot, row]
-            if matters(_total([of_distance, *of_p, *of_q])):
+            if matters(_total(of_distance, of_p, of_q)):
                 _store(gradient, item, row, Gap(_read(corners, slot, row)).pull(of_distance, of_p, of_q))
             else:
-                _store(gradient, item, row, [V3(0.0, 0.0, 0.0) for _ in ti.static(range(CORNERS))])
+                _store(gradient, item, row, [of_p, of_p, of_p, of_q, of_q])  # All zero.
 
 
 @inline
-def _total(values: list[Any]) -> Any:
-    return let(sum(map(magnitude, values)))
+def _total(number: Any, p: V3, q: V3) -> Any:
+    return let(sum(map(magnitude, [number, *p, *q])))
 
 
 @ti.kernel
