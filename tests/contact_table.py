@@ -152,7 +152,7 @@ def _tangled(loss):
     """A face that cuts off the tetrahedron's top, and one that looks up at its base."""
 
     def op(p, v):
-        knife = p[:3] * 3 + torch.tensor([0.0, 0.0, 3.0])
+        knife = p[:3] * 3 + v[3] * 1.6 - v[0] * 3.6
         faces = torch.cat([tetrahedron(), torch.tensor([[4, 5, 6], [7, 8, 9]])])
         return loss(torch.cat([v, p[:3], knife]), faces, margin=0.9)
 
@@ -160,7 +160,7 @@ def _tangled(loss):
 
 
 SCENES = {
-    "edges": ([1, 2, 4], [1.0, 0.0, 0.0]),
+    "edges": ([1, 2, 4], [0.7, 0.4, 0.0]),
     "face": ([3, 0, 1], [0.0, 0.0, -0.5]),
     "vertex": ([0, 1, 2], [0.0, 0.25, 3.0]),
 }

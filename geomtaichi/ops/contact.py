@@ -47,6 +47,11 @@ def _is_zero(margin: float | Tensor) -> bool:
     return not isinstance(margin, Tensor) and margin == 0
 
 
+def _padded(pairs: Tensor) -> Tensor:
+    """With two rows more, torch.compile need not ask whether there are none or one."""
+    return torch.nn.functional.pad(pairs, (0, 0, 0, 2), value=-1)
+
+
 def _listed(cells: Tensor, size: int) -> Tensor:
     """Whether each of `size` numbers occurs in `cells` (..., N, K)."""
     return sum_corners(torch.ones_like(cells)[..., None], cells, size)[..., 0] > 0
@@ -74,12 +79,12 @@ def contact_between(meshes: Sequence[Tensor], margin: float | Tensor) -> Contact
     inside, buried, broken = [], [], []
     for own, other in (meshes[:2], meshes[2:]), (meshes[2:], meshes[:2]):
         used = _listed(own[1], own[0].shape[-2])
-        hits = find_faces(own[0].where(used[..., None], 0), *other, signed=True)
+        hits = find_faces(own[0].where(used[..., None], 0), other[0], other[1], signed=True)
         distance = hits.distance().masked_fill(~used | (hits.face < 0), torch.inf)
         inside.append((hits, (limit[..., 0] - distance).relu()))
         buried.append(_any_at(distance < 0, own[1]))
         broken.append(_broken(own[0], used))
-    pairs = find_crossings(*meshes, (), MAX_PAIRS)
+    pairs = _padded(find_crossings(*meshes, (), MAX_PAIRS))
     first, second = pairs[..., :1], pairs[..., 1:]
     seen = _any_at(buried[0], first) | _any_at(buried[1], second)
     ends, near = find_features(pairs.masked_fill(seen[..., None], -1), meshes, ends=True), None
@@ -98,7 +103,7 @@ def contact_between(meshes: Sequence[Tensor], margin: float | Tensor) -> Contact
 def contact_within(verts: Tensor, faces: Tensor, margin: float | Tensor) -> Contact:
     verts, faces = one_mesh(verts, faces)
     meshes, limit = (verts, faces, verts, faces), as_limit("margin", margin, verts)
-    pairs = find_self_crossings(*meshes, (), MAX_PAIRS)
+    pairs = _padded(find_self_crossings(*meshes, (), MAX_PAIRS))
     ends, near = find_features(pairs, meshes, ends=True), None
     if not _is_zero(margin):
         clear = faces.masked_fill(_listed(pairs, faces.shape[-2])[..., None], -1)

@@ -32,7 +32,7 @@ def corners_in(verts_a: Tensor, verts_b: Tensor, vertices: Tensor) -> Tensor:
 
 def spoil(broken: Tensor, *verts: Tensor) -> Tensor:
     """A term (...) that is zero unless `broken`. Then it is NaN, as is its gradient unless it is left out."""
-    total = sum(part.where(broken[..., None, None], 0).sum((-2, -1)) for part in verts)
+    total = torch.stack([part.where(broken[..., None, None], 0).sum((-2, -1)) for part in verts]).sum(0)
     big = torch.finfo(verts[0].dtype).max
     return total * big * big - total * big * big
 
