@@ -1,0 +1,62 @@
+"""Which voxel each point is in, which has no derivative."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from geomtaichi import internals
+from geomtaichi.autograd.batching import apply
+from geomtaichi.autograd.searches import Constant, constant
+from geomtaichi.tracing import graph_leaf
+
+
+def _fill(backend: Any, batch: Any, inputs: list[Tensor], results: list[Tensor]) -> None:
+    (points, size), (voxel, lengths) = inputs, results
+    if not voxel.numel():
+        lengths.zero_()
+        return
+    cells = (points.double() / size.double()).floor().expand(*batch, -1, -1)
+    real = cells.isfinite().all(-1, keepdim=True)
+    shifted = (cells - cells.where(real, torch.inf).amin(-2, keepdim=True)).where(real, 2**20)
+    if (shifted.amax() <= 2**20) & ((shifted < 2**20) == real).all():  # One integer can name a cell.
+        x, y, z = shifted.long().unbind(-1)
+        keys = [x << 42 | y << 21 | z]
+    else:
+        keys = list(cells.where(real, torch.inf).unbind(-1))
+    order = keys[-1].argsort(dim=-1, stable=True)
+    for key in keys[-2::-1]:
+        order = order.gather(-1, key.gather(-1, order).argsort(dim=-1, stable=True))
+    ranked = torch.stack([key.gather(-1, order) for key in keys])
+    changes = torch.nn.functional.pad((ranked[..., 1:] != ranked[..., :-1]).any(0), (1, 0))
+    voxel.scatter_(-1, order, changes.cumsum(-1)).masked_fill_(~real[..., 0], -1)
+    lengths.copy_(voxel.amax(-1) + 1)
+
+
+def _allocate(batch: tuple[int, ...], tensors: Any) -> list[Tensor]:
+    points = tensors[0]
+    return [points.new_empty(shape, dtype=torch.int64) for shape in ((*batch, points.shape[-2]), batch)]
+
+
+_number = constant("number_voxels", _allocate, _fill)
+
+
+@graph_leaf
+def number_voxels(points: Tensor, size: Tensor) -> tuple[Tensor, ...]:
+    """Points (..., N, 3) and a size (..., 1, 1) give each point's voxel (..., N), and their number (...)."""
+    return _number((), points, size)
+
+
+class _Largest(Constant):
+    """The maximum over the batch, and over the axes of `vmap` too."""
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, run: Any, lengths: Tensor) -> Any:  # type: ignore[override]
+        return apply(_Largest, run, lengths), (None,)
+
+
+def rows_for(lengths: Tensor, most: int) -> int:
+    """How many rows hold `lengths` (...). A recorded graph has to allow for the `most` that there can be."""
+    if torch.compiler.is_compiling() or internals.dispatch_modes() or not lengths.numel():
+        return most
+    return int(apply(_Largest, lambda values: (values.amax(),), lengths)[0])

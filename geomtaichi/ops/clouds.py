@@ -1,0 +1,83 @@
+"""Normals for a cloud, and thinning one."""
+
+import math
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from geomtaichi.checks import as_floats, check_count, check_shape
+from geomtaichi.families.neighbors import find_euclidean
+from geomtaichi.families.normals import plane_normal
+from geomtaichi.families.voxels import number_voxels, rows_for
+from geomtaichi.mesh.rows import leading_rows, sum_corners
+from geomtaichi.ops.alignment import align, optional_long
+from geomtaichi_kernels.hits import MISSING
+
+
+class Voxels(NamedTuple):
+    """The voxels that hold a point, in order of x, then y, then z."""
+
+    points: Tensor  # (..., M, 3), the mean of each one's points; in a batch, zero beyond `lengths`
+    lengths: Tensor  # (...) int64, how many there are
+    voxel: Tensor  # (..., N) int64, the row of `points` for each given point, or -1 if it is not finite
+
+
+def estimate_normals(
+    points: Tensor, k: int = 16, *, lengths: Tensor | None = None, viewpoint: Tensor | None = None
+) -> Tensor:
+    """Unit normals (..., N, 3) of `points` (..., N, 3): the thinnest axis of each one's `k` nearest.
+
+    Args:
+        k: at least 3. A point is one of its own neighbours.
+        lengths: (...) integers. Only that many leading points of each cloud count; the rest get zeros.
+        viewpoint: (..., 3), such as the scanner's position, which the normals then face. By default they
+            face away from the cloud's mean, which is outward only on a shape that is roughly convex.
+
+    Where the neighbours lie on a line, the normal is some direction across it.
+    """
+    check_shape("points", points, "N", 3)
+    k, eye = check_count("k", k, 3), None
+    if viewpoint is None:
+        (points,) = as_floats(points=points)
+    else:
+        check_shape("viewpoint", viewpoint, 3)
+        points, eye = as_floats(points=points, viewpoint=viewpoint[..., None, :])
+    points, lengths, eye = align(
+        points=points, lengths=optional_long("lengths", lengths, points), viewpoint=eye
+    )
+    hits, fixed = find_euclidean(points, points, k=k, lengths=lengths)[0], points.detach().double()
+    real = None if lengths is None else leading_rows(lengths, points.shape[-2])[..., None]
+    if real is not None:
+        hits, fixed = hits.where(real, MISSING), fixed.where(real, 0)
+    normals = plane_normal(hits, points)
+    if eye is not None:
+        outward = eye.detach() - fixed
+    else:
+        count = points.shape[-2] if lengths is None else lengths[..., None, None]
+        outward = fixed - (fixed / count).sum(-2, keepdim=True)
+        # On a flat cloud that is rounding noise, and all keep the one side that the kernel chose.
+        rounding = 16 * torch.finfo(points.dtype).eps * (fixed.abs() + outward.abs()).sum(-1, keepdim=True)
+        outward = outward + rounding * normals.detach()
+    return torch.where((normals.detach() * outward).sum(-1, keepdim=True) < 0, -normals, normals)
+
+
+def voxel_downsample(points: Tensor, size: float) -> Voxels:
+    """The mean of `points` (..., N, 3) in each cube of side `size`, on a grid with a corner at the origin.
+
+    Points that are not finite are left out, so NaN pads a batch. M is the largest number of voxels in
+    the batch; under `torch.compile` and `torch.export` it is N. The means are differentiable.
+    """
+    check_shape("points", points, "N", 3)
+    if isinstance(size, bool) or not isinstance(size, (float, int, Real)):
+        raise TypeError(f"size must be a number, got {type(size).__name__}")
+    if not 0 < size < math.inf:
+        raise ValueError(f"size must be positive and finite, got {size}")
+    (points,) = as_floats(points=points)
+    voxel, lengths = number_voxels(
+        points, points.new_ones((1,) * points.ndim, dtype=torch.float64) * float(size)
+    )
+    with_ones = torch.nn.functional.pad(points.double(), (0, 1), value=1)
+    sums = sum_corners(with_ones[..., None, :], voxel[..., None], rows_for(lengths, points.shape[-2]))
+    return Voxels((sums[..., :3] / sums[..., 3:].detach().clamp(min=1)).to(points.dtype), lengths, voxel)
