@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import geomtaichi as gt
-from geomtaichi.fitting import surface
+from geomtaichi.fitting.rigid.descent import Problem
 from geomtaichi.robust import PENALTIES, robust_weight
 
 
@@ -98,10 +98,10 @@ def test_many_starts_find_any_orientation(dolphin):
 
 
 def test_starts_are_searched_as_one_batch(dolphin, monkeypatch):
-    sizes, match = [], surface.MeshSurface.match
-    monkeypatch.setattr(surface.MeshSurface, "match", lambda s, p: sizes.append(len(p)) or match(s, p))
+    sizes, pair = [], Problem.pair
+    monkeypatch.setattr(Problem, "pair", lambda *given: sizes.append(given[2].shape[1]) or pair(*given))
     gt.register(half_scan(dolphin, pose(20)), *dolphin, starts=100, steps=3)
-    assert len(sizes) <= 12 and max(sizes) >= 100 * 100
+    assert len(sizes) < 50 and max(sizes) == 100
 
 
 def test_initial_pose_and_a_wrong_one(dolphin):

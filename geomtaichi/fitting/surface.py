@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.checks import batch_shape
+from geomtaichi.families.normals import plane_normal
 from geomtaichi.fitting.frame import Frame, frame_of, spread_evenly
 from geomtaichi.fitting.guards import finite_rows
 from geomtaichi.index import MeshIndex, PointIndex
@@ -119,19 +120,16 @@ class CloudSurface:
         self.index, real = PointIndex(points, lengths=lengths), leading_rows(lengths, points.shape[-2])
         normals, reach = zip(*map(self._planes, self.index.points.split(_CHUNK, -2)))
         self.normals, self.reach = torch.cat(normals, -2), torch.cat(reach, -2)
-        usual = self.reach.where(real[..., None], torch.nan).nanmedian(-2, keepdim=True).values
+        usual = self.reach.where(real[..., None], torch.inf).sort(-2).values
+        usual = usual.take_along_dim((lengths[..., None, None] - 1) // 2, -2)
         self.trusted = real & (self.reach[..., 0] <= _STRAY * usual[..., 0])
         self.reach = 0.6 * self.reach.minimum(2 * usual)
 
     def _planes(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The normal (..., P, 3) and the radius (..., P, 1) of each point's neighbourhood."""
-        near = self.index.knn(points, _NEIGHBORS).index
-        found = near[..., None] >= 0
-        offsets = (take_corners(self.index.points, near) - points[..., None, :]) * found
-        centered = (offsets - offsets.sum(-2, keepdim=True) / found.sum(-2, keepdim=True)) * found
-        return torch.linalg.eigh(centered.mT @ centered).eigenvectors[..., 0], offsets.norm(dim=-1).amax(
-            -1, True
-        )
+        found = self.index.knn(points, _NEIGHBORS)
+        radius = found.distance.where(found.index >= 0, 0).amax(-1, keepdim=True)
+        return plane_normal(found.index.int(), self.index.points), radius
 
     def match(self, points: Tensor) -> Match:
         nearest = self.index.knn(points).index[..., 0]

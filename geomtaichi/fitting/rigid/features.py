@@ -1,0 +1,146 @@
+"""Poses from matches of local shape, with no guess.
+
+Both shapes are thinned to one grid. Each point gets a histogram of the angles between it and its
+neighbours, after the point feature histograms of Rusu et al. (2009), and is matched to the most alike.
+Most matches are wrong. The right ones keep their distances from each other, and are found by second-order
+spatial compatibility (Chen et al., CVPR 2022). Nothing is random.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from geomtaichi.fitting.frame import quantile, scrambled
+from geomtaichi.fitting.rigid.descent import Problem
+from geomtaichi.fitting.rigid.poses import fitted, size_of
+from geomtaichi.fitting.surface import sample_evenly
+from geomtaichi.ops import knn
+from geomtaichi.ops.clouds import voxel_downsample
+from geomtaichi_kernels.clouds.features import compatibility, histograms
+from geomtaichi_kernels.clouds.principal import principal_axes
+
+_CELLS, _MOST_CELLS = 1000, 6000  # On the smaller shape, and on the larger.
+_RADIUS, _NEIGHBORS = 4.5, 80  # Of a descriptor, in cells.
+_MATCHES, _SEEDS, _GROUP, _POSES = 1500, 100, 16, 8
+_MARKERS = 45  # With so few points on each side, every pair is a match.
+
+
+class _Keypoints(NamedTuple):
+    points: Tensor  # (N, 3), in cells
+    normals: Tensor
+    descriptors: Tensor
+
+
+def feature_poses(problem: Problem, initial: Tensor) -> Tensor:
+    """Likely poses (B, S, 3, 4), of the size of `initial` (B, 1, 3, 4) or, in a similarity, the target's."""
+    target, poses = problem.target, []
+    for item, ((cloud, _), slot) in enumerate(zip(problem.scan.clouds, problem.targets.tolist())):
+        center, radius = target.frame.center[slot], target.radius[slot]
+        if target.mesh:
+            verts = (target.coordinates[slot] - center) / radius
+            theirs = sample_evenly(verts.float(), target.faces[slot], 5 * _MOST_CELLS).points
+        else:
+            theirs = target.clouds[slot].points
+        sizes = [size_of(initial[item, 0]), *([radius] if problem.freedom.free[6] else [])]
+        found = [(size, _poses(cloud.points, theirs * (radius / size).float())) for size in sizes]
+        poses.append(torch.cat([size * pose for size, pose in found]))
+        poses[-1][..., 3] += center
+    return torch.stack(poses)
+
+
+def _poses(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Rigid poses (_POSES, 3, 4) from one cloud to another."""
+    if len(ours) * len(theirs) <= _MARKERS**2:
+        cell = 0.1 * float(quantile(knn(ours, ours, 2).distance[:, 1], 0.5))
+        ends = torch.stack([ours.repeat_interleave(len(theirs), 0), theirs.repeat(len(ours), 1)]) / cell
+        normals = torch.zeros_like(ends)
+    else:
+        (ours, our_area), (theirs, their_area) = _surface(ours), _surface(theirs)
+        cell = max(min(our_area, their_area) / _CELLS, max(our_area, their_area) / _MOST_CELLS) ** 0.5
+        a, b = _keypoints(ours / cell), _keypoints(theirs / cell)
+        here, there = _match(a.descriptors, b.descriptors)
+        ends = torch.stack([a.points[here], b.points[there]])
+        normals = torch.stack([a.normals[here], b.normals[there]])
+    poses = _consensus(ends, normals)
+    poses[..., 3] *= cell
+    return poses
+
+
+def _surface(points: Tensor) -> tuple[Tensor, float]:
+    """A bounded sample of the points that are not strays, and the area that they cover."""
+    order = scrambled(len(points), points.device) * len(points)
+    points, order = points[order < 5 * _MOST_CELLS], order[order < 5 * _MOST_CELLS]
+    few = points[order < _CELLS * 2]
+    k = min(8, len(few))
+    reach = knn(few, few, k).distance[:, -1]
+    usual = quantile(reach, 0.5)
+    area = torch.pi / k * reach.square().where(reach < 3 * usual, 0).sum()
+    return points[points.abs().amax(-1) < 1e5], float(area)
+
+
+def _thinned(points: Tensor) -> Tensor:
+    """A point for each cell, but for strays: those nearly alone, whose neighbours are far and not flat."""
+    cells, _, cell = voxel_downsample(points, 1.0)
+    counts = torch.bincount(cell)
+    usual = quantile(counts[cell], 0.5)
+    rows = ((counts <= 2) | (8 * counts < usual)).nonzero()[:, 0]
+    near = knn(cells[rows], points, min(8, len(points)))
+    spreads = principal_axes(near.index, points)[:, 9:12]
+    offsets = points[near.index[:, 1:]] - cells[rows, None]
+    # On a surface with the usual density, eight points lie within sqrt(8 / pi / usual) cells.
+    far = near.distance[:, -1] > 2 * (8 / torch.pi / usual).sqrt()
+    flat = spreads[:, 0] < 0.1 * spreads[:, 1]
+    hovering = offsets.mean(1).norm(dim=-1) > 0.7 * near.distance[:, -1]
+    kept = torch.ones_like(counts, dtype=torch.bool)
+    kept[rows] = ~far | (flat & ~hovering)
+    return cells[kept] if kept.any() else cells
+
+
+def _keypoints(points: Tensor) -> _Keypoints:
+    points = _thinned(points)
+    neighbors = knn(points, points, _NEIGHBORS, radius=_RADIUS).index
+    normals = principal_axes(neighbors[:, :10], points)[:, :3]
+    counts = histograms(points, normals, neighbors, _RADIUS)
+    # The distance between roots of histograms is Hellinger's, which their largest bins do not rule.
+    return _Keypoints(points, normals, (counts / counts.sum(-1, keepdim=True).clamp(min=1)).sqrt())
+
+
+def _match(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows of each that are alike. The shape with fewer points asks, as more of them have a partner."""
+    if len(ours) > len(theirs):
+        return _match(theirs, ours)[::-1]
+    if len(ours) > _MATCHES:  # Leave out the commonest shapes, such as a floor.
+        rows = knn(ours, ours[:: len(ours) // 200], 4).distance[:, -1].topk(_MATCHES).indices
+    else:
+        rows = torch.arange(len(ours), device=ours.device)
+    k = min(max(1, int(_MATCHES / len(rows) + 0.25)), 3, len(theirs))
+    return rows.repeat_interleave(k), knn(ours[rows], theirs, k).index.flatten()
+
+
+def _consensus(ends: Tensor, normals: Tensor) -> Tensor:
+    """Different poses (_POSES, 3, 4) that many of the matches `ends` (2, M, 3) agree on, best first."""
+    agree = compatibility(ends, normals, 1.0)
+    degree = agree.sum(1)
+    seeds = (agree @ degree).topk(min(_SEEDS, len(agree))).indices
+    common = (agree[seeds] @ agree) * agree[seeds]  # For each partner of a seed, how many they share.
+    weights, group = common.topk(min(_GROUP, len(agree)))
+    within = agree[group[:, :, None], group[:, None, :]]
+    for _ in range(3):  # Towards the leading eigenvector, which marks the largest clique.
+        weights = weights * (within @ weights[..., None])[..., 0]
+        weights = weights / weights.amax(1, keepdim=True).clamp(min=1e-30)
+    weights = torch.zeros_like(common).scatter_(1, group, weights).scatter_(1, seeds[:, None], 1.0)
+    source, target = ends
+    support = _support(fitted(source, target, weights).float(), source, target)
+    chosen, score = [], support.sum(1)
+    for _ in range(_POSES):  # A match counts for one pose only, so that the next is different.
+        chosen.append(support.index_select(0, score.argmax()[None]))
+        support = support * (chosen[-1] == 0)
+        score = support.sum(1)
+    return fitted(source, target, torch.cat(chosen))
+
+
+def _support(poses: Tensor, source: Tensor, target: Tensor) -> Tensor:
+    """Weights (S, M) that fall to zero for the matches that a pose misses by two cells."""
+    gaps = (poses[..., :3].flatten(0, 1) @ source.T).unflatten(0, (-1, 3)) + poses[..., 3:] - target.T
+    return (1 - gaps.square().sum(1) / 4).clamp(min=0)
