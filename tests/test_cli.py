@@ -38,6 +38,7 @@ def test_fit(run, source):
     report, fitted = json.loads(out), gt.load_mesh("out.obj")
     assert (status, err) == (0, "") and report["converged"] and report["relative_error"] < 3e-3
     assert gt.point_face_distance(fitted.verts, *gt.load_mesh("egg.ply")).mean() < 0.01
+    assert gt.point_face_distance(gt.load_points("egg.ply"), *fitted).max() < 0.02
 
 
 def test_register_and_its_report_as_the_next_start(run):

@@ -52,7 +52,6 @@ def columns(path, names):
         ("obj", "intensity"),
         ("off", "intensity"),
         ("pts", "normals"),
-        ("npy", "normals, colours, intensity"),
     ],
 )
 def test_register_keeps_what_the_format_can_hold(register, suffix, lost):
@@ -82,6 +81,34 @@ def test_a_table_keeps_its_columns_and_unit_normals_under_scaling(register, head
     assert np.allclose(columns("out.csv", NORMAL), NORMALS @ TURN[:3, :3].T, atol=1e-4)
     assert np.array_equal(columns("out.csv", COLOR), COLORS)
     assert np.array_equal(np.loadtxt("out.csv", delimiter=",", skiprows=1)[:, -1], INTENSITY)
+
+
+def test_an_array_keeps_its_columns(register):
+    np.save("a.npy", np.column_stack([SCAN, INTENSITY, NORMALS]))
+    assert register("a.npy", "out.npy") == ""
+    assert np.allclose(
+        np.load("out.npy")[:, 3:], np.column_stack([INTENSITY, NORMALS @ TURN[:3, :3].T]), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("suffix", "values", "names"),
+    [
+        ("xyz", "9 8 7 255", [*COLOR, "alpha"]),
+        ("xyz", "9 8 7 6", ["column_3", "column_4", "column_5", "column_6"]),
+        ("pts", "9 8 7 6", ["intensity", *COLOR]),
+        ("xyz", "-900 8 7 6 0 .6 .8", ["column_3", *COLOR, *NORMAL]),
+    ],
+)
+def test_further_columns_are_named_only_where_there_is_little_doubt(tmp_path, suffix, values, names):
+    (path := tmp_path / f"a.{suffix}").write_text(f".5 .5 .5 {values}\n")
+    assert list(load_geometry(path, everything=True)[2].attributes) == names
+
+
+def test_a_damaged_attribute_does_not_stop_the_work(register):
+    Path("a.obj").write_text("\n".join(["vt a b", *textured_obj()]))
+    assert "without the source's other values (a.obj: line 1" in register("a.obj", "out.obj")
+    assert np.array_equal(gt.load_mesh("out.obj").faces, FACES)
 
 
 def test_labels_stay_in_a_csv(register):
@@ -172,6 +199,12 @@ def lines_of(pattern, separator):
 def test_initial_is_read_as_tables_are(tmp_path, text, encoding):
     (tmp_path / "pose").write_text(text, encoding)
     assert np.array_equal(load_transform(tmp_path / "pose"), TURN)
+
+
+def test_a_number_in_brackets_is_not_taken_for_positive(tmp_path):
+    (tmp_path / "pose").write_text(lines_of("%g", ",").replace("-1", "(1)"))
+    with pytest.raises(ValueError, match="16 numbers"):
+        load_transform(tmp_path / "pose")
 
 
 def test_columns_apply_to_the_tables_that_have_them(run):

@@ -270,6 +270,7 @@ FACET = struct.pack("<12x9f2x", 0, 0, 0, 1, 0, 0, 0, 1, 0)
         ("off", TEXTS["off"].replace("3 1 0 5", "2 1 0"), "under three corners", FACES[:2]),
         ("ply", TEXTS["ply"].replace("3 1 0 5", "2 1 0"), "under three corners", FACES[:2]),
         ("ply", TEXTS["ply"].replace("5 7", "5 2 8 8"), "other values than its header", FACES),
+        ("ply", TEXTS["ply"].replace("255 0 0", "255 0 0 9"), "other values than its header", FACES),
         ("ply", TEXTS["ply"].replace("format ascii 1.0\n", ""), "no format line", FACES),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",

@@ -13,7 +13,8 @@ from tqdm import tqdm
 
 from geomtaichi import fitting
 from geomtaichi.checks import check_count
-from geomtaichi.cli.files import Shape, check_options, draw, read_inputs, save
+from geomtaichi.cli.inputs import Shape, check_options, read_inputs
+from geomtaichi.cli.outputs import draw, save
 from geomtaichi.fitting.guards import check_positive
 from geomtaichi.fitting.surface import sample_evenly
 from geomtaichi.io.transform import load_transform

@@ -35,22 +35,21 @@ def with_usual_names(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def name_unnamed(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Name the further columns of a table without a header: unit vectors are normals, and bytes colours."""
-
-    def are_normals(values: np.ndarray) -> bool:
-        lengths = np.linalg.norm(values, axis=1)
-        lengths = lengths[lengths > 0]
-        return len(lengths) > 0 and bool((abs(lengths - 1) < 0.02).all())
-
-    names = list(columns)
-    for usual, fits in (NORMAL, are_normals), (COLOR, lambda values: values.dtype == np.uint8):
-        for i in reversed(range(len(names) - 2)):
-            three = [columns.get(name) for name in names[i : i + 3]]
-            numeric = [values for values in three if values is not None and values.dtype != object]
-            if len(numeric) == 3 and fits(np.stack(numeric, 1)):
-                names[i : i + 3] = usual
+    """Name the further columns of a table without a header, where their values leave little doubt."""
+    names, values = list(columns), list(columns.values())
+    for i in reversed(range(len(names) - 2)):
+        if all(column.dtype != object for column in values[i : i + 3]):
+            lengths = np.linalg.norm(values[i : i + 3], axis=0)
+            lengths = lengths[lengths > 0]
+            if len(lengths) and (abs(lengths - 1) < 0.02).all():
+                names[i : i + 3] = NORMAL
                 break
-    return dict(zip(names, columns.values()))
+    # With more bytes than three, or than three and an opaque alpha, any of them may be the colour.
+    small = [i for i, name in enumerate(names) if name.startswith("column_") and values[i].dtype == np.uint8]
+    if len(small) == 3 or (len(small) == 4 and (values[small[3]] == 255).all()):
+        for i, name in zip(small, (*COLOR, "alpha")):
+            names[i] = name if small[2] == small[0] + 2 else names[i]
+    return dict(zip(names, values))
 
 
 def narrowed(values: np.ndarray) -> np.ndarray:

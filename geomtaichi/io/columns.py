@@ -8,6 +8,7 @@ from numbers import Integral
 from geomtaichi.io.geometry import Columns
 
 CHOOSE = "choose those of x, y and z, by name or by number from 0, with columns= (--columns in the command)"
+WIDEST = 16  # With more columns than this and no names, a row may well not be a point.
 
 _SYNONYMS = (
     {"east", "easting", "eastings"},
@@ -20,7 +21,7 @@ _OTHER = re.compile(
     r"[nvafrs]|.*(norm|vel|acc|dir|rot|force|gyr|mag|err|std|sigma|scale|delta|disp|rgb|colou?r|tex|uv).*"
 )
 _NO_COORDINATE = re.compile(
-    r"t|time.*|id|index|intensity|red|green|blue|lat|latitude|lon|long|longitude|range|azimuth|theta|phi"
+    r"t|(time|norm|rgb).*|id|index|intensity|red|green|blue|lat(itude)?|lon(g|gitude)?|range|azimuth|theta|phi"
 )
 
 
@@ -94,7 +95,9 @@ def named_columns(names: Sequence[str], numeric: Sequence[int]) -> list[int]:
     # A vector of an unknown name will do only if there is no room for another.
     unknown = [axes for stem, axes in whole.items() if stem[-1:] != "#" and not _OTHER.fullmatch(stem)]
     known = sum(bool(_OTHER.fullmatch(stem)) for stem in whole)
-    candidates = [whole[""]] if "" in whole else positions or unknown * (len(numeric) - 3 * known < 6)
+    candidates = positions or unknown * (len(numeric) - 3 * known < 6)
+    if "" in whole:  # x, y and z themselves outrank other positions, but their synonyms do not.
+        candidates = [whole[""], *positions * (not {*"xyz"} <= {*map(_plain, names)})]
     if len(candidates) == 1 and all(len(axis) == 1 for axis in candidates[0]):
         return [axis[0] for axis in candidates[0]]
     return []
@@ -102,7 +105,7 @@ def named_columns(names: Sequence[str], numeric: Sequence[int]) -> list[int]:
 
 def only_columns(names: Sequence[str], numeric: Sequence[int]) -> list[int]:
     """The numeric columns, if there are just three and their names do not say they are something else."""
-    own = [names[i] for i in numeric]
-    telling = mentions_axes(own) or any(_NO_COORDINATE.fullmatch(_plain(name)) for name in own)
-    telling = telling or any(re.match("norm|rgb", stem) for stem in _vectors(own))
-    return list(numeric) if len(numeric) == 3 and not telling else []
+    own = [_plain(names[i]) for i in numeric]
+    if len(own) != 3 or own == [*"rgb"] or mentions_axes(own) or any(map(_NO_COORDINATE.fullmatch, own)):
+        return []
+    return [] if any(name in {*"xyz"} - {axis} for name, axis in zip(own, "xyz")) else list(numeric)

@@ -7,8 +7,8 @@ from tokenize import TokenError
 import numpy as np
 from numpy.lib import format as npy
 
-from geomtaichi.io.attributes import name_unnamed, narrowed, with_usual_names
-from geomtaichi.io.columns import CHOOSE, find_columns, listed, named_columns
+from geomtaichi.io.attributes import name_unnamed, narrowed, take_numbers, with_usual_names
+from geomtaichi.io.columns import CHOOSE, WIDEST, find_columns, listed, named_columns
 from geomtaichi.io.geometry import Geometry, Request
 
 
@@ -23,7 +23,7 @@ def read(data: bytes, request: Request) -> Geometry:
         if width < 3 or array.ndim > 3 or rows == 0:
             raise ValueError(f"expected points of shape (P, 3) or (H, W, 3), got {array.shape}")
         # A wide array may hold a point in each column, or be a depth image.
-        plain = width == 3 or (width <= 16 and not 3 <= len(array) < width)
+        plain = width == 3 or (width <= WIDEST and not 3 <= len(array) < width)
         axes, doubt = [0, 1, 2] * plain, f"its shape {array.shape} does not show that each row is a point"
         columns = [*array.reshape(rows, width).T] if plain or request.columns else []
     if request.columns is not None:
@@ -60,7 +60,7 @@ def _read_array(data: bytes) -> np.ndarray:
 
 
 def write(geometry: Geometry) -> bytes:
-    """A plain (P, 3) array, as its readers expect."""
+    """A plain array, with x, y and z as its first columns."""
     stream = BytesIO()
-    np.save(stream, geometry.verts)
+    np.save(stream, np.column_stack([geometry.verts, *take_numbers(geometry).values()]))
     return stream.getvalue()

@@ -85,6 +85,8 @@ def _read_points(header: dict[str, list[str]], data: bytes, start: int) -> np.nd
         held = size * (unpacked_size == size <= packed_size * _LZF_RATIO and packed_size + 8 <= held)
     if held < size:
         raise short
+    if encoding == "binary" and len(data[start + size :].strip(b"\0\r\n")) >= record.itemsize:
+        raise ValueError(f"it holds more than the {count} points that it declares")
     return PointCloud.from_fileobj(BytesIO("\n".join([*lines, ""]).encode() + data[start:])).pc_data
 
 

@@ -143,6 +143,10 @@ def _read_lines(body: Body, breaks: np.ndarray, name: str, element: _Element, re
             if (ends <= breaks[1:]).all():
                 request.warn("after their corners, its faces hold other values than its header declares")
                 return {first: values[0]}
+    widths = np.diff(breaks) // 8
+    if [*element.properties][:3] == [*"xyz"] and 3 <= widths.min() == widths.max():
+        request.warn("after x, y and z, its vertices hold other values than its header declares")
+        return dict(zip("xyz", gather(body, breaks[:-1], [Property(np.dtype("f8"))] * 3)[0]))
     raise ValueError(
         f"the file is truncated or damaged: its {name} lines do not hold the values that its header declares"
     )

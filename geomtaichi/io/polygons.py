@@ -57,22 +57,28 @@ def triangle_corners(
 def _split(axes: np.ndarray, corners: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     counts = sizes - 2
     first, second = counts.cumsum() - counts, spans(starts + 1, counts)
-    places = np.stack([starts.repeat(counts), second, second + 1])
-    a, b, c = (axes.take(corners[row], 1) for row in places)
-    u, v = b - a, c - a
-    normals = np.stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)])
-    totals = np.add.reduceat(normals, first, 1)
-    # A fan with a triangle that faces backwards spills out of its polygon.
-    concave = np.logical_or.reduceat((normals * totals.repeat(counts, 1)).sum(0) < 0, first)
-    places, quads = places.T, concave & (sizes == 4)
-    places[first[quads]] = starts[quads, None] + [1, 2, 3]
-    places[first[quads] + 1] = starts[quads, None] + [1, 3, 0]
-    used = np.ones(len(places), bool)
-    for i in np.flatnonzero(concave & ~quads):
-        ears = _clip_ears(axes[:, corners[starts[i] : starts[i] + sizes[i]]], totals[:, i])[: counts[i]]
-        places[first[i] : first[i] + len(ears)] = starts[i] + ears
-        used[first[i] + len(ears) : first[i] + counts[i]] = False
-    return places if used.all() else places[used]
+    places = np.stack([starts.repeat(counts), second, second + 1], 1)
+    for size in np.flatnonzero(np.bincount(sizes)[4:]) + 4:
+        group = np.flatnonzero(sizes == size)
+        rings = axes.take(corners.take(starts[group] + np.arange(size)[:, None]), 1)  # (3, size, N)
+        spokes = rings[:, 1:] - rings[:, :1]
+        u, v = spokes[:, :-1], spokes[:, 1:]
+        normals = np.stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)])
+        totals = normals.sum(1)
+        # A fan with a triangle that faces backwards spills out of its polygon.
+        concave = np.flatnonzero((np.einsum("atn,an->tn", normals, totals) < 0).any(0))
+        if size == 4:
+            quads = group[concave, None]
+            places[first[quads] + [0, 1]] = starts[quads, None] + [[1, 2, 3], [1, 3, 0]]
+            continue
+        for i, polygon in zip(concave, group[concave]):
+            ears = _clip_ears(rings[..., i], totals[:, i])[: size - 2]
+            own = places[first[polygon] :][: size - 2]
+            own[: len(ears)], own[len(ears) :] = (
+                starts[polygon] + ears,
+                -1,
+            )  # One that touches itself has fewer.
+    return places if places.min() >= 0 else places[places[:, 0] >= 0]
 
 
 def _clip_ears(ring: np.ndarray, normal: np.ndarray) -> np.ndarray:

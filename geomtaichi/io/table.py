@@ -18,7 +18,15 @@ from geomtaichi.io.attributes import (
     take_numbers,
     with_usual_names,
 )
-from geomtaichi.io.columns import CHOOSE, find_columns, listed, mentions_axes, named_columns, only_columns
+from geomtaichi.io.columns import (
+    CHOOSE,
+    WIDEST,
+    find_columns,
+    listed,
+    mentions_axes,
+    named_columns,
+    only_columns,
+)
 from geomtaichi.io.geometry import Geometry, Request
 from geomtaichi.io.text import as_text, format_rows, parse_number
 from geomtaichi.io.truncation import warn_if_cut
@@ -27,6 +35,11 @@ from geomtaichi.io.truncation import warn_if_cut
 SEPARATORS = ";|\t ,"
 _COMMENT = re.compile(r'[\s"]*(//|%|#(?!N/A|[A-Z/0]+[!?]))')  # #N/A and #DIV/0! are spreadsheet errors.
 _COLOR = re.compile(r'(?i)[\s"]*#([\da-f]{3,4}|[\da-f]{6}|[\da-f]{8})"?[\s,;|]')
+_QUOTED = '[^"]*(?:""[^"]*)*'  # What stands between a cell's quotes.
+# A row that goes on over further lines, as one of its cells holds a line break.
+_OPEN_CELL = re.compile(
+    rf'(?![ \t]*[#%/])(?:[^"\n]*(?<![^\s,;|])"{_QUOTED}"(?=[\s,;|]|\Z))+.*\n?'.encode()
+)
 _SUMMARY = re.compile(r"(?i)\s*(total|sum|mean|average)\b")
 _NUMBER = re.compile(r"(?i)[-+]?((\d+([.,]\d+)*\.?|[.,]\d+)(e[-+]?\d+)?|nan(\(ind\))?|inf)")
 _SAMPLE = 1000  # Lines, from which the layout is taken.
@@ -83,11 +96,9 @@ def read(data: bytes, request: Request) -> Geometry:
             attributes[name] = narrowed(values)
         elif (values != "").any():
             attributes[name] = values
+    if request.path.suffix.lower() == ".pts" and layout.width % 3 == 1:
+        attributes = {"intensity" if name == "column_3" else name: v for name, v in attributes.items()}
     attributes = with_usual_names(attributes) if names else name_unnamed(attributes)
-    if request.path.suffix.lower() == ".pts":
-        attributes = {
-            {"column_3": "intensity"}.get(name, name): values for name, values in attributes.items()
-        }
     return Geometry(np.stack(columns[:3], 1), attributes=attributes)
 
 
@@ -95,10 +106,12 @@ def _lines(text: bytes, number: int = 1, offset: int = 0) -> Iterator[_Line]:
     """The lines that hold anything, from the one with this number and offset on."""
     stream = BytesIO(text)
     stream.seek(offset)
-    for i, raw in enumerate(stream, number):
+    for raw in stream:
+        if raw.count(b'"') % 2 and (spread := _OPEN_CELL.match(text, offset)):
+            raw += stream.read(max(spread.end() - stream.tell(), 0))
         if raw.strip(b';|\t ,"\xa0\n\f\v'):
-            yield _Line(i, offset, raw.rstrip(b"\n").decode(errors="replace"))
-        offset += len(raw)
+            yield _Line(number, offset, raw.rstrip(b"\n").decode(errors="replace"))
+        number, offset = number + raw.count(b"\n"), offset + len(raw)
 
 
 def split(line: str, separator: str) -> list[str]:
@@ -107,11 +120,8 @@ def split(line: str, separator: str) -> list[str]:
         return line.split() if separator == " " else line.split(separator)
     # The csv module would refuse long cells, unless a limit were raised for the whole process.
     line = " ".join(line.split()) if separator == " " else line
-    cells: list[str] = []
-    for quoted, part in enumerate(line.replace('""', "\0").split('"')):
-        first, *others = [part] if quoted % 2 else part.split(separator)
-        cells[-1:] = ["".join(cells[-1:]) + first, *others]
-    return [cell.replace("\0", '"') if cell.strip() != "\0" else "" for cell in cells]
+    cells = re.findall(f' *(?:"({_QUOTED})" *?|([^{separator}]*))[{separator}]', line + separator)
+    return [plain or quoted.replace('""', '"') for quoted, plain in cells]
 
 
 def _numeric(fields: Sequence[str]) -> list[int]:
@@ -150,7 +160,7 @@ def _choose_columns(
     opening: Sequence[str], rows: Sequence[list[str]], layout: _Layout, request: Request
 ) -> tuple[list[str], list[int]]:
     """The header's names, if there is one, and the columns of x, y and z."""
-    headers = _headers(opening, layout)
+    headers, misfits = _headers(opening, layout)
     if request.columns is not None:
         asked = {column.strip().lower() for column in request.columns if isinstance(column, str)}
         names = next((h for h in headers if asked <= {name.lower() for name in h}), [*headers, []][0])
@@ -158,6 +168,11 @@ def _choose_columns(
     for names in headers:
         if axes := named_columns(names, layout.numeric):
             return names, axes
+    if misfits:
+        raise ValueError(
+            f"its header names {len(misfits[0])} columns, but its lines have {layout.width}: "
+            f"{listed(misfits[0])}; {CHOOSE}"
+        )
     if not headers:
         _check_first_three(rows, layout)
         return [], layout.numeric[:3]
@@ -166,23 +181,35 @@ def _choose_columns(
     return headers[0], layout.numeric
 
 
-def _headers(opening: Sequence[str], layout: _Layout) -> list[list[str]]:
-    """The lines above the data that have a name for each column, the likeliest first."""
-    headers = []
+def _headers(opening: Sequence[str], layout: _Layout) -> tuple[list[list[str]], list[list[str]]]:
+    """The lines above the data that name each column, the likeliest first; and headers of another width."""
+    headers, misfits = [], []
     for line in reversed(opening[-_SAMPLE:]):
         comment = bool(_COMMENT.match(line))
         line = line.lstrip(" #/%").rpartition(": ")[2] if comment else line
         names = [name.strip() for name in split(line, layout.separator)]
-        if layout.separator == " " and len(names) != layout.width:  # Units and commas are not columns.
-            names = re.sub(r"(?<=\s)[(\[][^()\[\]]*[)\]]|,", " ", line).split()
-        if len(names) == layout.width and len(_numeric(names)) < 3:
+        spaced = layout.separator == " " or len(names) == 1
+        if spaced and len(names) != layout.width:  # Units and separators are not columns.
+            names = re.sub(r"(?<=\s)[(\[][^()\[\]]*[)\]]|[,;|]", " ", line).split()
+        elif abs(len(names) - layout.width) == 1 and layout.numeric[-1] < len(names) - (not names[-1]):
+            # Only the header, or only the rows, may end with a separator.
+            names = [*names, ""] if len(names) < layout.width else names if names[-1] else names[:-1]
+        if len(names) > layout.width + _SAMPLE or len(_numeric(names)) >= 3:
+            continue
+        axes = named_columns(names, layout.numeric)
+        if len(names) == layout.width:
             # A comment may be prose that happens to have as many words.
-            prose = comment and (layout.separator == " " or any(" " in name for name in names))
-            if not prose or mentions_axes(names) or named_columns(names, layout.numeric):
+            prose = comment and (spaced or any(" " in name for name in names))
+            if axes or mentions_axes(names) or not prose:
                 headers.append(names)
-        elif not comment and len(names) < layout.width and named_columns(names, range(len(names))):
-            raise ValueError(f"its header names {len(names)} columns, but its lines have {layout.width}")
-    return sorted(headers, key=lambda names: (not mentions_axes(names), -len(set(names))))
+            continue
+        # A longer line may be a title, which does no harm if it agrees with taking the first three numbers.
+        agrees = axes == [0, 1, 2] or (len(layout.numeric) == 3 and axes == sorted(axes))
+        if (axes or (mentions_axes(names) and not comment)) and not (
+            agrees and (comment or len(names) > layout.width)
+        ):
+            misfits.append(names)
+    return sorted(headers, key=lambda names: (not mentions_axes(names), -len(set(names)))), misfits
 
 
 def _check_first_three(rows: Sequence[list[str]], layout: _Layout) -> None:
@@ -197,6 +224,10 @@ def _check_first_three(rows: Sequence[list[str]], layout: _Layout) -> None:
         and any(re.fullmatch(r"-0|0\d+", cell) for cell in cells)
     ):
         raise ValueError("commas seem to mark both decimals and columns; save it with decimal points")
+    if len(numeric) > max(len(rows), WIDEST):
+        raise ValueError(
+            f"it has {len(numeric)} columns and few lines, so a line may not be a point; {CHOOSE}"
+        )
     counts_up = rows[0] == [*map(str, range(layout.width))]
     if counts_up and len(sample) > 1 and all("." in cell for fields in sample[1:] for cell in fields[:3]):
         raise ValueError("its line 0,1,2 may be a header or a point; write it as x,y,z or as 0.0,1.0,2.0")
@@ -290,7 +321,7 @@ def _check_last_lines(text: bytes, layout: _Layout) -> None:
     start = text.rfind(b"\n", 0, max(len(text) - 10_000, 0)) + 1
     for line in [*_lines(text, text.count(b"\n", 0, start) + 1, start)][-3:]:
         fields = split(line.text, layout.separator)
-        if len(_numeric(fields)) >= 3 and any(map(_SUMMARY.match, fields)) and not _COMMENT.match(line.text):
+        if not _COMMENT.match(line.text) and any(map(_SUMMARY.match, fields)) and len(_numeric(fields)) >= 3:
             raise ValueError(f"line {line.number} seems to be a total or an average, not a point; remove it")
 
 

@@ -35,6 +35,8 @@ def as_text(data: bytes) -> bytes:
         raise ValueError("it holds zero bytes, so it is damaged, or not text")
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if b".#" in data:  # As older versions of Microsoft's C library print them. It is no comment.
+        data = re.sub(rb"1\.#(QNAN|SNAN|IND)0*", b"nan", re.sub(rb"1\.#INF0*", b"inf", data))
     if not data.isascii():
         for character, plain in _REPLACED.items():
             data = data.replace(character.encode(), plain)

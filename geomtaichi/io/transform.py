@@ -11,6 +11,9 @@ import numpy as np
 from geomtaichi.io.table import SEPARATORS, split
 from geomtaichi.io.text import as_text
 
+# Comments, and what Python prints around a matrix. A lone (0.8) stays, as it is a spreadsheet's -0.8.
+_NO_NUMBERS = re.compile(r"(#|//|%).*|\b(array|tensor)\(|dtype=[\w.]+|[\[\])]|\((?![\d.]+(,\d+)?\))")
+
 
 def load_transform(path: str | os.PathLike[str]) -> np.ndarray:
     """16 numbers, row by row, written as tables are, or in brackets; or the JSON report of `register`."""
@@ -19,7 +22,7 @@ def load_transform(path: str | os.PathLike[str]) -> np.ndarray:
         text = as_text(data).decode(errors="replace")
         if text.lstrip().startswith("{"):
             return np.array(json.loads(text)["transform"], np.float64).reshape(4, 4)
-        lines = re.sub(r"(?m)(#|//|%).*|\b(array|tensor)\(|dtype=[\w.]+|[\[\]()]", " ", text).split("\n")
+        lines = _NO_NUMBERS.sub(" ", text).split("\n")
         for separator in [*SEPARATORS, None]:
             rows = [row for line in lines if (row := _numbers(line, separator))]
             if rows[:1] == [[0, 1, 2, 3]] and len(rows) == 5:  # The header that pandas writes.
