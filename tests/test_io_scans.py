@@ -48,6 +48,14 @@ def test_pcd(write, encoding, count):
             load_points(write("pcd", data.replace(b"POINTS %d" % count, b"POINTS %d" % claim)))
 
 
+def test_a_laz_layer_that_claims_gigabytes(write):
+    data = bytearray(las(POINTS + FAR.numpy(), 6, True))
+    (start,) = struct.unpack_from("<I", data, 96)
+    struct.pack_into("<I", data, start + 8 + 30 + 4, 2**30)  # Past the table's place, a point and a count.
+    with pytest.raises(ValueError, match="lacks some of its 64 points"):
+        load_points(write("laz", data))
+
+
 def test_old_and_untidy_pcd(write):
     text = (
         "# .PCD v.5\r\nVERSION .5\r\nFIELDS x y z\r\nWIDTH 1\r\nHEIGHT 2\r\nDATA ascii\r\n1  2\t3 \r\n4 5 6"
@@ -56,7 +64,7 @@ def test_old_and_untidy_pcd(write):
 
 
 @pytest.mark.parametrize("suffix", ["las", "laz"])
-@pytest.mark.parametrize("point_format", [0, 3, 7])
+@pytest.mark.parametrize("point_format", [0, 3, 6, 7, 8, 9, 10])
 def test_las(write, suffix, point_format):
     points = POINTS / 2 + FAR.numpy()
     data = las(points, point_format, suffix == "laz")

@@ -12,6 +12,7 @@ from geomtaichi.io.geometry import Geometry, Request
 
 _CHUNK = 1 << 17  # Points read at a time, so that memory grows only with what is really there.
 _RECORD_HEADER = 54  # Bytes, of a variable-length record.
+_LAYERS = {6: 9, 7: 10, 8: 11, 9: 10, 10: 12}  # In a compressed chunk, by point format.
 
 
 def read(data: bytes, request: Request) -> Geometry:
@@ -19,10 +20,11 @@ def read(data: bytes, request: Request) -> Geometry:
         raise ValueError("it does not start with LASF, so it is not a LAS or LAZ point cloud")
     try:
         return _read(data, request)
-    except (KeyboardInterrupt, SystemExit, ValueError):
+    except (KeyboardInterrupt, SystemExit, MemoryError):
         raise
     except BaseException as error:  # A panic in lazrs is not an Exception.
-        raise ValueError(f"the file is truncated or damaged ({type(error).__name__}: {error})") from None
+        cause = error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+        raise ValueError(f"the file is truncated or damaged: {cause}") from None
 
 
 def _read(data: bytes, request: Request) -> Geometry:
@@ -30,16 +32,14 @@ def _read(data: bytes, request: Request) -> Geometry:
 
     start, records = struct.unpack_from("<II", data, 96)
     if not records * _RECORD_HEADER <= start <= len(data):
-        raise ValueError("the file is truncated or damaged: its header calls for more than it holds")
+        raise ValueError("its header calls for more than it holds")
     with laspy.open(BytesIO(data), read_evlrs=False, laz_backend=laspy.LazBackend.Lazrs) as reader:
         header = reader.header
         if header.point_count == 0:
-            raise ValueError("it has no vertices")
+            return Geometry(np.zeros((0, 3)))
         held = (len(data) - start) // header.point_format.size
         if header.point_count > (_compressed_points(data, header) if header.are_points_compressed else held):
-            raise ValueError(
-                f"the file is truncated or damaged: it lacks some of its {header.point_count} points"
-            )
+            raise ValueError(f"it lacks some of its {header.point_count} points")
         names = [*header.point_format.dimension_names][3:] if request.everything else []
         chunks = [
             (np.stack([chunk.x, chunk.y, chunk.z], 1), [np.array(chunk[name]) for name in names])
@@ -72,8 +72,16 @@ def _compressed_points(data: bytes, header: Any) -> int:
     stream.seek(header.offset_to_point_data)
     layout = lazrs.LazVlr(header.vlrs.get("LasZipVlr")[0].record_data)
     chunks = lazrs.read_chunk_table(stream, layout)
-    whole = layout.item_size() == header.point_format.size and sum(size for _, size in chunks) <= len(data)
-    return sum(points for points, _ in chunks) * whole
+    if layout.item_size() != header.point_format.size:
+        return 0
+    at = header.offset_to_point_data + 8
+    if header.point_format.id in _LAYERS:
+        # A chunk is a first point, a count, and its layers' sizes, which lazrs allocates unseen.
+        layers = _LAYERS[header.point_format.id] + header.point_format.num_extra_bytes
+        head = struct.Struct(f"<{layout.item_size() + 4}x{layers}I")
+        for _ in range(sum(points > 0 for points, _ in chunks)):
+            at += head.size + sum(head.unpack_from(data, at)) if at + head.size <= len(data) else len(data)
+    return sum(points for points, _ in chunks) if at <= len(data) else 0
 
 
 def write(geometry: Geometry, *, compress: bool) -> bytes:

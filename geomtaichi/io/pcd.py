@@ -12,6 +12,8 @@ from geomtaichi.io.precision import fits_float32
 from geomtaichi.io.text import all_numbers, as_text, wide_encoding
 
 _DATA = re.compile(rb"(?i)[\r\n][ \t]*DATA[ \t]+(\w+)[ \t]*(\r\n|\n|\r)")
+_HEADER = {"FIELDS": r"[\w.-]+", "SIZE": "[1248]", "TYPE": "[FUI]", "COUNT": r"[1-9]\d{0,3}"}
+_HEADER |= dict.fromkeys(["WIDTH", "HEIGHT", "POINTS"], r"\d{1,18}") | {"DATA": "ascii|binary(_compressed)?"}
 _CHANNELS = ("blue", "green", "red", "alpha")  # The bytes of a packed colour, from the lowest.
 _LZF_RATIO = 100  # LZF cannot expand its input by more.
 
@@ -20,12 +22,8 @@ def read(data: bytes, request: Request) -> Geometry:
     data = as_text(data) if wide_encoding(data) else data
     if not (end := _DATA.search(data)):
         raise ValueError("it has no DATA line, so it is truncated or not a PCD file")
-    lines = [line.split() for line in as_text(data[: end.end()]).decode(errors="replace").split("\n")]
-    header = {words[0].upper(): words[1:] for words in lines if words}
-    try:
-        points = _read_points(header, data, end.end())
-    except (LookupError, TypeError, RuntimeError, OverflowError, struct.error) as error:
-        raise ValueError(f"it is damaged ({type(error).__name__}: {error})") from None
+    header = _read_header(as_text(data[: end.end()]).decode(errors="replace"))
+    points = _read_points(header, data, end.end())
     names = {name.lower(): name for name in points.dtype.names or ()}
     if not names.keys() >= set("xyz"):
         raise ValueError(f"it has no fields x, y and z, only {' '.join(header['FIELDS'])}")
@@ -42,52 +40,72 @@ def read(data: bytes, request: Request) -> Geometry:
         elif not name.startswith("#"):  # Its names for padding.
             geometry.attributes[name] = points[name]
     geometry.attributes = with_usual_names(geometry.attributes)
-    if [*map(float, header.get("VIEWPOINT", ()))] not in ([], [0, 0, 0, 1, 0, 0, 0]):
+    if not re.fullmatch(r"(0 ){3}1( 0){3}", re.sub(r"\.0*\b", "", " ".join(header["VIEWPOINT"]))):
         geometry.unread.append("viewpoint")
     return geometry
+
+
+def _read_header(text: str) -> dict[str, list[str]]:
+    lines = [line.split() for line in text.split("\n")]
+    header = {words[0].upper(): words[1:] for words in lines if words}
+    header["DATA"] = [header["DATA"][0].lower()]
+    # Older versions leave out what is usual.
+    fields = header.setdefault("FIELDS", header.get("COLUMNS", []))
+    usual = {"SIZE": ["4"] * len(fields), "TYPE": ["F"] * len(fields), "COUNT": ["1"] * len(fields)}
+    header = usual | {"WIDTH": ["0"], "HEIGHT": ["1"], "VIEWPOINT": [*"0001000"]} | header
+    for key, pattern in _HEADER.items():
+        words = header.get(key, ["0"])
+        count = len(fields) if key in ("FIELDS", *usual) else 1
+        if not (len(words) == count > 0 and all(re.fullmatch(pattern, word, re.ASCII) for word in words)):
+            raise ValueError(f"cannot read the header line {' '.join([key, *words])[:80]!r}")
+    header.setdefault("POINTS", [str(int(header["WIDTH"][0]) * int(header["HEIGHT"][0]))])
+    return header
 
 
 def _read_points(header: dict[str, list[str]], data: bytes, start: int) -> np.ndarray:
     from pypcd4 import MetaData, PointCloud
 
-    # Older versions leave out what is usual.
-    fields = header["FIELDS"] = header.get("FIELDS") or header["COLUMNS"]
-    header = {
-        key: [value] * len(fields) for key, value in [("SIZE", "4"), ("TYPE", "F"), ("COUNT", "1")]
-    } | header
-    grid = int(header.get("WIDTH", ["0"])[0]) * int(header.get("HEIGHT", ["1"])[0])
-    count, encoding = int(header.get("POINTS", [grid])[0]), header["DATA"][0].lower()
-    width = sum(map(int, header["COUNT"]))
-    if count <= 0:
+    count, (encoding,), held = int(header["POINTS"][0]), header["DATA"], len(data) - start
+    if count == 0:
         raise ValueError("it has no vertices")
     short = ValueError(f"the file is truncated or damaged: it does not hold the {count} points it declares")
-    if width * count > (len(data) - start) * _LZF_RATIO or width > 10_000:
+    if sum(map(int, header["COUNT"])) * count > held * _LZF_RATIO:
         raise short
     lines = [" ".join([key, *header[key]]) for key in ("FIELDS", "SIZE", "TYPE", "COUNT")]
     lines += [f"WIDTH {count}", f"POINTS {count}", f"DATA {encoding}"]
-    record = MetaData.parse_header(lines).build_dtype()
-    size, held = record.itemsize * count, len(data) - start
+    try:
+        record = MetaData.parse_header(lines).build_dtype()
+    except (LookupError, ValueError):
+        raise ValueError(f"its fields repeat, or have unknown types: {'; '.join(lines[:3])[:200]}") from None
+    size = record.itemsize * count
     if encoding == "ascii":  # pypcd4 takes nothing but single spaces between numbers.
-        values, _ = all_numbers(as_text(data), len(as_text(data[:start])))
-        if len(values) != count * len(record):
+        values, widths = all_numbers(as_text(data), len(as_text(data[:start])))
+        if len(widths) != count or (widths != len(record)).any():
             raise short
-        columns = dict(zip(record.names, values.reshape(count, -1).T))
-        for name, values in columns.items():
-            # A packed colour is written as an integer, whatever its type is said to be, or as its float.
-            packed = name.lower() in ("rgb", "rgba") and (values == values.round()).all()
-            if name.lower() not in ("x", "y", "z"):
-                columns[name] = (
-                    values.astype(np.int64).astype("u4") if packed else values.astype(record[name])
-                )
-        return np.rec.fromarrays([*columns.values()], [(name, v.dtype) for name, v in columns.items()])
-    if encoding != "binary":
-        packed_size, unpacked_size = struct.unpack_from("<II", data, start)
-        held = size * (unpacked_size == size <= packed_size * _LZF_RATIO and packed_size + 8 <= held)
-    if held < size:
-        raise short
+        return _typed(values.reshape(count, -1), record)
     if encoding == "binary" and len(data[start + size :].strip(b"\0\r\n")) >= record.itemsize:
         raise ValueError(f"it holds more than the {count} points that it declares")
-    return PointCloud.from_fileobj(BytesIO("\n".join([*lines, ""]).encode() + data[start:])).pc_data
+    if encoding == "binary_compressed":
+        packed, unpacked = struct.unpack("<II", data[start : start + 8].ljust(8))
+        held = size * (unpacked == size <= packed * _LZF_RATIO and packed + 8 <= held)
+    if held < size:
+        raise short
+    try:
+        return PointCloud.from_fileobj(BytesIO("\n".join([*lines, ""]).encode() + data[start:])).pc_data
+    except (ValueError, TypeError, RuntimeError):
+        raise short from None
+
+
+def _typed(rows: np.ndarray, record: np.dtype) -> np.ndarray:
+    """Rows of text as records. Coordinates keep every digit."""
+    columns = dict(zip(record.names or (), rows.T))
+    for name, values in columns.items():
+        # A packed colour is written as an integer, whatever its type is said to be, or as its float.
+        if name.lower() in ("rgb", "rgba") and (values == values.round()).all():
+            columns[name] = values.astype(np.int64).astype(np.uint32)
+        elif name.lower() not in ("x", "y", "z"):
+            columns[name] = values.astype(record[name])
+    return np.rec.fromarrays([*columns.values()], [(name, v.dtype) for name, v in columns.items()])
 
 
 def write(geometry: Geometry) -> bytes:

@@ -84,7 +84,7 @@ def _read_header(header: str) -> tuple[str | None, dict[str, _Element]]:
                     name, spelling = name + "_", spelling + "_"
                 element.properties[name] = Property(*(np.dtype(_CODES[kind]) for kind in kinds))
                 element.spellings[name] = spelling
-        except (LookupError, UnboundLocalError, ValueError):
+        except (LookupError, TypeError, UnboundLocalError, ValueError):
             raise ValueError(f"line {number}: cannot read the header line {line.strip()[:80]!r}") from None
     return order, elements
 

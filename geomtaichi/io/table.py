@@ -37,9 +37,7 @@ _COMMENT = re.compile(r'[\s"]*(//|%|#(?!N/A|[A-Z/0]+[!?]))')  # #N/A and #DIV/0!
 _COLOR = re.compile(r'(?i)[\s"]*#([\da-f]{3,4}|[\da-f]{6}|[\da-f]{8})"?[\s,;|]')
 _QUOTED = '[^"]*(?:""[^"]*)*'  # What stands between a cell's quotes.
 # A row that goes on over further lines, as one of its cells holds a line break.
-_OPEN_CELL = re.compile(
-    rf'(?![ \t]*[#%/])(?:[^"\n]*(?<![^\s,;|])"{_QUOTED}"(?=[\s,;|]|\Z))+.*\n?'.encode()
-)
+_OPEN_CELL = re.compile(rf'(?![ \t]*[#%/])(?:[^"\n]*(?<![^\s,;|])"{_QUOTED}"(?=[\s,;|]|\Z))+.*\n?'.encode())
 _SUMMARY = re.compile(r"(?i)\s*(total|sum|mean|average)\b")
 _NUMBER = re.compile(r"(?i)[-+]?((\d+([.,]\d+)*\.?|[.,]\d+)(e[-+]?\d+)?|nan(\(ind\))?|inf)")
 _SAMPLE = 1000  # Lines, from which the layout is taken.

@@ -143,7 +143,10 @@ class Asset:
         if uri[:5].lower() == "data:":
             kind, _, data = uri.partition(",")
             raw = unquote_to_bytes(data)
-            return base64.b64decode(raw + b"==") if kind.lower().endswith(";base64") else raw
+            try:
+                return base64.b64decode(raw + b"==") if kind.lower().endswith(";base64") else raw
+            except ValueError:
+                raise ValueError("an embedded buffer is truncated, or is not base64") from None
         name = posixpath.normpath(unquote(uri).replace("\\", "/"))
         if ":" in name or name.split("/")[0] in ("", ".."):
             raise ValueError(
