@@ -50,6 +50,7 @@ MUTATIONS = 200
         ("csv", "t,x,y,z,i\n.5,1,2,3\n", "header names 5 columns"),
         ("xyz", ("0.5 " * 100 + "\n") * 3, "a line may not be a point"),
         ("obj", "v 1 2 1.#INF00\n", "not finite"),
+        ("csv", ".5,2,3,4\n,2,3,4\n.5,2,3,4\n", "line 2: expected a number"),
         ("csv", "x,y\n1,2\n", "three plain numbers"),
         ("csv", "x,y,z\nn/a,n/a,3\n4,5,6\n", "line 2: expected a number"),
         ("csv", "x,y,z\n#N/A,2,3\n4,5,6\n", "line 2: expected a number"),

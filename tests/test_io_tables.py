@@ -80,6 +80,7 @@ def test_other_extensions(write, suffix):
         "z,a,b",
         "x1,y1,z1,x2,y2,z2",
         "# t,x,y,w",
+        "# time,a b,c,d",
         "#a,b,c,d",
     ],
 )
@@ -90,6 +91,16 @@ def test_a_header_that_leaves_doubt_is_listed(write, header):
         load_points(path)
     for columns in names[2::-1], [2, 1, 0], ",".join(names[2::-1]), "2,1,0":
         assert load_points(path, columns=columns).tolist() == [[2.5, 1.5, 0.5]]
+
+
+def test_odd_lines_far_down_a_long_table(write):
+    lines = [f"{i}.5;1;2;a\n" for i in range(60_000)]
+    text = "".join(["x;y;z;name\n", *lines[:30_000], "# more\n;;;\nx;y;z;name\n", *lines[30_000:]])
+    assert load_points(write("csv", text))[:, 0].tolist() == [i + 0.5 for i in range(60_000)]
+    with pytest.raises(ValueError, match="line 60005 has 2 columns"):
+        load_points(write("csv", text + "1;2\n"))
+    with pytest.raises(ValueError, match="one decimal mark"):
+        load_points(write("csv", text + "1,234;1;2;a\n" * 60_000))
 
 
 def test_bad_columns(write):

@@ -16,7 +16,9 @@ _SYNONYMS = (
     {"elevation", "elev", "height", "altitude", "alt", "up"},
 )
 # What may stand beside an axis in a name, as in `posx`, `Points:0` or `x_mm`.
-_POSITION = re.compile(r"p|pos|positions?|pts?|points?|coord(inate)?s?|vert(ex|s|ices)?|loc(ation)?|[mck]?m")
+_POSITION = re.compile(
+    r"p|pos|.*positions?|pts?|points?|coord(inate)?s?|vert(ex|s|ices)?|loc(ation)?|[mck]?m"
+)
 _OTHER = re.compile(
     r"[nvafrs]|.*(norm|vel|acc|dir|rot|force|gyr|mag|err|std|sigma|scale|delta|disp|rgb|colou?r|tex|uv).*"
 )
@@ -88,6 +90,10 @@ def mentions_axes(names: Sequence[str]) -> bool:
     return any(sum(map(bool, axes)) >= 2 for stem, axes in _vectors(names).items() if stem[-1:] != "#")
 
 
+def is_no_axis(name: str) -> bool:
+    return bool(_NO_COORDINATE.fullmatch(_plain(name)))
+
+
 def named_columns(names: Sequence[str], numeric: Sequence[int]) -> list[int]:
     """The columns that these names show to be x, y and z, or [] if they leave any doubt."""
     whole = {stem: axes for stem, axes in _vectors(names).items() if all(axes)}
@@ -106,6 +112,6 @@ def named_columns(names: Sequence[str], numeric: Sequence[int]) -> list[int]:
 def only_columns(names: Sequence[str], numeric: Sequence[int]) -> list[int]:
     """The numeric columns, if there are just three and their names do not say they are something else."""
     own = [_plain(names[i]) for i in numeric]
-    if len(own) != 3 or own == [*"rgb"] or mentions_axes(own) or any(map(_NO_COORDINATE.fullmatch, own)):
+    if len(own) != 3 or own == [*"rgb"] or mentions_axes(own) or any(map(is_no_axis, own)):
         return []
     return [] if any(name in {*"xyz"} - {axis} for name, axis in zip(own, "xyz")) else list(numeric)

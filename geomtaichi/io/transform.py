@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from geomtaichi.io.table import SEPARATORS, split
+from geomtaichi.io.table.layout import SEPARATORS, split
 from geomtaichi.io.text import as_text
 
 # Comments, and what Python prints around a matrix. A lone (0.8) stays, as it is a spreadsheet's -0.8.
