@@ -219,6 +219,7 @@ def test_columns_apply_to_the_tables_that_have_them(run):
         ("odd.csv other.csv --columns a,b,c --target-columns d,b,c", 166**0.5),
     ]:
         assert json.loads(run(f"distance {words} --json")[1])["mean"] == pytest.approx(expected)
+    assert "applied to both" in run("distance odd.csv other.csv --columns 1,2,3")[2]
     for words, cause in [
         ("origin.xyz cloud.xyz", "no column 'q'"),
         ("odd.csv origin.xyz", "no column 'q'"),

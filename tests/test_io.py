@@ -264,6 +264,7 @@ FACET = struct.pack("<12x9f2x", 0, 0, 0, 1, 0, 0, 0, 1, 0)
     [
         ("stl", bytes(84) + 2 * FACET, "counts 0 triangles, but it holds 2", [[0, 1, 2]] * 2),
         ("stl", bytes(80) + b"\1\0\0\0" + 2 * FACET, "counts 1 triangles", [[0, 1, 2]] * 2),
+        ("stl", bytes(80) + b"\xff" * 4 + 2 * FACET, "holds 2.*is it truncated", [[0, 1, 2]] * 2),
         ("obj", TRIANGLE + "f 1 2\nf 1\nf 1 2 3\n", "left out 2 of its faces", [[0, 1, 2]]),
         ("obj", "# Faces: 2\n" + TRIANGLE + "f 1 2 3\n", "a comment says", [[0, 1, 2]]),
         ("obj", TRIANGLE + "f 1 2 3\nsurf 0 1 0 1 1 2 3 1\n", "free-form", [[0, 1, 2]]),

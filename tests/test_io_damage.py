@@ -130,7 +130,7 @@ def test_a_guess_at_truncation_only_warns(write, text):
         ("off", TEXTS["off"].replace("6 2 0", "900000000 2 0")),
         ("off", TEXTS["off"].replace("6 2 0", "6 900000000 0")),
         ("off", TEXTS["off"].replace("4 0 1", "900000000 0 1")),
-        ("stl", bytes(80) + struct.pack("<I", 900_000_000) + bytes(100)),
+        ("stl", bytes(80) + struct.pack("<I", 900_000_000) + bytes(120)),
         (
             "npy",
             b"\x93NUMPY\1\0@\0{'descr':'<f8','fortran_order':False,'shape':(900000000,3)}     " + bytes(24),

@@ -238,6 +238,7 @@ POSITIONS = {"type": "VEC3", "componentType": 5126, "count": 9_000_000}
         ({"extensionsRequired": ["ACME_warp"]}, "extension ACME_warp"),
         ({"extensions": {"CESIUM_RTC": {"center": [1, 2, 3]}}}, "extension CESIUM_RTC"),
         ({"asset": {"version": "1.0"}}, "glTF 1.0"),
+        ({"buffers": [{"byteLength": 10**12}]}, "buffer 0 is truncated"),
         ({"accessors": [POSITIONS]}, "no data"),
         ({"accessors": [POSITIONS], "extensionsUsed": ["KHR_draco_mesh_compression"]}, "KHR_draco"),
         ({"accessors": [POSITIONS | {"bufferView": 0}]}, "does not hold the 9000000 values"),

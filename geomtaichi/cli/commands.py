@@ -1,6 +1,7 @@
 """The commands. Each returns its report, and its docstring is its help."""
 
 import re
+import shutil
 import sys
 import warnings
 from argparse import Namespace
@@ -119,7 +120,9 @@ def _stages(label: str, work: str, options: Namespace) -> Iterator[Callable[[], 
     stages = iter([work, "saving", ""])
     # The stages differ too much in length for a rate or a time left to mean anything.
     look = "{l_bar}{bar}| {elapsed}{postfix}"
-    with tqdm(desc=label, total=3, bar_format=look, disable=not _shows_progress(options)) as bar:
+    width, height = shutil.get_terminal_size()  # tqdm draws nothing on a terminal that reports no size.
+    hidden = not _shows_progress(options)
+    with tqdm(desc=label, total=3, bar_format=look, ncols=width - 1, nrows=height, disable=hidden) as bar:
 
         def advance() -> None:
             bar.update()

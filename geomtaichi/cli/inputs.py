@@ -1,5 +1,7 @@
 """What the commands are given: options that they all share, and files."""
 
+import re
+import warnings
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
@@ -89,4 +91,6 @@ def read_inputs(
         verts, faces, _ = read(options.target)
     else:
         verts, faces, _ = load_geometry(options.target, device=device, columns=options.target_columns)
+    if len(tables - lacking) == 2 and options.columns and re.fullmatch(r"[\d, ]+", options.columns):
+        warnings.warn("--columns is applied to both files; use --target-columns if they differ", stacklevel=1)
     return source, Shape(verts, faces), contents

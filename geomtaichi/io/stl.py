@@ -27,16 +27,16 @@ def read(data: bytes, request: Request) -> Geometry:
 def _read_binary(data: bytes, count: int, request: Request) -> np.ndarray:
     size = _HEADER + _FACET.itemsize * count
     held, rest = divmod(len(data) - _HEADER, _FACET.itemsize)
-    if held > count and data[size:].strip(b"\0"):
-        if not rest:
-            request.warn(f"its header counts {count} triangles, but it holds {held}; all are read")
-            count = held
-    elif held >= count:
-        held = count
-    if held != count:
-        raise ValueError(
-            f"the file is truncated or miscounted: its header calls for {size} bytes, but it has {len(data)}"
-        )
+    padded = held >= count and (held == count or not data[size:].strip(b"\0"))
+    if not padded:
+        if rest or held <= 0:
+            raise ValueError(
+                f"the file is truncated or miscounted: its header calls for {size} bytes, not {len(data)}"
+            )
+        # Only one cut in fifty would leave a whole number of facets.
+        doubt = "; is it truncated?" if held < count else ""
+        request.warn(f"its header counts {count} triangles, but it holds {held}, which are read{doubt}")
+        count = held
     return np.frombuffer(data, _FACET, count, _HEADER)
 
 

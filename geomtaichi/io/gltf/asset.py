@@ -137,6 +137,8 @@ class Asset:
                 self.buffers[index] = self.chunk
             else:
                 raise ValueError(f"buffer {index} has no data")
+        if (size := natural(buffer.get("byteLength", 0), "byteLength")) > len(self.buffers[index]):
+            raise ValueError(f"buffer {index} is truncated: it has fewer than its {size} bytes")
         return self.buffers[index]
 
     def _resolve(self, uri: str) -> bytes:

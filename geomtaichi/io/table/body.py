@@ -35,7 +35,7 @@ class Body:
             number, start = number + block.count(b"\n"), stop
         if len(self.marks) > 1:
             raise ValueError(
-                f"from line {self.marks[',']} on, numbers have commas, but the file also uses decimal points; "
+                f"from line {self.marks[',']} on, numbers have commas, but others have decimal points; "
                 "write numbers with one decimal mark and no thousands separator"
             )
         columns = [np.concatenate(column) for column in zip(*parts)]
@@ -51,7 +51,7 @@ class Body:
         # An unclosed quote would swallow the lines after it.
         if b"#" in block or b"%" in block or b"//" in block or block.count(b'"') % 2 or block.isspace():
             return None
-        mark = "," if separator != "," and b"." not in block else "."
+        mark = "," if separator != "," and b"," in block and b"." not in block else "."
         stream = BytesIO(block.replace(mark.encode(), b"."))
         # Naming every column makes NumPy check each line's width.
         kinds = dict.fromkeys(range(width), "U1") | dict.fromkeys(self.wanted, "f8")
@@ -63,7 +63,11 @@ class Body:
         except ValueError:
             return None
         columns = [rows[str(i)] for i in self.wanted]
-        if mark not in self.marks and any((axis % 1 > 0).any() for axis in columns[:3]):
+        if (
+            mark not in self.marks
+            and mark.encode() in block
+            and any((axis % 1 > 0).any() for axis in columns[:3])
+        ):
             self.marks[mark] = number
         return columns
 
