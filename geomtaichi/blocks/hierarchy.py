@@ -12,7 +12,7 @@ from geomtaichi_kernels.sparse.matrix import padded
 from geomtaichi_kernels.sparse.solve import Levels
 
 _FEW = 30  # nodes, which need no coarser level
-_SMOOTHING = 0.7
+_SMOOTHING = 0.7, 1.0, 1.6
 
 
 def clusters(edges: Tensor, count: int, reach: int = 1) -> Tensor:
@@ -83,11 +83,11 @@ def _interpolation(edges: Tensor, parent: Tensor, coarse: int, dtype: torch.dtyp
     degrees = ends.bincount(minlength=len(parent))
     rows = (parent >= 0).nonzero()[:, 0]
     columns, weights = parent[rows], torch.ones_like(rows, dtype=dtype)
-    for _ in range(2):
+    for step in _SMOOTHING:
         sizes = rows.bincount(minlength=len(parent))
         edge, entry = spans((sizes.cumsum(0) - sizes)[others], sizes[others])
         keys = torch.cat([rows * coarse + columns, ends[edge] * coarse + columns[entry]])
-        parts = torch.cat([(1 - _SMOOTHING) * weights, _SMOOTHING * weights[entry] / degrees[ends][edge]])
+        parts = torch.cat([(1 - step) * weights, step * weights[entry] / degrees[ends][edge]])
         del edge, entry  # This is the peak of a large solve's memory.
         keys, places = keys.unique(return_inverse=True)
         rows, columns, weights = (
@@ -95,7 +95,8 @@ def _interpolation(edges: Tensor, parent: Tensor, coarse: int, dtype: torch.dtyp
             keys % coarse,
             parts.new_zeros(len(keys)).index_add(0, places, parts),
         )
-    return rows, columns, weights
+    weights = weights.clamp(min=0)
+    return rows, columns, weights / weights.new_zeros(len(parent)).index_add(0, rows, weights)[rows]
 
 
 def spans(starts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:

@@ -61,12 +61,15 @@ class Sparse(NamedTuple):
         shape, patterns, matrices = self.layout
         plan = shape, batch, active.variant
 
-        def sort() -> kernels.Pattern:
-            return kernels.sort(active, slots(self.rows, batch), slots(self.columns, batch), shape)
-
         def pack() -> kernels.Matrix:
-            pattern = patterns.get(("sorted", self.values.shape[-1]), (self.rows, self.columns, plan), sort)
-            return kernels.pack(active, pattern, slots(self.values, batch))
+            rows, columns, values = (slots(tensor, batch) for tensor in self[1:])
+            count = max(rows.shape[0], columns.shape[0], values.shape[0])
+            pattern = patterns.get(
+                ("sorted", values.shape[-1]),
+                (self.rows, self.columns, plan, count),
+                lambda: kernels.sort(active, rows, columns, shape, count),
+            )
+            return kernels.pack(active, pattern, values)
 
         return matrices.get("packed", (self.rows, self.columns, self.values, plan), pack)
 

@@ -10,27 +10,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import taichi as ti
 import torch
+from taichi.lang import impl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from geomtaichi_kernels.lanes import Bundle, inline, is_vector, let, minimum, split, spread, vector, where
+from geomtaichi_kernels.lanes import Bundle, at, inline, is_vector, let, minimum, split, spread, vector
 from geomtaichi_kernels.runtime.annotations import Array, Int, Ints2, Longs2, RealRows, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, span
 from geomtaichi_kernels.runtime.launch import launch
 
 if TYPE_CHECKING:
+    Ints1: TypeAlias = Any
     Reals1: TypeAlias = Any
 else:
-    Reals1 = Array(None, 1)
+    Ints1, Reals1 = Array(torch.int32, 1), Array(None, 1)
 
 WORTH_THREADS = 200_000  # With fewer entries, a pass ends about as soon as the pool has woken.
 
 
 class Pattern(NamedTuple):
-    """Where the E entries are, for each of S batch items. S is 1 if they all share it."""
+    """Where the E entries are, for each of S batch items. S is 1 if they all share one matrix."""
 
-    starts: Tensor  # (S, R + N + 1) int32, each line's first place
+    starts: Tensor  # (S, R + N + 1) int32, each line's first place, counted over all items
     index: Tensor  # type: ignore[assignment]  # (S, 2 E) int32, the column or the row at each place
     source: Tensor  # (S, 2 E) int32, the entry at each place
     rows: int
@@ -51,13 +53,20 @@ class Lines(Bundle):
 
     def __init__(self, starts: Any, index: Any, values: Any, nodes: Any) -> None:
         self.starts, self.index, self.values = starts, index, values
-        self.rows = let(starts.shape[1] - 1 - nodes)
+        self.slots, self.width = let(starts.shape[0]), let(starts.shape[1])
+        self.rows = let(self.width - 1 - nodes)
 
     @inline
-    def slots(self, item: Any) -> tuple[Any, Any]:
-        """A batch item's slot in the pattern, and the place of its first value."""
-        size = let(self.index.shape[1])
-        return minimum(item, self.index.shape[0] - 1), where(self.values.shape[0] > size, item * size, 0)
+    def start(self, line: Any) -> Any:
+        """The first place of a line, both counted over all items."""
+        if impl.current_cfg().check_out_of_bound:
+            return let(at(self.starts, line // self.width, line % self.width))
+        return let(at(self.starts, 0, line))  # This saves loading the shape.
+
+    @inline
+    def of(self, item: Any) -> Any:
+        """A batch item's first line."""
+        return let(minimum(item, self.slots - 1) * self.width)
 
 
 @inline
@@ -73,12 +82,11 @@ def total(value: Any) -> Any:
 
 
 @ti.func
-def gather(lines: Static, item: Int, line: Int, x: Static, first: Int):
+def gather(lines: Static, line: Int, x: Static, first: Int):
     """A line times the vector that begins at x[first], lane by lane."""
-    slot, base = lines.slots(item)
     result = spread(0.0, 4)
-    for place in range(lines.starts[slot, line], lines.starts[slot, line + 1]):
-        result += lanes_of(lines.values[base + place]) * x[first + lines.index[slot, place]]
+    for place in range(lines.start(line), lines.start(line + 1)):
+        result += lanes_of(lines.values[place]) * x[first + lines.index[place]]
     return result
 
 
@@ -94,11 +102,12 @@ def sparse_sort(rows: Longs2, columns: Longs2, starts: Ints2, index: Ints2, sour
             if column >= 0 and column < lines - count:
                 starts[slot, row] = starts[slot, row] + 1
                 starts[slot, count + column] = starts[slot, count + column] + 1
-        end = 0
+        first = slot * source.shape[1]
+        end = first
         for line in range(lines + 1):
             end += starts[slot, line]
             starts[slot, line] = end
-        for place in range(end, source.shape[1]):
+        for place in range(end - first, source.shape[1]):
             source[slot, place] = 0
         for back in range(rows.shape[1]):
             entry = rows.shape[1] - 1 - back
@@ -106,7 +115,8 @@ def sparse_sort(rows: Longs2, columns: Longs2, starts: Ints2, index: Ints2, sour
             if column >= 0 and column < lines - count:
                 for line, other in ti.static(((row, column), (count + column, row))):
                     place = starts[slot, line] - 1
-                    starts[slot, line], index[slot, place], source[slot, place] = place, other, entry
+                    starts[slot, line] = place
+                    index[slot, place - first], source[slot, place - first] = other, entry
 
 
 @ti.kernel
@@ -117,21 +127,19 @@ def sparse_pack(
     values: Reals3,
     slopes: RealRows,
     weights: Reals1,
-    items: Int,
     block: Int,
 ):
     ti.loop_config(serialize=serial)
-    for task in range(items * ((source.shape[1] - 1) // block + 1)):
+    for task in range(count_tasks(source, block)):
         item, begin, end = span(task, source.shape[1], block)
-        slot, value_slot = minimum(item, source.shape[0] - 1), minimum(item, values.shape[0] - 1)
-        first = item * source.shape[1]
+        slot, first = minimum(item, values.shape[0] - 1), item * source.shape[1]
         for place in range(begin, end):
-            entry = source[slot, place]
+            entry = source[item, place]
             if ti.static(general):
-                x, y, z = [values[value_slot, entry, axis] for axis in ti.static(range(3))]
+                x, y, z = [values[slot, entry, axis] for axis in ti.static(range(3))]
                 slopes[first + place] = vector([x, y, z, 0.0])
             else:
-                weights[first + place] = values[value_slot, entry, 0]
+                weights[first + place] = values[slot, entry, 0]
 
 
 @ti.kernel
@@ -139,7 +147,7 @@ def sparse_product(
     general: Static,
     serial: Static,
     starts: Ints2,
-    index: Ints2,
+    index: Ints1,
     slopes: RealRows,
     weights: Reals1,
     x: RealRows,
@@ -152,8 +160,9 @@ def sparse_product(
         item, begin, end = span(task, result.shape[1], block)
         lines = Lines(starts, index, ti.static(slopes if general else weights), 0)
         first = item * (starts.shape[1] - 1 - result.shape[1])
+        line = lines.of(item) + first_line
         for row in range(begin, end):
-            value = gather(lines, item, first_line + row, x, first)
+            value = gather(lines, line + row, x, first)
             if result.shape[2] == 1:
                 result[item, row, 0] = total(value)
             else:
@@ -177,9 +186,9 @@ def _by_kind(values: Tensor) -> tuple[Tensor, Tensor | None]:
     return (values, None) if values.ndim == 3 else (values.new_empty(0, 4), values)
 
 
-def sort(backend: Backend, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Pattern:
-    """The pattern of entries at `rows` and `columns` (S or 1, E). A column out of range is left out."""
-    slots, entries, lines = max(len(rows), len(columns)), rows.shape[1], sum(shape)
+def sort(backend: Backend, rows: Tensor, columns: Tensor, shape: tuple[int, int], slots: int) -> Pattern:
+    """S `slots` of entries at `rows` and `columns` (S or 1, E). A column out of range is left out."""
+    entries, lines = rows.shape[1], sum(shape)
     starts = empty(rows, slots, lines + 1, dtype=torch.int32)
     index, source = (empty(rows, slots, 2 * entries, dtype=torch.int32) for _ in range(2))
     if backend.variant.wide:
@@ -187,22 +196,23 @@ def sort(backend: Backend, rows: Tensor, columns: Tensor, shape: tuple[int, int]
             backend, sparse_sort, torch.float32, (), rows, columns, starts.zero_(), index, source, shape[0]
         )
         return Pattern(starts, index, source, shape[0])
-    rows, columns = torch.broadcast_tensors(rows, columns)
+    rows, columns = rows.expand(slots, -1), columns.expand(slots, -1)
     present = ((columns >= 0) & (columns < shape[1])).repeat(1, 2)
     keys, order = torch.cat([rows, shape[0] + columns], 1).where(present, lines).sort(stable=True)
-    starts.copy_(torch.searchsorted(keys, torch.arange(lines + 1, device=keys.device).repeat(slots, 1)))
+    places = torch.searchsorted(keys, torch.arange(lines + 1, device=keys.device).repeat(slots, 1))
+    starts.copy_(places + 2 * entries * torch.arange(slots, device=keys.device)[:, None])
     index.copy_(torch.cat([columns, rows], 1).gather(1, order))
     return Pattern(starts, index, source.copy_(order % max(entries, 1)), shape[0])
 
 
 def pack(backend: Backend, pattern: Pattern, values: Tensor) -> Matrix:
     """The matrix whose entries are `values`: (S or 1, E, 3) if general, (S or 1, E, 1) if isotropic."""
-    items, places = max(len(pattern.source), len(values)), pattern.source.shape[1]
+    items, places = pattern.source.shape
     general = values.shape[-1] == 3
     packed = empty(values, items, places, *[4] * general)
     if places:
         statics = general, _serial(backend, items * places)
-        arguments = pattern.source, values, *_by_kind(packed), items, grain(backend, items, places, 4096)
+        arguments = pattern.source, values, *_by_kind(packed), grain(backend, items, places, 4096)
         launch(backend, sparse_pack, values.dtype, statics, *arguments)
     return Matrix(pattern, packed)
 

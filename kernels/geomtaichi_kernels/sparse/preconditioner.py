@@ -62,30 +62,29 @@ def _inverse(diagonal: Any, off: Any) -> tuple[Any, Any, Any]:
 def _share(s: Static, lines: Static, general: Static, item: Int, term: Int, level: Int):
     """The energy that a term gives a level's random field, over the term's trace on the finest level."""
     begin, count = s.terms[term, 1], s.terms[term, 2] - s.terms[term, 1]
-    slot, base = lines.slots(item)
     energy, trace, samples = 0.0, 0.0, minimum(count, _SAMPLED_ROWS)
     for sample in range(samples):
-        row = begin + ti.i32(ti.i64(sample) * count // samples)
-        value = gather(lines, item, row, s.probes, (level - 1) * s.nodes)
+        row = lines.of(item) + begin + ti.i32(ti.i64(sample) * count // samples)
+        value = gather(lines, row, s.probes, (level - 1) * s.nodes)
         if ti.static(general):
             energy += total(value) ** 2
         else:
             energy += total(value * value)
-        for place in range(lines.starts[slot, row], lines.starts[slot, row + 1]):
-            trace += total(lanes_of(lines.values[base + place]) ** 2)
+        for place in range(lines.start(row), lines.start(row + 1)):
+            trace += total(lanes_of(lines.values[place]) ** 2)
     return where(trace > 0, energy / trace, _DIAGONAL_SHARE)
 
 
 @ti.func
 def _fine_blocks(s: Static, lines: Static, general: Static, item: Int, node: Int):
     """Store a node's block of each term in this matrix. A column lists its entries term by term."""
-    slot, base = lines.slots(item)
-    place, end = lines.starts[slot, lines.rows + node], lines.starts[slot, lines.rows + node + 1]
+    line = lines.of(item) + lines.rows + node
+    place, end = lines.start(line), lines.start(line + 1)
     for term in range(s.terms.shape[0]):
         if s.terms[term, 0] == ti.static(int(general)):
             diagonal, off, last = spread(0.0, 4), spread(0.0, 4), s.terms[term, 2]
-            while place < end and lines.index[slot, place] < last:
-                value = lanes_of(lines.values[base + place])
+            while place < end and lines.index[place] < last:
+                value = lanes_of(lines.values[place])
                 diagonal += value * value
                 if ti.static(general):
                     off += value * _rolled(value, 1)
@@ -101,9 +100,9 @@ def _restrict(s: Static, array: Static, fields: Int, level: Int):
         item, begin, end = s.span(task, s.size(level))
         if s.counts[item, STATUS] == RUNNING:
             for field in range(item * fields, (item + 1) * fields):
-                first = field * s.all_nodes
+                first, columns = field * s.all_nodes, s.all_nodes
                 for node in range(s.levels[level, 0] + begin, s.levels[level, 0] + end):
-                    array[first + node] = gather(s.transfer, 0, s.all_nodes + node, array, first)
+                    array[first + node] = gather(s.transfer, columns + node, array, first)
 
 
 @ti.func
@@ -128,7 +127,7 @@ def _interpolate(s: Static, level: Int):
             for node in range(s.levels[level, 0] + begin, s.levels[level, 0] + end):
                 r, place = s.r[first + node], 2 * (first + node)
                 z = _block_times(s.inverses[place], s.inverses[place + 1], r)
-                z += gather(s.transfer, 0, node, s.z, first)
+                z += gather(s.transfer, node, s.z, first)
                 s.z[first + node] = z
                 partial += r * z
             s.partials[item, begin // s.chunk] = total(partial)

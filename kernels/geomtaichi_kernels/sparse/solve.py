@@ -19,6 +19,7 @@ from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.sparse import state
 from geomtaichi_kernels.sparse.matrix import (
     WORTH_THREADS,
+    Ints1,
     Lines,
     Matrix,
     Reals1,
@@ -78,13 +79,14 @@ def _curvature(s: Static):
         item, begin, end = s.span(task, s.rows + s.nodes)
         if s.counts[item, STATUS] == RUNNING:
             first, first_row, middle = item * s.nodes, item * s.rows, s.general.rows
+            general, isotropic = s.general.of(item), s.isotropic.of(item) - middle
             single, triple = 0.0, spread(0.0, 4)
             for row in range(begin, minimum(end, middle)):
-                value = total(gather(s.general, item, row, s.p, first))
+                value = total(gather(s.general, general + row, s.p, first))
                 s.y[first_row + row] = lanes_of(value)
                 single += value * value
             for row in range(maximum(begin, middle), minimum(end, s.rows)):
-                values = gather(s.isotropic, item, row - middle, s.p, first)
+                values = gather(s.isotropic, isotropic + row, s.p, first)
                 s.y[first_row + row] = values
                 triple += values * values
             for node in range(first + maximum(begin - s.rows, 0), first + end - s.rows):
@@ -113,12 +115,14 @@ def _step(s: Static):
     for task in range(s.tasks(s.nodes)):
         item, begin, end = s.span(task, s.nodes)
         if s.counts[item, STATUS] == RUNNING:
-            alpha, first_row = lanes_of(s.scalars[item, ALPHA]), item * s.rows
+            alpha, first, first_of_all = lanes_of(s.scalars[item, ALPHA]), item * s.nodes, item * s.all_nodes
+            general, isotropic = s.general.of(item) + s.general.rows, s.isotropic.of(item) + s.isotropic.rows
+            singles, triples = item * s.rows, item * s.rows + s.general.rows
             for node in range(begin, end):
-                own, place = item * s.nodes + node, item * s.all_nodes + node
+                own, place = first + node, first_of_all + node
                 image = s.diagonal[own] * s.p[own]
-                image += gather(s.general, item, s.general.rows + node, s.y, first_row)
-                image += gather(s.isotropic, item, s.isotropic.rows + node, s.y, first_row + s.general.rows)
+                image += gather(s.general, general + node, s.y, singles)
+                image += gather(s.isotropic, isotropic + node, s.y, triples)
                 s.x[own] = s.x[own] + alpha * s.p[own]
                 s.r[place] = s.r[place] - alpha * image
 
@@ -146,10 +150,9 @@ def _direction(s: Static):
     for task in range(s.tasks(s.nodes)):
         item, begin, end = s.span(task, s.nodes)
         if s.counts[item, STATUS] == RUNNING:
-            beta = lanes_of(s.scalars[item, BETA])
+            beta, first, first_of_all = lanes_of(s.scalars[item, BETA]), item * s.nodes, item * s.all_nodes
             for node in range(begin, end):
-                own = item * s.nodes + node
-                s.p[own] = s.z[item * s.all_nodes + node] + beta * s.p[own]
+                s.p[first + node] = s.z[first_of_all + node] + beta * s.p[first + node]
 
 
 @ti.func
@@ -167,13 +170,13 @@ def sparse_solve(
     wide: Static,
     depth: Static,
     general_starts: Ints2,
-    general_index: Ints2,
+    general_index: Ints1,
     general_values: RealRows,
     isotropic_starts: Ints2,
-    isotropic_index: Ints2,
+    isotropic_index: Ints1,
     isotropic_values: Reals1,
     transfer_starts: Ints2,
-    transfer_index: Ints2,
+    transfer_index: Ints1,
     transfer_values: Reals1,
     levels: Ints2,
     probes: RealRows,
