@@ -1,18 +1,22 @@
 """Coarser and coarser copies of a graph, for the preconditioner.
 
-The interpolation is that of smoothed aggregation (Vanek, Mandel and Brezina 1996). It is smoothed twice, as a
-bending term measures second derivatives.
+The interpolation is that of smoothed aggregation (Vanek, Mandel and Brezina 1996). It is smoothed three
+times, since a bending term measures second derivatives: with fewer, iterations grow with the mesh.
 """
+
+from itertools import pairwise, starmap
 
 import torch
 from torch import Tensor
 
+from geomtaichi.blocks.rings import Rings, spans
 from geomtaichi.blocks.sparse import Sparse, launching
 from geomtaichi_kernels.sparse.matrix import padded
 from geomtaichi_kernels.sparse.solve import Levels
 
 _FEW = 30  # nodes, which need no coarser level
-_SMOOTHING = 0.7, 1.0, 1.6
+_SMOOTHING = 0.7, 1.0, 1.6  # Unequal steps damp a wider band of frequencies than equal ones.
+_CHUNK = 8192  # Nodes that are smoothed at once, which bounds memory.
 
 
 def clusters(edges: Tensor, count: int, reach: int = 1) -> Tensor:
@@ -78,28 +82,23 @@ def _distinct(edges: Tensor, count: int) -> Tensor:
 
 
 def _interpolation(edges: Tensor, parent: Tensor, coarse: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """Rows, columns and weights: each node takes its `parent`'s value, and then mostly its neighbours'."""
-    ends, others = edges.flatten(), edges.flip(1).flatten()
-    degrees = ends.bincount(minlength=len(parent))
+    """Rows, columns and weights: each node takes its `parent`'s value, and Jacobi steps then smooth that."""
+    count, rings = len(parent), Rings(edges, len(parent))
     rows = (parent >= 0).nonzero()[:, 0]
     columns, weights = parent[rows], torch.ones_like(rows, dtype=dtype)
+    cuts = torch.arange(0, count + _CHUNK, _CHUNK, device=edges.device)
     for step in _SMOOTHING:
-        sizes = rows.bincount(minlength=len(parent))
-        edge, entry = spans((sizes.cumsum(0) - sizes)[others], sizes[others])
-        keys = torch.cat([rows * coarse + columns, ends[edge] * coarse + columns[entry]])
-        parts = torch.cat([(1 - step) * weights, step * weights[entry] / degrees[ends][edge]])
-        del edge, entry  # This is the peak of a large solve's memory.
-        keys, places = keys.unique(return_inverse=True)
-        rows, columns, weights = (
-            keys // coarse,
-            keys % coarse,
-            parts.new_zeros(len(keys)).index_add(0, places, parts),
-        )
-    weights = weights.clamp(min=0)
-    return rows, columns, weights / weights.new_zeros(len(parent)).index_add(0, rows, weights)[rows]
-
-
-def spans(starts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """Ranges of `sizes` numbers from `starts`, laid end to end: each number's range, and the number."""
-    owner = torch.repeat_interleave(sizes)
-    return owner, torch.arange(len(owner), device=owner.device) + (starts + sizes - sizes.cumsum(0))[owner]
+        sizes, pieces = rows.bincount(minlength=count), []
+        starts = sizes.cumsum(0) - sizes
+        bounds = (pairwise(torch.searchsorted(ids, cuts).tolist()) for ids in (rows, rings.tails))
+        for own, near in zip(*(starmap(slice, pairs) for pairs in bounds)):
+            edge, entry = spans(starts[rings.heads[near]], sizes[rings.heads[near]])
+            tails = rings.tails[near][edge]
+            keys = torch.cat([rows[own] * coarse + columns[own], tails * coarse + columns[entry]])
+            parts = torch.cat([(1 - step) * weights[own], step * weights[entry] / rings.degrees[tails]])
+            keys, places = keys.unique(return_inverse=True)
+            pieces.append((keys // coarse, keys % coarse, parts.new_zeros(len(keys)).index_add(0, places, parts)))
+        rows, columns, weights = map(torch.cat, zip(*pieces))
+    # The preconditioner sums blocks with these weights, and a negative one could make a sum indefinite.
+    rows, columns, weights = (tensor[weights > 0] for tensor in (rows, columns, weights))
+    return rows, columns, weights / weights.new_zeros(count).index_add(0, rows, weights)[rows]

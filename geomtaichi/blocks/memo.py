@@ -17,11 +17,11 @@ class Memo:
 
     def get(self, key: Hashable, inputs: Sequence[Any], make: Callable[[], T]) -> T:
         inputs = (*inputs, torch.is_inference_mode_enabled())  # Autograd refuses what that mode made.
-        old, result = self._kept.get(key, ((), None))
+        old = self._kept.get(key, ((), None))[0]
         if len(old) != len(inputs) or not all(map(_same, old, inputs)):
-            result = make()
-            self._kept[key] = inputs, result
-        return result
+            self._kept.pop(key, None)  # So that the old result and the new are not in memory at once.
+            self._kept[key] = inputs, make()
+        return self._kept[key][1]
 
 
 def _same(a: Any, b: Any) -> bool:

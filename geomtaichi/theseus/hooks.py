@@ -66,6 +66,6 @@ def _dlm_objective(objective: th.Objective) -> tuple[th.Objective, Any]:
 
 def _perturbation_blocks(cost: Any) -> tuple[Any, torch.Tensor]:
     errors = cost.weighted_error().unflatten(1, (-1, 3))
-    slopes = own_slopes(torch.arange(errors.shape[1], device=errors.device)[None], errors)
+    slopes = own_slopes(torch.arange(errors.shape[1], device=errors.device)[None], errors.dtype)
     size = math.sqrt(2) * cost.weight.weight_error(cost.epsilon.tensor)[..., None, None]
     return for_theseus(Blocks(errors, (slopes._replace(values=size * slopes.values),)), [cost.var.dof()])

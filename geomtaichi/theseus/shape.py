@@ -1,19 +1,23 @@
 """Costs that keep a mesh in shape, or pin some of its vertices."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi.blocks.regularizers import Rings, own_slopes
+from geomtaichi.blocks.regularizers import Arap, Laplacian, own_slopes
 from geomtaichi.blocks.residuals import Blocks
+from geomtaichi.blocks.rings import Rings
 from geomtaichi.checks import as_long, check_choice, check_shape
 from geomtaichi.mesh.rows import take_rows
 from geomtaichi.mesh.topology import MeshTopology, mesh_edges
 from geomtaichi.theseus.base import Aux, BlockCost
 from geomtaichi.theseus.pairs import without_padding
 from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, points_of, tensor_of
+
+T = TypeVar("T")
 
 
 class _OnEdges(BlockCost):
@@ -24,9 +28,10 @@ class _OnEdges(BlockCost):
     def _edges(self) -> Tensor:
         return self._mesh_edges.to(self.verts.device)
 
-    def _rings(self) -> Rings:
+    def _term(self, kind: Callable[..., T], *options: Any) -> T:
+        dtype, count = self.verts.dtype, self.verts.dof() // 3
         return self._memo.get(
-            "rings", (self.verts.device,), lambda: Rings(self._edges(), self.verts.dof() // 3)
+            "term", (dtype, self.verts.device), lambda: kind(Rings(self._edges(), count), dtype, *options)
         )
 
 
@@ -60,16 +65,8 @@ class LaplacianCost(_OnEdges):
         )  # fmt: skip
 
     def _blocks(self, linearize: bool) -> Blocks:
-        verts, rings = points_of(self.verts), self._rings()
-
-        def operator() -> tuple[Any, Any]:
-            slopes = rings.laplacian(torch.ones(1, len(rings.tails), dtype=verts.dtype, device=verts.device))
-            return slopes, rings.matrix(slopes)
-
-        slopes, matrix = self._memo.get("operator", (rings, verts.dtype), operator)
-        return Blocks(
-            matrix.times(verts if self.rest is None else verts - self.rest.tensor), (slopes,) * linearize
-        )
+        verts = points_of(self.verts)
+        return self._term(Laplacian)(verts if self.rest is None else verts - self.rest.tensor, linearize)
 
 
 class ArapCost(_OnEdges):
@@ -98,7 +95,7 @@ class ArapCost(_OnEdges):
         check_choice("rotations", rotations, "exact", "fixed")
         verts = as_free_points("verts", verts)
         self._set_mesh(verts, faces)
-        self._turning, self._weights_size = rotations == "exact", verts.dof() // 3
+        self._exact, self._weights_size = rotations == "exact", verts.dof() // 3
         super().__init__(
             {"verts": verts}, {"rest": as_aux("rest", rest, verts, verts.dof() // 3, 3)},
             (2 * len(self._mesh_edges), 3),
@@ -106,11 +103,10 @@ class ArapCost(_OnEdges):
         )  # fmt: skip
 
     def _row_weights(self) -> Tensor:
-        return self.weights.tensor.index_select(1, self._rings().tails)
+        return self.weights.tensor.index_select(1, self._term(Arap, self._exact).rings.tails)
 
     def _blocks(self, linearize: bool) -> Blocks:
-        verts, rest = points_of(self.verts), self.rest.tensor
-        return self._rings().arap(verts, rest, linearize=linearize, turning=self._turning)
+        return self._term(Arap, self._exact)(points_of(self.verts), self.rest.tensor, linearize)
 
 
 class LandmarkCost(BlockCost):
@@ -154,7 +150,7 @@ class LandmarkCost(BlockCost):
             without_padding(self.positions.tensor, tensor_of(self.weights)),
         )
         slopes = self._memo.get(
-            "slopes", (verts.dtype, verts.device), lambda: own_slopes(self._indices.to(verts.device), verts)
+            "slopes", (verts.dtype, verts.device), lambda: own_slopes(self._indices.to(verts.device), verts.dtype)
         )
         errors = (take_rows(verts, slopes.columns) - positions).where(slopes.columns[..., None] >= 0, 0)
         return Blocks(errors, (slopes,) * linearize)

@@ -1,0 +1,152 @@
+"""Whole meshes and skinned models in theseus: `SparseSolver` against theseus's own ways.
+
+    python benchmarks/sparse_solver.py [MESH] [--skip-dense]
+
+A sphere is fitted to the mesh, by default the sample dolphin, in float32: its vertices to the mesh, twice as
+many samples of the mesh to it, and a Laplacian. A step is one of Levenberg-Marquardt in a TheseusLayer, with
+its searches and theseus's own work. The Laplacian's weight grows with the number of vertices, so that every
+sphere bends alike; with a constant one the large solves would be easier. The dense solver needs 3 GB.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+import geomtaichi as gt
+from timing import ms, once, table
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+from figure import Figure, single_view
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # theseus lists its optional solvers that are missing.
+    import theseus as th
+
+    from geomtaichi.theseus import (
+        ForwardAutoDiffCost,
+        LaplacianCost,
+        PointMeshCost,
+        ScanMeshCost,
+        SparseSolver,
+    )
+
+STEPS = 10
+
+
+def layer_for(costs, solver, steps):
+    objective = th.Objective()
+    for cost in costs:
+        objective.add(cost)
+    tolerances = {"abs_err_tolerance": 0, "rel_err_tolerance": 0}
+    return th.TheseusLayer(th.LevenbergMarquardt(objective, solver, max_iterations=steps, **tolerances))
+
+
+def sphere_fit(mesh, level, solver=SparseSolver, steps=STEPS):
+    """A layer and its inputs."""
+    torch.manual_seed(0)
+    sphere, faces = gt.ico_sphere(level)
+    scan = gt.sample_surface(*mesh, 2 * len(sphere)).points
+    rest = scan.mean(0) + 3**0.5 * scan.std(0) * sphere
+    verts = th.Vector(tensor=rest.view(1, -1), name="verts")
+    costs = [
+        PointMeshCost(verts, gt.MeshIndex(*mesh)),
+        ScanMeshCost(verts, faces, th.Variable(scan[None], name="scan")),
+        LaplacianCost(verts, faces, rest, cost_weight=len(sphere) / 500),
+    ]
+    return layer_for(costs, solver, steps), {"verts": verts.tensor, "scan": scan[None]}
+
+
+def median(function, runs):
+    return statistics.median(once(function) for _ in range(runs))
+
+
+@torch.no_grad()
+def step_time(mesh, level, runs):
+    """Seconds for a step, and the iterations of its solve."""
+    layer, inputs = sphere_fit(mesh, level)
+    layer(inputs)  # Compiles, and builds the coarse levels.
+    return median(lambda: layer(inputs), runs) / STEPS, statistics.mean(layer.optimizer.linear_solver.iterations)
+
+
+@torch.no_grad()
+def dense_step_time(mesh):
+    """One linearisation and one solve, and nothing else."""
+    solver = sphere_fit(mesh, 4, th.CholeskyDenseSolver)[0].optimizer.linear_solver
+    return once(lambda: (solver.linearization.linearize(), solver.solve(1e-3, False)))
+
+
+def backward_time(mesh):
+    layer, inputs = sphere_fit(mesh, 4)
+    inputs["scan"].requires_grad_()
+    losses = (layer(inputs, {"backward_mode": "implicit"})[0]["verts"].square().sum() for _ in range(6))
+    return statistics.median([once(loss.backward) for loss in losses][1:])
+
+
+@torch.no_grad()
+def peak_memory(mesh):
+    """Run in a process of its own, whose peak includes Python, torch, Taichi and theseus."""
+    layer, inputs = sphere_fit(mesh, 7, steps=3)
+    layer(inputs)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@torch.no_grad()
+def figure_times():
+    torch.manual_seed(0)
+    figure = Figure()
+    scan = single_view(figure(torch.eye(3, 4)[None], 0.15 * torch.randn(1, 36))[0], figure.faces, 3000)[0]
+    variables = [th.SE3(name="root"), th.Vector(36, name="angles")]
+    start = {variable.name: variable.tensor for variable in variables}
+
+    def error(optim_vars, aux_vars):
+        return gt.point_face_distance(scan, figure(*(v.tensor for v in optim_vars)), figure.faces)
+
+    layers = [
+        layer_for([ScanMeshCost(variables, figure.faces, scan, model=figure)], SparseSolver, 20),
+        layer_for([ForwardAutoDiffCost(variables, error, len(scan))], th.CholeskyDenseSolver, 20),
+    ]
+    times = [[once(lambda layer=layer: layer(start, {"damping": 0.1})) for layer in layers] for _ in range(4)]
+    return map(statistics.median, zip(*times[1:]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("mesh", nargs="?", default=gt.samples.path("dolphin"))
+    parser.add_argument("--skip-dense", action="store_true")
+    args = parser.parse_args()
+    verts, faces = gt.load_mesh(args.mesh, dtype=torch.float64)
+    low, high = verts.aminmax(dim=0)
+    mesh = gt.Mesh(((2 * verts - low - high) / (high - low).max()).float(), faces)
+
+    # First, since a child's peak starts from its parent's.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        peak = pool.submit(peak_memory, mesh).result()
+    (small, few), (large, many) = step_time(mesh, 4, 7), step_time(mesh, 6, 2)
+    backward, (ours, theirs) = backward_time(mesh), figure_times()
+    rows = [
+        ["A step at 2,562 vertices", f"{ms(small)} ms, {few:.0f} iterations", ""],
+        ["A step at 40,962 vertices", f"{ms(large)} ms, {many:.0f} iterations", f"{large / small:.1f} times that"],
+        ["Peak memory at 163,842 vertices", f"{peak / 1e9:.2f} GB", ""],
+        ["Implicit backward at 2,562 vertices", f"{ms(backward)} ms", f"{backward / small:.1f} steps"],
+        [
+            "A figure of 42 parameters to 3,000 points, 20 steps",
+            f"{ms(ours)} ms",
+            f"{theirs / ours:.1f} times faster than `ForwardAutoDiffCost` ({ms(theirs)} ms)",
+        ],
+    ]
+    if not args.skip_dense:
+        dense = dense_step_time(mesh)
+        rows[0][2] = f"{dense / small:,.0f} times faster than `CholeskyDenseSolver` ({dense:.1f} s)"
+    print(f"{len(faces):,} faces, {torch.get_num_threads()} threads\n")
+    print(table(["Work", "Measured", "Compared"], rows))
+
+
+if __name__ == "__main__":
+    main()
