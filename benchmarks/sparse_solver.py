@@ -72,7 +72,9 @@ def step_time(mesh, level, runs):
     """Seconds for a step, and the iterations of its solve."""
     layer, inputs = sphere_fit(mesh, level)
     layer(inputs)  # Compiles, and builds the coarse levels.
-    return median(lambda: layer(inputs), runs) / STEPS, statistics.mean(layer.optimizer.linear_solver.iterations)
+    return median(lambda: layer(inputs), runs) / STEPS, statistics.mean(
+        layer.optimizer.linear_solver.iterations
+    )
 
 
 @torch.no_grad()
@@ -132,7 +134,11 @@ def main():
     backward, (ours, theirs) = backward_time(mesh), figure_times()
     rows = [
         ["A step at 2,562 vertices", f"{ms(small)} ms, {few:.0f} iterations", ""],
-        ["A step at 40,962 vertices", f"{ms(large)} ms, {many:.0f} iterations", f"{large / small:.1f} times that"],
+        [
+            "A step at 40,962 vertices",
+            f"{ms(large)} ms, {many:.0f} iterations",
+            f"{large / small:.1f} times that",
+        ],
         ["Peak memory at 163,842 vertices", f"{peak / 1e9:.2f} GB", ""],
         ["Implicit backward at 2,562 vertices", f"{ms(backward)} ms", f"{backward / small:.1f} steps"],
         [

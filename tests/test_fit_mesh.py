@@ -1,13 +1,17 @@
 import math
+from itertools import pairwise
 
 import pytest
 import torch
 import trimesh
+from torch.overrides import TorchFunctionMode
 
 import geomtaichi as gt
+from geomtaichi.blocks.memo import Memo
+from geomtaichi.blocks.system import System, Term
 from geomtaichi.fitting import levels, regularizers
-from geomtaichi.fitting.linear import block_diagonal, conjugate_gradients
 from geomtaichi.fitting.quality import folded_edges
+from geomtaichi_kernels.runtime import backend
 
 
 def surface_error(ours, theirs):
@@ -73,7 +77,8 @@ def test_any_unit_and_offset(plain, unit, offset, dtype):
 def test_the_targets_winding_does_not_matter(plain, flipped):
     verts, faces = blob()
     faces[flipped] = faces[flipped].flip(1)
-    assert gt.fit_mesh(*gt.ico_sphere(2), verts, faces, steps=10).error < 1.05 * plain.error
+    fit = gt.fit_mesh(*gt.ico_sphere(2), verts, faces, steps=10)
+    assert surface_error(fit[:2], blob()) < 1.05 * surface_error(plain[:2], blob())
 
 
 def test_cloud_with_outliers():
@@ -175,7 +180,7 @@ def test_callback_and_progress(capsys):
     assert fit.history == tuple(step for step, _ in seen) and torch.equal(fit.verts, seen[-1][1])
     assert len(seen) == 3 and not fit.converged and "callback" in fit.message
     out, err = capsys.readouterr()
-    assert out == "" and err.count("\r") == 3 and "10%" in err and err.endswith("\n")
+    assert out == "" and "10%" in err and "error" in err and err.endswith("\n")
 
 
 @pytest.mark.filterwarnings("error")
@@ -197,30 +202,53 @@ def test_folded_edges(faces, degrees, count):
     assert folded_edges(verts, torch.tensor(faces)) == count
 
 
-def test_the_solver_against_a_dense_one():
+class Waits(TorchFunctionMode):
+    """Counts the calls for which the host would wait for a GPU."""
+
+    NAMES = "__bool__ __float__ __int__ __index__ item tolist nonzero equal unique bincount cpu tensor inv"
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        masked = function.__name__ == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
+        self.count += masked or function.__name__ in self.NAMES.split()
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("regularizer", ["laplacian", "arap"])
+@pytest.mark.parametrize("cloud", [False, True])
+def test_a_step_waits_for_a_gpu_three_times_at_most(regularizer, cloud, monkeypatch):
+    monkeypatch.setattr(backend, "forced_variant", backend.NARROW)
+    counts, target = [], blob(2)[: 1 if cloud else 2]
+    with Waits() as waits:
+        options = {"regularizer": regularizer, "stiffness": 1e4, "steps": 4}  # So that solves run to the end.
+        gt.fit_mesh(*gt.ico_sphere(2), *target, callback=lambda *_: counts.append(waits.count), **options)
+    assert 1 <= max(b - a for a, b in pairwise(counts)) <= 3
+
+
+def gradient_of(blocks):
+    return System([Term(part) for part in blocks], 42, Memo()).gradient()[0]
+
+
+def test_the_bending_gradient_is_that_of_its_energy():
     verts, faces = gt.ico_sphere(1, dtype=torch.float64)
     (level,) = levels.levels_of(verts, faces)
-    moved = verts + 0.1 * torch.randn_like(verts)
-    shape = regularizers.Smooth(level).expand(moved, moved, torch.rand_like(verts[:, 0]), 3.0)
-    dense = torch.stack([shape.product(row.view(-1, 3)).flatten() for row in torch.eye(126).double()])
-    torch.testing.assert_close(dense.diagonal().view(-1, 3), shape.diagonal.expand(-1, 3))
-    torch.testing.assert_close(dense @ moved.flatten(), shape.gradient.flatten())
-    roots = torch.randn(42, 3, 3).double()
-    blocks = roots @ roots.mT
-    own = block_diagonal(blocks)
-    found = conjugate_gradients(lambda x: shape.product(x) + own(x), torch.clone, moved, 1e-12, 500)
-    torch.testing.assert_close(
-        found.flatten(), torch.linalg.solve(dense + torch.block_diag(*blocks), moved.flatten())
-    )
+    moved = twisted(verts, 1.0).requires_grad_()
+    move, (first, second) = moved - verts, level.rings.edges.T
+    joined = torch.zeros(42, 42, dtype=torch.float64)
+    joined[first, second] = joined[second, first] = 1
+    bending = move - joined @ move / joined.sum(1, keepdim=True)
+    energy = bending.square().sum() + 0.03 * (move[first] - move[second]).square().sum()
+    blocks = regularizers.SmoothDisplacement(level).blocks(moved.detach(), None, None, 3.0)
+    torch.testing.assert_close(gradient_of(blocks), torch.autograd.grad(3 * energy / 2, moved)[0])
 
 
 def test_the_arap_gradient_is_that_of_the_loss():
     verts, faces = gt.ico_sphere(1, dtype=torch.float64)
     (level,) = levels.levels_of(verts, faces)
     moved = twisted(verts, 1.0).requires_grad_()
-    (expected,) = torch.autograd.grad(gt.arap_loss(moved, verts, faces) * len(level.graph.edges) / 2, moved)
+    (expected,) = torch.autograd.grad(gt.arap_loss(moved, verts, faces) * len(level.rings.edges) / 2, moved)
     torch.testing.assert_close(
-        regularizers.Rigid(level).expand(moved.detach(), None, None, 1.0).gradient, expected
+        gradient_of(regularizers.Rigid(level).blocks(moved.detach(), None, None, 1.0)), expected
     )
 
 

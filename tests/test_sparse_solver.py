@@ -296,7 +296,7 @@ def test_gradients_equal_the_dense_solvers(order, options, monkeypatch):
 def test_the_unrolled_gradient_matches_finite_differences(device):
     problem = Learning(SparseSolver, steps=2)
     for name, gradient in problem.gradients().items():
-        at, step = problem.inputs[name], 1e-6 * torch.randn_like(gradient)
+        at, step = problem.inputs[name], 1e-7 * torch.randn_like(gradient)
         with torch.no_grad():
             ahead, behind = (problem({**problem.inputs, name: at + sign * step}) for sign in (1, -1))
         torch.testing.assert_close((gradient * step).sum(), (ahead - behind) / 2, rtol=1e-4, atol=0)

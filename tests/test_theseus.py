@@ -143,9 +143,12 @@ def test_zero_distance_and_far_outliers_keep_gradients_finite(kind, robust):
     points = torch.cat([verts[:5], 1e6 * verts[:2]]).requires_grad_()
     pose, index = th.SE3(dtype=F64), index_for(kind, verts, faces)
     (jacobian,), error = cost_for(kind, pose, points, index, robust=robust, scale=0.01).jacobians()
-    (plain,), _ = cost_for(kind, pose, points, index).jacobians()
+    (plain,), plain_error = cost_for(kind, pose, points, index).jacobians()
     close(jacobian[:, :5], plain[:, :5])
-    assert torch.autograd.grad(jacobian.sum() + error.sum(), points)[0].isfinite().all()
+    gradient = torch.autograd.grad(jacobian.sum() + error.sum(), points)[0]
+    assert gradient.isfinite().all()
+    # At distance zero every penalty is the plain square, to the second order.
+    close(gradient[:5], torch.autograd.grad(plain.sum() + plain_error.sum(), points)[0][:5], 1e-5)
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1e6])

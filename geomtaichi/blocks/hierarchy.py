@@ -97,7 +97,9 @@ def _interpolation(edges: Tensor, parent: Tensor, coarse: int, dtype: torch.dtyp
             keys = torch.cat([rows[own] * coarse + columns[own], tails * coarse + columns[entry]])
             parts = torch.cat([(1 - step) * weights[own], step * weights[entry] / rings.degrees[tails]])
             keys, places = keys.unique(return_inverse=True)
-            pieces.append((keys // coarse, keys % coarse, parts.new_zeros(len(keys)).index_add(0, places, parts)))
+            pieces.append(
+                (keys // coarse, keys % coarse, parts.new_zeros(len(keys)).index_add(0, places, parts))
+            )
         rows, columns, weights = map(torch.cat, zip(*pieces))
     # The preconditioner sums blocks with these weights, and a negative one could make a sum indefinite.
     rows, columns, weights = (tensor[weights > 0] for tensor in (rows, columns, weights))

@@ -21,7 +21,9 @@ class Laplacian:
 
     def _values(self, weights: Tensor) -> Tensor:
         total = self.rings.sum(weights)
-        return torch.cat([total.sign(), -divide(weights, total.index_select(1, self.rings.tails))], 1)[..., None]
+        return torch.cat([total.sign(), -divide(weights, total.index_select(1, self.rings.tails))], 1)[
+            ..., None
+        ]
 
     def reweigh(self, weights: Tensor) -> None:
         """From now on take the mean under `weights` (1, 2 E), one for each half-edge."""
@@ -56,7 +58,10 @@ class Arap:
         self.rings = rings
         self._fixed = None if exact else difference_slopes(rings.tails, rings.heads, dtype)
         if exact:  # A row has an entry for the head of every half-edge with its tail, and one for the tail.
-            starts, own = rings.degrees.cumsum(0) - rings.degrees, torch.arange(len(rings.tails), device=rings.tails.device)
+            starts, own = (
+                rings.degrees.cumsum(0) - rings.degrees,
+                torch.arange(len(rings.tails), device=rings.tails.device),
+            )
             first, second = self._pairs = spans(starts[rings.tails], rings.degrees[rings.tails])
             self._places = torch.cat([first, own]), torch.cat([rings.heads[second], rings.tails])[None]
 

@@ -1,6 +1,7 @@
 """The solution of (J^T J + diagonal) x = right, as a Function whose adjoint and tangent are solves too."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -23,9 +24,10 @@ class Method(NamedTuple):
     iterations: list[int] | None = None  # Each checked solve appends how many it took.
 
 
-class Settings(NamedTuple):
+@dataclass(frozen=True)  # torch.func would look inside a tuple, and wrap the tensors of the levels.
+class Settings:
     layouts: tuple[Layout, Layout]  # of J's general and isotropic rows
-    terms: Tensor  # (T, 3), as the kernel takes them
+    terms: list[tuple[int, ...]]  # as the kernel takes them
     method: Method
 
 
@@ -53,17 +55,22 @@ def _check(counts: Tensor, method: Method) -> None:
 
 
 class Solve(torch.autograd.Function):
-    """The rows, columns and values of both matrices, then `diagonal` and `right` (..., N, 3)."""
+    """The rows, columns and values of both matrices, then `diagonal` (..., N, 6) and `right` (..., N, 3)."""
 
     @staticmethod
     def forward(settings: Settings, *tensors: Tensor) -> tuple[Tensor]:
         right, method = tensors[-1], settings.method
         batch = leading(right.ndim - 2, *tensors)
+        terms = settings.layouts[0].patterns.get(
+            "terms",
+            (settings.terms, right.device),
+            lambda: torch.tensor(settings.terms, dtype=torch.int32, device=right.device),
+        )
         with launching(right.device) as active:
             general, isotropic = (matrix.packed(active, batch) for matrix in _unpacked(settings, tensors))
             diagonal, right = (slots(tensor, batch, shared=False) for tensor in tensors[6:])
             x, counts = kernels.solve(
-                active, general, isotropic, settings.terms, method.levels, diagonal, right, method.limits
+                active, general, isotropic, terms, method.levels, diagonal, right, method.limits
             )
         if method.checked:
             _check(counts, method)
@@ -87,7 +94,10 @@ class Solve(torch.autograd.Function):
                     gradients[place] = -matrix.outer(matrix.times(adjoint), x) - matrix.outer(
                         matrix.times(x), adjoint
                     )
-            gradients[7:] = -adjoint * x if ctx.needs_input_grad[7] else None, adjoint
+            if ctx.needs_input_grad[7]:
+                off = adjoint * x.roll(-1, -1) + adjoint.roll(-1, -1) * x
+                gradients[7] = -torch.cat([adjoint * x, off], -1)
+            gradients[8] = adjoint
         return tuple(gradients)
 
     @staticmethod
@@ -95,7 +105,8 @@ class Solve(torch.autograd.Function):
         with pushing_forward(ctx) as (*system, x):
             right = torch.zeros_like(x) if tangents[8] is None else tangents[8]
             if tangents[7] is not None:
-                right = right - tangents[7] * x
+                on, off = tangents[7][..., :3], tangents[7][..., 3:]
+                right = right - on * x - off * x.roll(-1, -1) - (off * x).roll(1, -1)
             for d_values, matrix in zip(tangents[3:7:3], _unpacked(ctx.settings, system)):
                 if d_values is not None:
                     change = matrix.with_values(d_values)

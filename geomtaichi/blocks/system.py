@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from geomtaichi.autograd.batching import apply
 from geomtaichi.blocks.memo import Memo
@@ -37,7 +38,7 @@ class System:
         self._order = [(term.isotropic, term.blocks.errors[0].numel()) for term in terms]
         self.matrices: list[Sparse] = []
         self.errors: list[Tensor] = []
-        spans = []
+        self._spans: list[tuple[int, ...]] = []
         for isotropic, width in (False, 1), (True, 3):
             chosen = [term for term, (kind, _) in zip(terms, self._order) if kind == isotropic]
             errors = [term.blocks.errors.flatten(1).unflatten(1, (-1, width)) for term in chosen]
@@ -45,10 +46,7 @@ class System:
             self.errors.append(_joined(errors or [like.new_empty(1, 0, width)]))
             self.matrices.append(_matrix(chosen, starts, nodes, isotropic, like, patterns))
             cuts = [*starts[:-1][:_MOST_TERMS], starts[-1]]
-            spans += [[int(not isotropic), *pair] for pair in pairwise(cuts)]
-        self._spans = patterns.get(
-            "terms", (spans, like.device), lambda: torch.tensor(spans, dtype=torch.int32, device=like.device)
-        )
+            self._spans += [(int(not isotropic), *pair) for pair in pairwise(cuts)]
 
     def gradient(self) -> Tensor:
         """J^T errors, (B, N, 3). It is NaN if any error is not finite, even in a row without entries."""
@@ -71,7 +69,11 @@ class System:
         return general + isotropic
 
     def solve(self, right: Tensor, diagonal: Tensor, method: Method, *, constant: bool = False) -> Tensor:
-        """x with (J^T J + diagonal) x = right, all (B, N, 3). If `constant`, no gradient reaches J."""
+        """x with (J^T J + diagonal) x = right, both (B, N, 3). If `constant`, no gradient reaches J.
+
+        `diagonal` is (B, N, 3), or (B, N, 6) for a symmetric block at each node: xx, yy, zz, xy, yz and zx.
+        """
+        diagonal = pad(diagonal, (0, 3)) if diagonal.shape[-1] == 3 else diagonal
         general, isotropic = self.matrices
         settings = Settings((general.layout, isotropic.layout), self._spans, method)
         values = [matrix.values.detach() if constant else matrix.values for matrix in self.matrices]

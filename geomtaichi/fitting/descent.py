@@ -1,4 +1,4 @@
-"""The Gauss-Newton steps of a non-rigid fit, from coarse to fine and from stiff to supple."""
+"""The Gauss-Newton steps of a non-rigid fit, from coarse to fine and with a falling stiffness."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,16 +6,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.blocks.hierarchy import levels_for
+from geomtaichi.blocks.memo import Memo
+from geomtaichi.blocks.residuals import Blocks
+from geomtaichi.blocks.solve import Limits, Method
+from geomtaichi.blocks.system import System, Term
 from geomtaichi.fitting.data_term import DataTerm, Expansion, Goal
 from geomtaichi.fitting.levels import Level, refine
-from geomtaichi.fitting.linear import block_diagonal, conjugate_gradients
-from geomtaichi.fitting.regularizers import USUAL_SIZE, Quadratic, Regularizer
+from geomtaichi.fitting.regularizers import USUAL_SIZE, Regularizer
 from geomtaichi.fitting.surface import MeshSurface
 from geomtaichi.mesh.normals import area_vectors
 from geomtaichi.mesh.rows import sum_corners
 from geomtaichi.mesh.vectors import divide
 
 AT_REST = 1e-3  # The mean move across the surface, in target radii, under which a fit has settled.
+# The pairs change after every step, so a rough solution serves as well as an exact one.
+_LIMITS = Limits(tolerance=0.03, iterations=80, look_every=40)
 
 
 class Iterate(NamedTuple):
@@ -39,35 +45,33 @@ def descend(
         level, count = levels[index], counts[index]
         first = tuning.first * (len(level.rest) / USUAL_SIZE) ** tuning.power
         if index < coarsest:
-            # Ten times as stiff as the coarser level ended, which irons out the marks of its faces.
+            # Ten times as stiff as the coarser level ended, which smooths away its facets.
             verts, first = refine(levels, index, verts), 10 * last * 4**tuning.power
         first = max(min(first, 4 * tuning.first), last)
         data, regularizer = DataTerm(goal, level, verts), kind(level)
+        patterns = Memo()
+        # The fit's own levels make the large moves, so the preconditioner needs no coarse ones.
+        method = Method(levels_for(level.rings.edges[:0], len(verts), verts.dtype), _LIMITS, checked=False)
         # The whole mesh gets further steps at the last stiffness, if it needs them to settle.
         for step in range(count + (count // 2 if index == 0 else 0)):
             progress = min((step + 1) / count, 1)
             weight = first * (last / first) ** progress
-            face_normals = area_vectors(verts[level.faces])
+            face_normals = area_vectors(verts.index_select(0, level.faces.flatten()).view(-1, 3, 3))
             normals = sum_corners(face_normals[:, None], level.faces, len(verts))
             expansion = data.expand(verts, face_normals, normals, progress, tuning.tangential**progress)
-            move = _solve(
-                expansion, regularizer.expand(verts, normals, expansion.slack, weight), tuning.damping
-            )
+            shape = regularizer.blocks(verts, normals, expansion.outlying, weight)
+            move = _solve(expansion, shape, tuning.damping, patterns, method)
             verts = verts + move
-            movement = float(divide((move * normals).sum(-1).abs().sum(), normals.norm(dim=-1).sum()))
+            moved = divide((move * normals).sum(-1).abs().sum(), normals.norm(dim=-1).sum())
+            distance, movement = torch.stack([expansion.distance, moved]).tolist()  # One wait for a GPU.
             work = min(work + len(verts), planned)
-            yield Iterate(index, verts, weight, expansion.distance, movement, work / planned)
+            yield Iterate(index, verts, weight, distance, movement, work / planned)
             if progress == 1 and movement < AT_REST:
                 break
 
 
-def _solve(expansion: Expansion, shape: Quadratic, damping: float) -> Tensor:
-    """The pairs change after every step, so a rough solution serves as well as an exact one."""
-    identity = torch.eye(3, dtype=expansion.blocks.dtype, device=expansion.blocks.device)
-    blocks = expansion.blocks + damping * identity
-    own = block_diagonal(blocks)
-    jacobi = block_diagonal(torch.linalg.inv(blocks + shape.diagonal[..., None] * identity))
-    right = -(expansion.gradient + shape.gradient)
-    return conjugate_gradients(
-        lambda x: shape.product(x).add_(own(x)), jacobi, right, tolerance=0.03, most=80
-    )
+def _solve(data: Expansion, shape: list[Blocks], damping: float, patterns: Memo, method: Method) -> Tensor:
+    system = System([Term(blocks) for blocks in shape], len(data.gradient), patterns)
+    diagonal = data.hessian[None].clone()
+    diagonal[..., :3] += damping
+    return system.solve(-(system.gradient() + data.gradient), diagonal, method)[0]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from geomtaichi.checks import as_floats, as_long, check_choice, check_count, check_shape
 from geomtaichi.fitting.data_term import Goal
@@ -12,7 +13,6 @@ from geomtaichi.fitting.descent import AT_REST, Iterate, descend
 from geomtaichi.fitting.guards import check_positive, finite_rows, solving
 from geomtaichi.fitting.levels import Level, levels_of, refine
 from geomtaichi.fitting.placing import place
-from geomtaichi.fitting.progress import Bar
 from geomtaichi.fitting.quality import folded_edges, gaps
 from geomtaichi.fitting.regularizers import Rigid, Smooth, SmoothDisplacement
 from geomtaichi.fitting.surface import CloudSurface, MeshSurface, Surface, mesh_frame
@@ -98,7 +98,11 @@ def fit_mesh(
     verts, target_verts = as_floats(verts=verts, target_verts=target_verts)
     kind = Rigid if regularizer == "arap" else Smooth if whole else SmoothDisplacement
 
-    with solving("fit_mesh", verts.device), Bar("fit", progress) as bar:
+    look = "{l_bar}{bar}| {elapsed}{postfix}"
+    with (
+        solving("fit_mesh", verts.device),
+        tqdm(desc="fit", total=100, bar_format=look, disable=not progress) as bar,
+    ):
         verts, cells = verts.detach(), checked_cells("faces", faces, 3, verts)
         target: Surface
         if target_faces is None:
@@ -127,7 +131,8 @@ def fit_mesh(
             history.append(
                 FitStep(len(history), iterate.stiffness, iterate.distance * radius, iterate.movement * radius)
             )
-            bar.update(iterate.done, f"error {history[-1].error:.2e}")
+            bar.set_postfix_str(f"error {history[-1].error:.2e}", refresh=False)
+            bar.update(int(100 * iterate.done) - bar.n)
             if callback is not None and callback(history[-1], finished(iterate)):
                 message = "stopped by the callback"
                 break
@@ -149,8 +154,18 @@ def _welded(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     faces = faces[faces[:, 0] >= 0]
     used = faces.unique()
     first, merged = knn(verts[used], verts[used]).index[:, 0].unique(return_inverse=True)
-    rows = torch.full((len(verts),), -1, device=verts.device).index_put((used,), merged)
-    return verts[used[first]], rows[faces], rows
+    kept = verts[used[first]]
+    order = _cell_by_cell(kept)
+    rows = torch.full((len(verts),), -1, device=verts.device).index_put((used,), order.argsort()[merged])
+    faces = rows[faces]
+    return kept[order], faces[faces[:, 0].argsort(stable=True)], rows
+
+
+def _cell_by_cell(points: Tensor) -> Tensor:
+    """An order in which near points are mostly near in memory, which the sparse products are faster for."""
+    low, high = points.double().aminmax(dim=0)
+    cells = ((points - low) * (31.7 / (high - low).max())).long()
+    return ((cells[:, 0] * 32 + cells[:, 1]) * 32 + cells[:, 2]).argsort(stable=True)
 
 
 def _checked_landmarks(

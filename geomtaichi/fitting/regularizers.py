@@ -1,24 +1,18 @@
-"""What keeps a mesh in shape during a fit: energies with a sparse Gauss-Newton Hessian."""
+"""What keeps a mesh in shape during a fit, as residual blocks."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from geomtaichi.blocks.regularizers import Laplacian, difference_slopes
+from geomtaichi.blocks.residuals import Blocks
 from geomtaichi.fitting.levels import Level
-from geomtaichi.fitting.linear import Product
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.mesh.rotations import vertex_rotations
-from geomtaichi.mesh.rows import sum_corners
 from geomtaichi.mesh.vectors import divide
 
-_TENSION = 0.03
-
-
-class Quadratic(NamedTuple):
-    gradient: Tensor  # (V, 3)
-    product: Product  # with the Hessian
-    diagonal: Tensor  # (V, 1), of the Hessian
+_MEMBRANE = 0.03  # The weight of the squared edges, against 1 for bending.
 
 
 class Tuning(NamedTuple):
@@ -29,89 +23,106 @@ class Tuning(NamedTuple):
     last_on_cloud: float  # higher, as a cloud is noisier and cannot tell its two sides apart
     power: int  # a mesh with n times the vertices needs n**power times the stiffness to bend alike
     damping: float
-    tangential: float  # the share of the pairs' hold along the surface that is left at the end
+    tangential: float  # the share of the pairs' point-to-point weight that is left at the end
 
 
 USUAL_SIZE = 2500
 
 
-def _bending(level: Level, weights: Tensor, verts: Tensor, kept: Tensor | int, stiffness: float) -> Quadratic:
-    """Each vertex's squared offset from the mean of its neighbours, and a little of the squared edges.
+class _Bending:
+    """Each vertex's offset from the mean of its neighbours, and a membrane term on the edges.
 
-    Where `kept` (V, 1) is 1, the offset that the vertex has at rest costs nothing.
+    The vertices that are `kept` (V,), and their edges, are measured against the rest shape instead of zero.
     """
-    edges = level.graph.edges
-    laplacian, total = level.graph.laplacian(weights)
-    scale = (stiffness * divide(torch.ones_like(total), total.square())).expand(-1, 3).contiguous()
-    tension = stiffness * _TENSION
 
-    def product(x: Tensor) -> Tensor:
-        return laplacian(laplacian(x).mul_(scale).add_(x, alpha=tension))
+    def __init__(self, level: Level, kept: Tensor) -> None:
+        rings, rest = level.rings, level.rest
+        self.level, self.kept, self.laplacian = level, kept[:, None], Laplacian(rings, rest.dtype)
+        self.any_kept = bool(kept.any())
+        self.forward = (rings.tails < rings.heads).nonzero()[:, 0]  # One half-edge for each edge.
+        self.tails, self.heads = rings.tails[self.forward], rings.heads[self.forward]
+        self.slopes = difference_slopes(self.tails, self.heads, rest.dtype)
+        self.rest_edges = self._edges(rest) * (self.kept[self.tails] | self.kept[self.heads])
+        self.weights = torch.ones_like(rings.tails, dtype=rest.dtype)  # of the half-edges
 
-    offsets = laplacian(verts) - kept * laplacian(level.rest)
-    from_neighbors = sum_corners(
-        weights.square()[:, None, None] * scale[edges.flip(1), :1], edges, len(verts)
-    )
-    diagonal = stiffness * total.sign() + from_neighbors + tension * total
-    return Quadratic(laplacian(scale * offsets) + tension * offsets, product, diagonal)
+    def _edges(self, verts: Tensor) -> Tensor:
+        return verts.index_select(0, self.heads) - verts.index_select(0, self.tails)
+
+    def _blocks(self, verts: Tensor, stiffness: float) -> list[Blocks]:
+        bending = self.laplacian(verts[None])
+        if self.any_kept:
+            at_rest = self.laplacian(self.level.rest[None]).errors
+            bending = bending._replace(errors=bending.errors - self.kept * at_rest)
+        membrane = Blocks((self._edges(verts) - self.rest_edges)[None], (self.slopes,))
+        tension = (stiffness * _MEMBRANE * self.weights.index_select(0, self.forward)).sqrt()
+        return [
+            bending.scaled(verts.new_full((1, 1, 1), stiffness**0.5)),
+            membrane.scaled(tension[None, :, None]),
+        ]
 
 
-class Smooth:
+class Smooth(_Bending):
     """Forgets the starting shape: the surface is to be smooth, with vertices where it needs them."""
 
     tuning = Tuning(first=60, last=0.1, last_on_cloud=0.2, power=2, damping=0.01, tangential=1)
 
     def __init__(self, level: Level) -> None:
-        self.level, self.weights = level, level.rest.new_ones(len(level.graph.edges))
-        # All neighbours of a vertex on a border lie inwards, so smoothing would draw it in.
-        faces, edges = (
-            cells.flatten().bincount(minlength=len(level.rest)) for cells in (level.faces, level.graph.edges)
+        # A border vertex has all its neighbours on one side, so smoothing would shrink the border.
+        super().__init__(
+            level, level.faces.flatten().bincount(minlength=len(level.rest)) < level.rings.degrees
         )
-        self.border = (faces < edges)[:, None]
 
-    def expand(self, verts: Tensor, area_normals: Tensor, slack: Tensor, stiffness: float) -> Quadratic:
-        # With equal weights, a limb is drawn out as a few huge faces. Edges that pull harder where faces
-        # are large or the surface is curved bring vertices there.
-        edges, area = self.level.graph.edges, area_normals.norm(dim=-1, keepdim=True)
-        turns = edge_vectors(divide(area_normals, area), edges).norm(dim=-1)
-        needs = torch.cat([area.sqrt(), sum_corners(turns[:, None, None], edges, len(verts))], -1)
-        need = divide(needs, needs.mean(0)).mean(-1)[edges].mean(-1)
-        # A taut web between two limbs draws back into their fork, where a slack one is stretched flat.
-        need = need.clamp(0.1, 10) * (1 + 15 * slack[edges].mean(-1))
-        self.weights = self.weights.lerp(need, 0.5)
-        return _bending(self.level, self.weights, verts, self.border, stiffness)
+    def blocks(self, verts: Tensor, area_normals: Tensor, outlying: Tensor, stiffness: float) -> list[Blocks]:
+        # With uniform weights a limb ends up as a few huge faces. Heavier edges where faces are large or
+        # the surface is curved draw vertices there.
+        rings, area = self.level.rings, area_normals.norm(dim=-1, keepdim=True)
+        curvature = rings.sum(rings.vectors(divide(area_normals, area)[None]).norm(dim=-1))[0]
+        measures = torch.stack([area[:, 0].sqrt(), curvature])
+        density = divide(measures, measures.mean(1, keepdim=True)).mean(0)
+
+        def on_edges(values: Tensor) -> Tensor:
+            return (values.index_select(0, rings.tails) + values.index_select(0, rings.heads)) / 2
+
+        # Faces that bridge the gap between two limbs are far from the target. Heavier edges there make
+        # the bridge contract towards where the limbs meet.
+        self.weights = self.weights.lerp(
+            on_edges(density).clamp(0.1, 10) * (1 + 15 * on_edges(outlying)), 0.5
+        )
+        self.laplacian.reweigh(self.weights[None])
+        return self._blocks(verts, stiffness)
 
 
-class SmoothDisplacement:
-    """Smooths the move away from rest, so that what nothing pulls on keeps its shape."""
+class SmoothDisplacement(_Bending):
+    """Smooths the displacement from rest, so that parts without data keep their shape."""
 
     tuning = Tuning(first=1000, last=0.05, last_on_cloud=2, power=2, damping=1e-3, tangential=1)
 
     def __init__(self, level: Level) -> None:
-        self.level = level
+        super().__init__(level, torch.ones_like(level.rings.degrees, dtype=torch.bool))
 
-    def expand(self, verts: Tensor, area_normals: Tensor, slack: Tensor, stiffness: float) -> Quadratic:
-        return _bending(self.level, verts.new_ones(len(self.level.graph.edges)), verts, 1, stiffness)
+    def blocks(self, verts: Tensor, area_normals: Tensor, outlying: Tensor, stiffness: float) -> list[Blocks]:
+        return self._blocks(verts, stiffness)
 
 
 class Rigid:
-    """As rigid as possible: each vertex's edges are to be those at rest, turned."""
+    """As rigid as possible (Sorkine and Alexa 2007), with the rotations held fixed within a step."""
 
     tuning = Tuning(first=30, last=0.004, last_on_cloud=0.04, power=1, damping=1e-4, tangential=0.03)
 
     def __init__(self, level: Level) -> None:
-        graph, rest = level.graph, level.rest
-        self.edges, self.rest_spans = graph.edges, edge_vectors(rest, graph.edges)
-        self.weights = rest.new_ones(len(graph.edges))
-        self.laplacian, self.degree = graph.laplacian(self.weights)
+        self.edges, rest = level.rings.edges, level.rest
+        self.rest_edges, self.weights = edge_vectors(rest, self.edges), rest.new_ones(len(self.edges))
+        self.slopes = difference_slopes(self.edges[:, 0], self.edges[:, 1], rest.dtype)
 
-    def expand(self, verts: Tensor, area_normals: Tensor, slack: Tensor, stiffness: float) -> Quadratic:
-        spans = edge_vectors(verts, self.edges)
-        rotations = vertex_rotations(spans, self.rest_spans, self.edges, self.weights, len(verts))
-        turned = (rotations[self.edges].mean(1) * self.rest_spans[:, None]).sum(-1)
-        strain = stiffness * (spans - turned)
-        gradient = sum_corners(torch.stack([-strain, strain], 1), self.edges, len(verts))
-        return Quadratic(gradient, lambda x: self.laplacian(x).mul_(stiffness), stiffness * self.degree)
+    def blocks(self, verts: Tensor, area_normals: Tensor, outlying: Tensor, stiffness: float) -> list[Blocks]:
+        now = edge_vectors(verts, self.edges)
+        rotations = vertex_rotations(now, self.rest_edges, self.edges, self.weights, len(verts))
+        # With fixed rotations, an edge's rows from its two ends act as one row with their mean.
+        mean = rotations.index_select(0, self.edges[:, 0]).lerp(
+            rotations.index_select(0, self.edges[:, 1]), 0.5
+        )
+        blocks = Blocks((now - (mean * self.rest_edges[:, None]).sum(-1))[None], (self.slopes,))
+        return [blocks.scaled(verts.new_full((1, 1, 1), stiffness**0.5))]
 
 
 Regularizer = Smooth | SmoothDisplacement | Rigid

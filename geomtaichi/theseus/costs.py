@@ -15,7 +15,7 @@ from geomtaichi.mesh.rows import take_rows
 from geomtaichi.mesh.vectors import cross, length, unit
 from geomtaichi.theseus.base import Aux
 from geomtaichi.theseus.pairs import DistanceCost, without_padding
-from geomtaichi.theseus.target import Index, batch_of, check_index, coordinates_of, follow
+from geomtaichi.theseus.target import Index, batch_of, cells_of, check_index, coordinates_of, follow
 from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, as_pose, points_of, tensor_of
 
 
@@ -83,10 +83,10 @@ class _ToMesh(_ToIndex):
         return tensor_of(self.normals)
 
     def _measure(self, index: MeshIndex, positions: Tensor, linearize: bool) -> Blocks:
-        inputs = positions, index.verts, index.faces
+        inputs = positions, coordinates_of(index), cells_of(index)
         found = self._search(lambda: index.jacobian(positions), inputs, linearize)
         blocks = Blocks(found.distance[..., None], (found.d_points[..., None, :],) * linearize)
-        return self._without_bad_pairs(blocks, found, index.verts, self._normals(positions))
+        return self._without_bad_pairs(blocks, found, coordinates_of(index), self._normals(positions))
 
 
 class _Rigid(_ToIndex):
@@ -192,7 +192,7 @@ class RigidCloudCost(_Rigid):
 
     def _measure(self, index: PointIndex, positions: Tensor, linearize: bool) -> Blocks:
         nearest = index.knn(positions.detach()).index
-        offset = (positions - take_rows(index.points, nearest[..., 0], shared=True)).where(
+        offset = (positions - take_rows(coordinates_of(index), nearest[..., 0], shared=True)).where(
             nearest >= 0, math.nan
         )
         if self.normals is None:

@@ -150,7 +150,9 @@ class LandmarkCost(BlockCost):
             without_padding(self.positions.tensor, tensor_of(self.weights)),
         )
         slopes = self._memo.get(
-            "slopes", (verts.dtype, verts.device), lambda: own_slopes(self._indices.to(verts.device), verts.dtype)
+            "slopes",
+            (verts.dtype, verts.device),
+            lambda: own_slopes(self._indices.to(verts.device), verts.dtype),
         )
         errors = (take_rows(verts, slopes.columns) - positions).where(slopes.columns[..., None] >= 0, 0)
         return Blocks(errors, (slopes,) * linearize)

@@ -12,14 +12,19 @@ Index = MeshIndex | PointIndex
 
 
 def coordinates_of(index: Index) -> Tensor:
-    return index.verts if isinstance(index, MeshIndex) else index.points
+    return index._coordinates  # The public attributes of a frozen index are copies.
+
+
+def cells_of(index: Index) -> Any:
+    """A mesh's faces, or a cloud's lengths if it has any."""
+    return index._cells
 
 
 def batch_of(index: Index) -> tuple[int, ...]:
     if isinstance(index, MeshIndex):
-        return batch_shape(verts=index.verts.shape[:-2], faces=index.faces.shape[:-2])
-    lengths = () if index.lengths is None else index.lengths.shape
-    return batch_shape(points=index.points.shape[:-2], lengths=lengths)
+        return batch_shape(verts=coordinates_of(index).shape[:-2], faces=cells_of(index).shape[:-2])
+    lengths = () if cells_of(index) is None else cells_of(index).shape
+    return batch_shape(points=coordinates_of(index).shape[:-2], lengths=lengths)
 
 
 def check_index(name: str, index: Any, kind: type[Index]) -> None:

@@ -30,7 +30,7 @@ def _rolled(value: Any, by: int) -> Any:
 
 
 @inline
-def _block_times(diagonal: Any, off: Any, x: Any) -> Any:
+def block_times(diagonal: Any, off: Any, x: Any) -> Any:
     off, x = let(off), let(x)
     return let(diagonal * x + off * _rolled(x, 1) + _rolled(off * x, 2))
 
@@ -126,7 +126,7 @@ def _interpolate(s: Static, level: Int):
             first, partial = item * s.all_nodes, spread(0.0, 4)
             for node in range(s.levels[level, 0] + begin, s.levels[level, 0] + end):
                 r, place = s.r[first + node], 2 * (first + node)
-                z = _block_times(s.inverses[place], s.inverses[place + 1], r)
+                z = block_times(s.inverses[place], s.inverses[place + 1], r)
                 z += gather(s.transfer, node, s.z, first)
                 s.z[first + node] = z
                 partial += r * z
@@ -149,8 +149,8 @@ def prepare(s: Static):
         for node in range(begin, end):
             _fine_blocks(s, s.general, True, item, node)
             _fine_blocks(s, s.isotropic, False, item, node)
-            s.blocks[first + node] = s.diagonal[item * s.nodes + node]
-            s.blocks[first + s.all_nodes + node] = spread(0.0, 4)
+            s.blocks[first + node] = s.diagonal[2 * (item * s.nodes + node)]
+            s.blocks[first + s.all_nodes + node] = s.diagonal[2 * (item * s.nodes + node) + 1]
     _restrict_all(s, s.blocks, 2 * s.terms.shape[0] + 2)
     for task in range(s.tasks(s.all_nodes)):
         item, begin, end = s.span(task, s.all_nodes)

@@ -28,7 +28,7 @@ from geomtaichi_kernels.sparse.matrix import (
     padded,
     total,
 )
-from geomtaichi_kernels.sparse.preconditioner import precondition, prepare
+from geomtaichi_kernels.sparse.preconditioner import block_times, precondition, prepare
 from geomtaichi_kernels.sparse.state import ALPHA, BETA, FIRST_SIZE, ITERATIONS, RUNNING, SIZE, STATUS, State
 
 _WHOLE, _PREPARE, _ITERATE = range(3)
@@ -74,12 +74,13 @@ def _sum(s: Static, item: Int, rows: Int):
 
 @ti.func
 def _curvature(s: Static):
-    """y = J p, and the partial sums of p^T H p, which is |y|^2 and the diagonal's part."""
+    """y = J p; the diagonal times p, for which z is free; and from both the partial sums of p^T H p."""
     for task in range(s.tasks(s.rows + s.nodes)):
         item, begin, end = s.span(task, s.rows + s.nodes)
         if s.counts[item, STATUS] == RUNNING:
             first, first_row, middle = item * s.nodes, item * s.rows, s.general.rows
             general, isotropic = s.general.of(item), s.isotropic.of(item) - middle
+            spare = item * (s.all_nodes - s.nodes)
             single, triple = 0.0, spread(0.0, 4)
             for row in range(begin, minimum(end, middle)):
                 value = total(gather(s.general, general + row, s.p, first))
@@ -90,7 +91,9 @@ def _curvature(s: Static):
                 s.y[first_row + row] = values
                 triple += values * values
             for node in range(first + maximum(begin - s.rows, 0), first + end - s.rows):
-                triple += s.diagonal[node] * s.p[node] * s.p[node]
+                image = block_times(s.diagonal[2 * node], s.diagonal[2 * node + 1], s.p[node])
+                s.z[node + spare] = image
+                triple += image * s.p[node]
             s.partials[item, begin // s.chunk] = single + total(triple)
 
 
@@ -120,7 +123,7 @@ def _step(s: Static):
             singles, triples = item * s.rows, item * s.rows + s.general.rows
             for node in range(begin, end):
                 own, place = first + node, first_of_all + node
-                image = s.diagonal[own] * s.p[own]
+                image = s.z[place]
                 image += gather(s.general, general + node, s.y, singles)
                 image += gather(s.isotropic, isotropic + node, s.y, triples)
                 s.x[own] = s.x[own] + alpha * s.p[own]
@@ -230,8 +233,9 @@ def solve(
     right: Tensor,
     limits: Limits,
 ) -> tuple[Tensor, Tensor]:
-    """The solution (B, N, 3) for `diagonal` and `right` of that shape, and the `counts` (B, 2) of state.py.
+    """The solution (B, N, 3) for `right` of that shape, and the `counts` (B, 2) of state.py.
 
+    `diagonal` (B, N, 6) holds a symmetric block for each node: xx, yy, zz, xy, yz and zx.
     `terms` (T, 3) int32 says of each term whether it is general, and its first and last-plus-one rows.
     """
     (items, nodes, _), wide = right.shape, backend.variant.wide
@@ -246,7 +250,8 @@ def solve(
     counts = right.new_zeros(items, 2, dtype=torch.int32)
     arguments = (
         *general.arrays, *isotropic.arrays, *levels.transfer.arrays, levels.bounds, levels.probes, terms,
-        padded(diagonal), x, p, r, *(empty(right, items, length, 4) for length in lengths),
+        padded(diagonal.unflatten(-1, (2, 3))), x, p, r,
+        *(empty(right, items, length, 4) for length in lengths),
         empty(right, items, len(terms), depth), empty(right, items, chunks),
         right.new_zeros(items, 4), counts, limits.tolerance, limits.iterations, int(limits.damped),
     )  # fmt: skip
