@@ -47,6 +47,12 @@ def _pick(vectors: V3, place: Any) -> V3:
 
 
 @inline
+def edge(first: Any, a: V3, b: V3, c: V3) -> list[V3]:
+    """The ends of the edge from a corner whose number is known only at run time."""
+    return [choose(first == 0, x, choose(first == 1, y, z)) for x, y, z in ((a, b, c), (b, c, a))]
+
+
+@inline
 def _area(a: V3, b: V3) -> tuple[Any, Any]:
     """Twice the area of (0, a, b) seen from above, and the most that rounding has moved it."""
     left, right = let(a.x * b.y), let(a.y * b.x)
@@ -79,8 +85,7 @@ def _rough_crossings(corners: list[V3], point: V3, up: Any, used: Any) -> Bundle
 @inline
 def _exact_step(step: Any, a: V3, b: V3, c: V3, point: V3) -> tuple[Any, V3, V3]:
     """Step 0 is the point's side of the face. Then come its sides of the edges, along z, y and x."""
-    edge, axis = let(step % 3), let((9 - step) // 3)
-    start, end = (choose(edge == 0, x, choose(edge == 1, y, z)) for x, y, z in ((a, b, c), (b, c, a)))
+    (start, end), axis = edge(let(step % 3), a, b, c), let((9 - step) // 3)
     along = V3(*(where(axis == k, 1.0, 0.0) for k in range(3)))
     last_two = choose(step == 0, c, point), choose(step == 0, point, along)
     return predicates.orientation(start, end, *last_two, step), start, end
@@ -151,10 +156,12 @@ def _angle(y: Any, x: Any) -> Any:
     high, wide = magnitude(y), magnitude(x)
     t = let(minimum(high, wide) / maximum(maximum(high, wide), real().tiny))
     t = let(t / (1.0 + root(1.0 + t * t)))
-    t2, series = let(t * t), 0.0
-    for odd in range(17 if real() is SINGLE else 39, 0, -2):
-        series = let(1 / odd - t2 * series)
-    angle = let(2.0 * t * series)
+    # Summed in pairs, which has a shorter chain of dependent operations than Horner's rule.
+    power, terms = let(t * t), [2 * (-1) ** k / (2 * k + 1) for k in range(9 if real() is SINGLE else 20)]
+    while len(terms) > 1:
+        pairs = [let(a + b * power) for a, b in zip(terms[::2], terms[1::2])]
+        power, terms = let(power * power), pairs + terms[2 * len(pairs) :]
+    angle = let(t * terms[0])
     angle = where(high > wide, pi / 2 - angle, angle)
     return where(x < 0.0, pi - angle, angle)
 

@@ -19,7 +19,6 @@ from geomtaichi_kernels.lanes import (
     Bundle,
     across,
     add,
-    choose,
     clamp,
     inline,
     lane_numbers,
@@ -54,50 +53,87 @@ def prepare(backend: Backend, tree: Tree, faces: int, kept: bool) -> None:
 
 
 @inline
-class Winding(Bundle):
-    """After `settle`: the `number` at `point`, whether that `touches` a face, and `inside()`.
-
-    `count` and `turns` are in lanes, and are the number times `up`. `errors` bounds what has been summed
-    roughly, at most `allowed` at a time, and `terms` counts the edges that have been summed one by one.
-    """
+class _Crossed(Bundle):
+    """Visits the faces over or under the point, and counts those that the ray crosses."""
 
     cutoff = NO_ID - 1
 
+    @inline
+    def visit_node(self, tree: View, node: Any, key: Any) -> Any:
+        (low, high), (x, y, _z) = tree.boxes(node), self.total.point
+        over = (low.x <= x) & (x <= high.x) & (low.y <= y) & (y <= high.y)
+        ahead = (high.z >= self.total.lowest) & (low.z <= self.total.highest)
+        return where(over & ahead, lane_numbers(tree.lanes), NO_ID)
+
+    @inline
+    def visit_leaf(self, tree: View, node: Any) -> None:
+        crossings.count_crossings(leaf_corners(tree.leaf(node)), tree.used(node), self.total)
+
+
+@inline
+class _Near(_Crossed):
+    """Visits the faces whose moments would be too far off, and adds all three edges of each."""
+
+    @inline
+    def visit_node(self, tree: View, node: Any, key: Any) -> Any:
+        (low, high), (angles, errors) = tree.boxes(node), moments.expand(tree, node, self.total.point)
+        return self.total.estimate(low.x <= high.x, angles * (self.total.up / (4 * pi)), errors * (0.25 / pi))
+
+    @inline
+    def _add_side(self, tree: View, node: Any, side: Any) -> None:
+        self.total.add_edges(*crossings.edge(side, *leaf_corners(tree.leaf(node))), tree.used(node))
+
+    @ti.func
+    def visit_leaf(self, tree: Static, node: Int):
+        _Crossed.visit_leaf(self, tree, node)
+        for side in range(3):
+            self._add_side(tree, node, side)
+
+
+@inline
+class Winding(Bundle):
+    """After `settle`: the `number` at `point`, whether that `touches` a face, and `inside()`.
+
+    `count` and `turns` are in lanes, and sum to the number times `up`. `errors` bounds what has been summed
+    roughly, at most `allowed` at a time, and `terms` counts the edges that have been summed one by one.
+    """
+
     def __init__(self, tree: View, point: V3) -> None:
         self.point, self.edges = V3(*point), let(tree.note(BOUNDARY))
-        self.by_moments = let(self.edges == USE_MOMENTS)
         low, high = tree.boxes(0)
-        self.up = where(2.0 * point.z > across(minimum, low.z) + across(maximum, high.z), 1.0, -1.0)
+        upper = let(2.0 * point.z > across(minimum, low.z) + across(maximum, high.z))  # The shorter way out.
+        self.up = where(upper, 1.0, -1.0)
+        self.lowest, self.highest = where(upper, point.z, -INF), where(upper, INF, point.z)
         self.count, self.turns, self.errors = (spread(zero, tree.lanes) for zero in (0, 0.0, 0.0))
         self.touches, self.terms, self.allowed, self.number = let(0), let(0), let(0.0), let(0.0)
 
     @inline
-    def rounding(self) -> Any:
-        return (root(ti.cast(self.terms, float)) + 4.0) * (4 * real().eps)
+    def threshold(self) -> Any:
+        """A number that is one half to rounding, as it is next to a flat sheet, is not above it."""
+        return 0.5 + (root(ti.cast(self.terms, float)) + 4.0) * (4 * real().eps)
 
     @inline
     def inside(self) -> Any:
-        """A number that is one half to rounding, as it is next to a flat sheet, is not above it."""
-        return let((self.touches == 0) & (abs(self.number) > 0.5 + self.rounding()))
+        return let((self.touches == 0) & (abs(self.number) > self.threshold()))
 
     @ti.func
     def settle(self, tree: Static, stack: Static, tolerance: Value):
         """Refine the number to within `tolerance`, or for SIGN_ONLY until `inside()` is certain."""
-        self.allowed = where(self.by_moments, NODE_ERROR, BLOCK_ERROR)
+        self.allowed = where(self.edges == USE_MOMENTS, NODE_ERROR, BLOCK_ERROR)
         self.allowed = where(tolerance >= 0.0, minimum(tolerance * 0.25, self.allowed), self.allowed)
-        first = True
-        while True:
+        if self.edges != USE_MOMENTS:
+            walk(tree, _Crossed(total=self), stack)
+        self.number = across(add, self.count) * self.up
+        while self.edges != 0 and (self.touches == 0 or tolerance >= 0.0):
             self.turns, self.errors, self.terms = spread(0.0, tree.lanes), spread(0.0, tree.lanes), 0
-            if first or self.by_moments:
+            if self.edges == USE_MOMENTS:
                 self.count = spread(0, tree.lanes)
-                walk(tree, self, stack)
-            self.number, first = across(add, self.count) * self.up, False
-            if self.edges == 0 or (self.touches != 0 and tolerance < 0.0):
-                break
-            self._add_boundary(tree)
-            self.number += across(add, self.turns) * self.up
+                walk(tree, _Near(total=self), stack)
+            else:
+                self._add_boundary(tree)
+            self.number = (across(add, self.count) + across(add, self.turns)) * self.up
             error = across(add, self.errors)
-            room = where(tolerance >= 0.0, tolerance, abs(abs(self.number) - 0.5 - self.rounding()))
+            room = where(tolerance >= 0.0, tolerance, abs(abs(self.number) - self.threshold()))
             if error <= maximum(room, real().eps) or self.allowed <= 0.0:
                 break
             # The whole error falls about as the root of what each part is allowed.
@@ -105,12 +141,19 @@ class Winding(Bundle):
             self.allowed = where(self.allowed > real().eps ** 2, self.allowed, 0.0)
 
     @inline
-    def _estimate(self, used: Any, turns: Any, errors: Any) -> Any:
-        """Add the lanes whose error is allowed, and give the others."""
+    def estimate(self, used: Any, turns: Any, errors: Any) -> Any:
+        """Add the lanes whose error is allowed, and give the keys of the others."""
+        errors = let(errors)
         far = let(used & (errors < self.allowed))
         put(self.turns, self.turns + where(far, turns, 0.0))
         put(self.errors, self.errors + where(far, errors, 0.0))
-        return where(far, NO_ID, where(used, lane_numbers(turns.n), NO_ID))
+        return where(far, NO_ID, where(used, lane_numbers(errors.n), NO_ID))
+
+    @inline
+    def add_edges(self, a: V3, b: V3, used: Any) -> None:
+        turns = let(crossings.strip_turns(a, b, self))
+        put(self.turns, self.turns - where(used, turns, 0.0))
+        put(self.terms, self.terms + turns.n)
 
     @inline
     def _estimate_blocks(self, blocks: boundary.Summary, used: Any) -> Any:
@@ -121,7 +164,7 @@ class Winding(Bundle):
         turns = (offset.y * blocks.chord.x - offset.x * blocks.chord.y) / (length * drop * (4 * pi))
         gap = let(root(away2) * (1 - 8 * real().eps) - blocks.radius)
         errors = where(gap > real().tiny ** 0.125, blocks.moment / (gap * gap) * (2.11 / (4 * pi)), INF)
-        return self._estimate(used, let(turns), errors)
+        return self.estimate(used, turns, errors)
 
     @ti.func
     def _add_boundary(self, tree: Static):
@@ -133,42 +176,6 @@ class Winding(Bundle):
             )
             place = across(minimum, near)
             while place != NO_ID:
-                self._add_edges(*boundary.edges(tree, first + place), True)
+                self.add_edges(*boundary.edges(tree, first + place), True)
                 near = where(near == place, NO_ID, near)
                 place = across(minimum, near)
-
-    @inline
-    def _add_edges(self, a: V3, b: V3, used: Any) -> None:
-        turns = let(crossings.strip_turns(a, b, self))
-        put(self.turns, self.turns - where(used, turns, 0.0))
-        put(self.terms, self.terms + turns.n)
-
-    @inline
-    def _estimate_nodes(self, tree: View, node: Any) -> Any:
-        (low, high), (angles, errors) = tree.boxes(node), moments.expand(tree, node, self.point)
-        return self._estimate(low.x <= high.x, let(angles * (self.up / (4 * pi))), let(errors * (0.25 / pi)))
-
-    @inline
-    def _on_ray(self, tree: View, node: Any) -> Any:
-        (low, high), (x, y, z) = tree.boxes(node), self.point
-        ahead = where(self.up > 0.0, high.z - z, z - low.z) >= 0.0
-        over = (low.x <= x) & (x <= high.x) & (low.y <= y) & (y <= high.y)
-        return where(ahead & over, lane_numbers(tree.lanes), NO_ID)
-
-    @ti.func
-    def visit_node(self, tree: Static, node: Int, key: Int):
-        keys = spread(0, tree.lanes)
-        keys = self._estimate_nodes(tree, node) if self.by_moments else self._on_ray(tree, node)
-        return keys
-
-    @inline
-    def _add_sides(self, tree: View, node: Any, side: Any) -> None:
-        a, b, c = leaf_corners(tree.leaf(node))
-        start, end = (choose(side == 0, x, choose(side == 1, y, z)) for x, y, z in ((a, b, c), (b, c, a)))
-        self._add_edges(start, end, tree.used(node))
-
-    @ti.func
-    def visit_leaf(self, tree: Static, node: Int):
-        crossings.count_crossings(leaf_corners(tree.leaf(node)), tree.used(node), self)
-        for side in range(where(self.by_moments, 3, 0)):
-            self._add_sides(tree, node, side)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import taichi as ti
 import torch
 
+from geomtaichi_kernels.crossings import edge
 from geomtaichi_kernels.lanes import (
     V3,
     Bundle,
@@ -210,13 +211,9 @@ def _find_edge(marks: Static, ends: Static, item: Int, number: Int):
 @inline
 def _copy_edge(tree: View, leaf: Any, bit: Any, block: Any, place: Any, spare: Any) -> None:
     corners = leaf_corners([lane(row, bit // 3) for row in tree.leaf(tree.first_leaf + leaf)[:9]])
-    start, end = (choose(bit % 3 == 0, a, choose(bit % 3 == 1, b, c)) for a, b, c in _turns(corners))
+    start, end = edge(bit % 3, *corners)
     for row, value in zip(_edge_rows(tree, block), [*start, *choose(spare, start, end)]):
         put(lane(row, place), value)
-
-
-def _turns(corners: list[V3]) -> list[list[V3]]:
-    return [corners, corners[1:] + corners[:1]]
 
 
 @inline
