@@ -24,14 +24,15 @@ if theseus.__version__ not in _TESTED:  # Before the imports below, which would 
 from geomtaichi.naming import publish  # noqa: E402
 from geomtaichi.theseus.autodiff import ForwardAutoDiffCost  # noqa: E402
 from geomtaichi.theseus.costs import PointMeshCost, RigidCloudCost, RigidMeshCost  # noqa: E402
+from geomtaichi.theseus.depth import DepthCost  # noqa: E402
 from geomtaichi.theseus.element import ElementCost  # noqa: E402
 from geomtaichi.theseus.scan import ScanMeshCost  # noqa: E402
 from geomtaichi.theseus.shape import ArapCost, LandmarkCost, LaplacianCost  # noqa: E402
 from geomtaichi.theseus.solver import SparseSolver  # noqa: E402
 
 __all__ = [
-    "ArapCost", "ElementCost", "ForwardAutoDiffCost", "LandmarkCost", "LaplacianCost", "PointMeshCost",
-    "RigidCloudCost", "RigidMeshCost", "ScanMeshCost", "SparseSolver",
+    "ArapCost", "DepthCost", "ElementCost", "ForwardAutoDiffCost", "LandmarkCost", "LaplacianCost",
+    "PointMeshCost", "RigidCloudCost", "RigidMeshCost", "ScanMeshCost", "SparseSolver",
 ]  # fmt: skip
 publish(__name__, __all__)
 
