@@ -15,20 +15,25 @@ from geomtaichi.losses import (
     normal_consistency_loss,
     point_mesh_loss,
 )
+from geomtaichi.losses.collisions import collision_loss, self_collision_loss
 from geomtaichi.mesh import MeshTopology, face_normals, mesh_edges, vertex_normals
 from geomtaichi.naming import publish as _publish
 from geomtaichi.ops import (
     ClosestPoint,
     DistanceJacobian,
+    MeshDistance,
     Neighbors,
     RayHit,
+    Voxels,
     closest_point,
     contains,
     edge_point_distance,
+    estimate_normals,
     face_point_distance,
     farthest_points,
     intersections,
     knn,
+    mesh_distance,
     orient_faces,
     point_distance,
     point_edge_distance,
@@ -38,6 +43,7 @@ from geomtaichi.ops import (
     self_intersections,
     signed_distance,
     visible,
+    voxel_downsample,
     winding_number,
 )
 from geomtaichi.sampling import SurfaceSamples, sample_surface
@@ -50,6 +56,7 @@ __all__ = [
     "DistanceJacobian",
     "FitStep",
     "Mesh",
+    "MeshDistance",
     "MeshFit",
     "MeshIndex",
     "MeshTopology",
@@ -58,12 +65,15 @@ __all__ = [
     "RayHit",
     "Registration",
     "SurfaceSamples",
+    "Voxels",
     "arap_loss",
     "chamfer_loss",
     "closest_point",
+    "collision_loss",
     "contains",
     "edge_loss",
     "edge_point_distance",
+    "estimate_normals",
     "face_normals",
     "face_point_distance",
     "farthest_points",
@@ -74,6 +84,7 @@ __all__ = [
     "laplacian_loss",
     "load_mesh",
     "load_points",
+    "mesh_distance",
     "mesh_edges",
     "normal_consistency_loss",
     "orient_faces",
@@ -88,10 +99,12 @@ __all__ = [
     "sample_surface",
     "samples",
     "save_mesh",
+    "self_collision_loss",
     "self_intersections",
     "signed_distance",
     "vertex_normals",
     "visible",
+    "voxel_downsample",
     "winding_number",
 ]
 _publish(__name__, __all__)

@@ -12,6 +12,7 @@ from geomtaichi.ops.alignment import align, optional_long
 from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces, long_faces, points_inside, winding_at
 from geomtaichi.ops.intersections import MAX_PAIRS, pairs_between, pairs_within
 from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
+from geomtaichi.ops.mesh_distance import MeshDistance, distance_between
 from geomtaichi.ops.neighbors import Neighbors, check_cloud, find_neighbors
 from geomtaichi.ops.rays import RayHit, cast_rays, seen_from
 
@@ -169,6 +170,10 @@ class MeshIndex(_Index):
     def self_intersections(self, *, max_pairs: int = MAX_PAIRS) -> Tensor:
         """`self_intersections` of this mesh."""
         return pairs_within(self._coordinates, self._cells, max_pairs, self._kept)
+
+    def mesh_distance(self, verts: Tensor, faces: Tensor) -> MeshDistance:
+        """`mesh_distance` from another mesh to this one, which is the second."""
+        return distance_between((verts, faces, self._coordinates, self._cells), self._kept)
 
     def jacobian(self, points: Tensor, *, signed: bool = False) -> DistanceJacobian:
         """`point_face_jacobian` for `points` (..., P, 3)."""

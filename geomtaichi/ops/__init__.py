@@ -1,5 +1,6 @@
 """The public distance functions. Each checks its arguments, searches, and evaluates what was found."""
 
+from geomtaichi.ops.clouds import Voxels, estimate_normals, voxel_downsample
 from geomtaichi.ops.edges import edge_point_distance, point_edge_distance
 from geomtaichi.ops.faces import (
     ClosestPoint,
@@ -13,6 +14,7 @@ from geomtaichi.ops.faces import (
 from geomtaichi.ops.farthest import farthest_points
 from geomtaichi.ops.intersections import intersections, self_intersections
 from geomtaichi.ops.jacobian import DistanceJacobian, point_face_jacobian
+from geomtaichi.ops.mesh_distance import MeshDistance, mesh_distance
 from geomtaichi.ops.neighbors import Neighbors, knn
 from geomtaichi.ops.orient import orient_faces
 from geomtaichi.ops.paired import point_distance
@@ -21,15 +23,19 @@ from geomtaichi.ops.rays import RayHit, raycast, visible
 __all__ = [
     "ClosestPoint",
     "DistanceJacobian",
+    "MeshDistance",
     "Neighbors",
     "RayHit",
+    "Voxels",
     "closest_point",
     "contains",
     "edge_point_distance",
+    "estimate_normals",
     "face_point_distance",
     "farthest_points",
     "intersections",
     "knn",
+    "mesh_distance",
     "orient_faces",
     "point_distance",
     "point_edge_distance",
@@ -39,5 +45,6 @@ __all__ = [
     "self_intersections",
     "signed_distance",
     "visible",
+    "voxel_downsample",
     "winding_number",
 ]

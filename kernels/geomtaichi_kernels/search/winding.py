@@ -1,6 +1,6 @@
 """The generalised winding number, to within a known error.
 
-It is an exact count of crossings, less a term for each boundary edge (crossings.py). Distant blocks of
+It is an exact count of crossings, less a term for each boundary edge (solid_angle.py). Distant blocks of
 those edges are summed as one. A mesh with very many of them sums distant nodes by their moments instead
 (tree/moments.py). Both come with a bound on the error, and the sum is refined until that is small enough.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import taichi as ti
 import torch
 
-from geomtaichi_kernels import crossings
+from geomtaichi_kernels import solid_angle
 from geomtaichi_kernels.lanes import (
     INF,
     NO_ID,
@@ -67,7 +67,7 @@ class _Crossed(Bundle):
 
     @inline
     def visit_leaf(self, tree: View, node: Any) -> None:
-        crossings.count_crossings(leaf_corners(tree.leaf(node)), tree.used(node), self.total)
+        solid_angle.count_crossings(leaf_corners(tree.leaf(node)), tree.used(node), self.total)
 
 
 @inline
@@ -81,7 +81,7 @@ class _Near(_Crossed):
 
     @inline
     def _add_side(self, tree: View, node: Any, side: Any) -> None:
-        self.total.add_edges(*crossings.edge(side, *leaf_corners(tree.leaf(node))), tree.used(node))
+        self.total.add_edges(*solid_angle.edge(side, *leaf_corners(tree.leaf(node))), tree.used(node))
 
     @ti.func
     def visit_leaf(self, tree: Static, node: Int):
@@ -137,7 +137,7 @@ class Winding(Bundle):
             if error <= maximum(room, real().eps) or self.allowed <= 0.0:
                 break
             # The whole error falls about as the root of what each part is allowed.
-            self.allowed *= clamp(0.5 * (room / error) ** 2, 2.0**-12, 0.25)
+            self.allowed *= clamp(0.5 * (room / error) * (room / error), 2.0**-12, 0.25)
             self.allowed = where(self.allowed > real().eps ** 2, self.allowed, 0.0)
 
     @inline
@@ -151,7 +151,7 @@ class Winding(Bundle):
 
     @inline
     def add_edges(self, a: V3, b: V3, used: Any) -> None:
-        turns = let(crossings.strip_turns(a, b, self))
+        turns = let(solid_angle.strip_turns(a, b, self))
         put(self.turns, self.turns - where(used, turns, 0.0))
         put(self.terms, self.terms + turns.n)
 
@@ -160,7 +160,7 @@ class Winding(Bundle):
         """The strips' term is the line integral of a field whose slope, at s from the ray, is under
         2.1 / (4 pi s^2). Take the field at the centre."""
         offset = blocks.centre - self.point
-        drop, length, away2 = crossings.height_under_ray(offset, self.up)
+        drop, length, away2 = solid_angle.height_under_ray(offset, self.up)
         turns = (offset.y * blocks.chord.x - offset.x * blocks.chord.y) / (length * drop * (4 * pi))
         gap = let(root(away2) * (1 - 8 * real().eps) - blocks.radius)
         errors = where(gap > real().tiny ** 0.125, blocks.moment / (gap * gap) * (2.11 / (4 * pi)), INF)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import taichi as ti
 import torch
 
-from geomtaichi_kernels.crossings import edge
 from geomtaichi_kernels.lanes import (
     V3,
     Bundle,
@@ -37,6 +36,7 @@ from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs2, RealRows,
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, grain, span
 from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.solid_angle import edge
 from geomtaichi_kernels.tree.layout import (
     BOUNDARY,
     COUNT,
