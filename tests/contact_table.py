@@ -99,7 +99,12 @@ def _shortfall(gaps, allowed, margin):
     return (margin - gaps.where(allowed, FAR).min(-1).values).relu().sum()
 
 
-def collision(verts_a, faces_a, verts_b, faces_b, margin=0):
+def _perimeters(verts, faces, chosen):
+    corners = verts.index_select(0, faces.flatten()).view(-1, 3, 3)
+    return (_norm(corners - corners.roll(1, 1)).sum(-1) * chosen[faces].any(-1)).sum()
+
+
+def collision(verts_a, faces_a, verts_b, faces_b, margin=0, tension=0.5):
     meshes = verts_a, faces_a, verts_b, faces_b
     of_a, of_b = (
         ref.signed_distance(verts_a, verts_b, faces_b),
@@ -109,10 +114,12 @@ def collision(verts_a, faces_a, verts_b, faces_b, margin=0):
     lengths = crossing_lengths(*meshes)
     clear = exposed & (lengths == 0).all(1, keepdim=True) & (lengths == 0).all(0)
     depths = (margin - torch.cat([of_a, of_b])).relu().sum()
+    buried = _perimeters(verts_a, faces_a, of_a < 0) + _perimeters(verts_b, faces_b, of_b < 0)
+    depths = depths + tension * buried * (lengths > 0).any()
     return depths + (lengths * exposed).sum() + _shortfall(nearest_points(*meshes)[0], clear, margin)
 
 
-def self_collision(verts, faces, margin=0):
+def self_collision(verts, faces, margin=0, tension=0.1):
     meshes = verts, faces, verts, faces
     shared = (faces[:, None, :, None] == faces[None, :, None]).sum((-2, -1))
     lengths = crossing_lengths(*meshes) * (shared < 2)
@@ -125,7 +132,13 @@ def self_collision(verts, faces, margin=0):
         & ((offset * n).sum(-1) < 0)
     )
     allowed = facing & (shared == 0) & free & free[:, None]
-    return lengths.sum() / 2 + _shortfall(nearest_points(*meshes)[0], allowed, margin)
+    uses = (faces[..., None] == torch.arange(len(verts))).sum(1).to(verts.dtype)
+    step = 1e-4 * (uses.T @ m[:, 0]).detach()
+    inside = [
+        ref.winding_number(verts.detach() + side, verts.detach(), faces).abs() > 0.5 for side in (step, -step)
+    ]
+    buried = tension * _perimeters(verts, faces, inside[0] & inside[1]) * ~free.all()
+    return lengths.sum() / 2 + buried + _shortfall(nearest_points(*meshes)[0], allowed, margin)
 
 
 def tetrahedron():

@@ -129,7 +129,7 @@ def test_batches_padding_scale_and_bad_values(device):
 
 @pytest.mark.parametrize("margin", [0, 0.4])
 @pytest.mark.parametrize("kind", ["obstacle", "both move", "self"])
-def test_costs_add_up_to_the_losses_and_have_their_slopes(kind, margin):
+def test_costs_have_the_terms_of_the_losses_and_their_slopes(kind, margin):
     th = pytest.importorskip("theseus")
     from geomtaichi.theseus.collisions import CollisionCost, SelfCollisionCost
 
@@ -139,11 +139,11 @@ def test_costs_add_up_to_the_losses_and_have_their_slopes(kind, margin):
         cost = SelfCollisionCost(
             torch.stack([verts, verts * verts.new_tensor([1, 1.1, 1])]), both, margin=margin
         )
-        expected = self_collision_loss(verts, both, margin=margin)
+        expected = brute.self_collision(verts, both, margin, tension=0)
     else:
         other = b if kind == "obstacle" else th.Vector(tensor=b.reshape(1, -1))
         cost = CollisionCost(torch.stack([a, a - 0.3]), faces, other, faces, margin=margin)
-        expected = collision_loss(a, faces, b, faces, margin=margin)
+        expected = brute.collision(a, faces, b, faces, margin, tension=0)
     jacobians, errors = cost.jacobians()
     assert errors.shape == (2, cost.dim()) and expected > 0
     torch.testing.assert_close(errors[0].sum(), expected)

@@ -23,6 +23,7 @@ class Contact(NamedTuple):
     verts_b: Tensor
     margin: Tensor  # (..., 1)
     broken: Tensor  # (...)
+    crossed: Tensor  # (...), whether any faces meet.
     ends: Sequence[Tensor]  # Vertices for both ends of each segment in which two faces cross.
     near: Tensor | None  # Vertices for each face of the first mesh; None if the margin is zero.
     inside: Sequence[tuple[FaceHits, Tensor]] = ()  # Either mesh's vertices: hits, and depths (..., V).
@@ -57,7 +58,7 @@ def _listed(cells: Tensor, size: int) -> Tensor:
     return sum_corners(torch.ones_like(cells)[..., None], cells, size)[..., 0] > 0
 
 
-def _any_at(flags: Tensor, cells: Tensor) -> Tensor:
+def any_at(flags: Tensor, cells: Tensor) -> Tensor:
     """Whether `flags` (..., M) holds at any corner of `cells` (..., N, K)."""
     return take_corners(flags[..., None].long(), cells)[..., 0].sum(-1) > 0
 
@@ -82,11 +83,11 @@ def contact_between(meshes: Sequence[Tensor], margin: float | Tensor) -> Contact
         hits = find_faces(own[0].where(used[..., None], 0), other[0], other[1], signed=True)
         distance = hits.distance().masked_fill(~used | (hits.face < 0), torch.inf)
         inside.append((hits, (limit[..., 0] - distance).relu()))
-        buried.append(_any_at(distance < 0, own[1]))
+        buried.append(any_at(distance < 0, own[1]))
         broken.append(_broken(own[0], used))
     pairs = _padded(find_crossings(*meshes, (), MAX_PAIRS))
     first, second = pairs[..., :1], pairs[..., 1:]
-    seen = _any_at(buried[0], first) | _any_at(buried[1], second)
+    seen = any_at(buried[0], first) | any_at(buried[1], second)
     ends, near = find_features(pairs.masked_fill(seen[..., None], -1), meshes, ends=True), None
     if not _is_zero(margin):
         clear_a, clear_b = (
@@ -97,7 +98,16 @@ def contact_between(meshes: Sequence[Tensor], margin: float | Tensor) -> Contact
             verts_a, verts_b, query_faces=clear_a, target_faces=clear_b, limits=limit
         )
         near = _near_features(partners, meshes)
-    return Contact(verts_a, verts_b, limit[..., 0], broken[0] | broken[1], ends, near, inside)
+    return Contact(
+        verts_a,
+        verts_b,
+        limit[..., 0],
+        broken[0] | broken[1],
+        (first >= 0).any(-2)[..., 0],
+        ends,
+        near,
+        inside,
+    )
 
 
 def contact_within(verts: Tensor, faces: Tensor, margin: float | Tensor) -> Contact:
@@ -109,4 +119,5 @@ def contact_within(verts: Tensor, faces: Tensor, margin: float | Tensor) -> Cont
         clear = faces.masked_fill(_listed(pairs, faces.shape[-2])[..., None], -1)
         _, partners = find_facing_face(verts, verts, query_faces=clear, target_faces=clear, limits=limit)
         near = _near_features(partners, meshes)
-    return Contact(verts, verts, limit[..., 0], _broken(verts, _listed(faces, verts.shape[-2])), ends, near)
+    broken = _broken(verts, _listed(faces, verts.shape[-2]))
+    return Contact(verts, verts, limit[..., 0], broken, (pairs[..., 0] >= 0).any(-1), ends, near)

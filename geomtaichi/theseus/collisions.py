@@ -1,4 +1,5 @@
-"""Costs that keep surfaces apart. Their errors add up to the collision losses."""
+"""Costs that keep surfaces apart. Their errors are the terms of the collision losses, but for the buried
+faces' perimeters: a regularising cost does that job better."""
 
 import theseus as th
 import torch
