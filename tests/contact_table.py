@@ -133,7 +133,8 @@ def self_collision(verts, faces, margin=0, tension=0.1):
     )
     allowed = facing & (shared == 0) & free & free[:, None]
     uses = (faces[..., None] == torch.arange(len(verts))).sum(1).to(verts.dtype)
-    step = 1e-4 * (uses.T @ m[:, 0]).detach()
+    normals, around = uses.T @ m[:, 0], uses.T @ _norm(a[:, 0] - a[:, 0].roll(1, 1)).sum(-1) / uses.sum(0)
+    step = (normals * (around / 100 / _norm(normals))[:, None]).detach()
     inside = [
         ref.winding_number(verts.detach() + side, verts.detach(), faces).abs() > 0.5 for side in (step, -step)
     ]

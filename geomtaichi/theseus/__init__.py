@@ -23,6 +23,7 @@ if theseus.__version__ not in _TESTED:  # Before the imports below, which would 
 
 from geomtaichi.naming import publish  # noqa: E402
 from geomtaichi.theseus.autodiff import ForwardAutoDiffCost  # noqa: E402
+from geomtaichi.theseus.collisions import CollisionCost, SelfCollisionCost  # noqa: E402
 from geomtaichi.theseus.costs import PointMeshCost, RigidCloudCost, RigidMeshCost  # noqa: E402
 from geomtaichi.theseus.depth import DepthCost  # noqa: E402
 from geomtaichi.theseus.element import ElementCost  # noqa: E402
@@ -31,8 +32,9 @@ from geomtaichi.theseus.shape import ArapCost, LandmarkCost, LaplacianCost  # no
 from geomtaichi.theseus.solver import SparseSolver  # noqa: E402
 
 __all__ = [
-    "ArapCost", "DepthCost", "ElementCost", "ForwardAutoDiffCost", "LandmarkCost", "LaplacianCost",
-    "PointMeshCost", "RigidCloudCost", "RigidMeshCost", "ScanMeshCost", "SparseSolver",
+    "ArapCost", "CollisionCost", "DepthCost", "ElementCost", "ForwardAutoDiffCost", "LandmarkCost",
+    "LaplacianCost", "PointMeshCost", "RigidCloudCost", "RigidMeshCost", "ScanMeshCost", "SelfCollisionCost",
+    "SparseSolver",
 ]  # fmt: skip
 publish(__name__, __all__)
 
