@@ -154,3 +154,18 @@ def test_a_huge_floor_hides_what_is_just_under_it(device):
     verts, faces = torch.tensor([[-1e6, -1e6, 0], [1e6, -1e6, 0], [0, 1e6, 0]]), torch.tensor([[0, 1, 2]])
     points = torch.tensor([[1, 2, -1e-4], [1, 2, 0], [1, 2, 1e-4]])
     assert gt.visible(points, torch.tensor([9.0, 0, 1]), verts, faces).tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_first_derivatives_in_each_precision(dtype, device):
+    verts, faces = scenes.sphere()
+    inputs = 0.2 * torch.randn(20, 3), 5 * torch.randn(20, 3), verts
+
+    def results(cast):
+        return lambda *xs: [cast(*xs, faces)[place] for place in (0, 1, 3)]
+
+    for jacobian in torch.func.jacfwd, torch.func.jacrev:
+        got = jacobian(results(gt.raycast), (0, 1, 2))(*(x.to(dtype) for x in inputs))
+        expected = torch.func.jacrev(results(ray_table.raycast), (0, 1, 2))(*(x.double() for x in inputs))
+        tolerance = 1e-4 if dtype == torch.float32 else 1e-11
+        torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, check_dtype=False)

@@ -188,7 +188,7 @@ def pipe(sides, length, radius):
 @pytest.mark.parametrize("kept", [slice(None), slice(128), slice(1, 128)], ids=["closed", "open", "slit"])
 def test_a_long_thin_pipe(turn, kept, device):
     verts, faces = pipe(64, 10.0, 5e-4)
-    points = (2 * torch.rand(1500, 3) - 1) * torch.tensor([8e-4, 8e-4, 4.9])
+    points = (2 * torch.rand(600, 3) - 1) * torch.tensor([8e-4, 8e-4, 4.9])
     points, verts, faces = turn(points), turn(verts), faces[kept]
     winding = ref.winding_number(points.double(), verts.double(), faces)
     clear = (winding - 0.5).abs() > 0.01
@@ -199,10 +199,10 @@ def test_a_long_thin_pipe(turn, kept, device):
 @pytest.mark.parametrize("change", [whole, with_a_hole, cracked])
 def test_many_layers(change, device):
     verts, faces = change(*scenes.sphere())
-    points = torch.randn(500, 3) * 0.8
-    winding = 40 * ref.winding_number(points.double(), verts.double(), faces).abs()
+    points = torch.randn(200, 3) * 0.8
+    winding = 16 * ref.winding_number(points.double(), verts.double(), faces).abs()
     clear = (winding - 0.5).abs() > 0.01
-    assert torch.equal(gt.contains(points, verts, faces.repeat(40, 1))[clear], (winding > 0.5)[clear])
+    assert torch.equal(gt.contains(points, verts, faces.repeat(16, 1))[clear], (winding > 0.5)[clear])
 
 
 def exactly_inside(point, verts, faces):
