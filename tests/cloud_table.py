@@ -2,8 +2,8 @@
 
 import torch
 
+import geomtaichi as gt
 import reference as ref
-from geomtaichi.ops.clouds import estimate_normals, voxel_downsample
 
 
 def reference_normals(points, viewpoint, k):
@@ -23,7 +23,7 @@ def reference_normals(points, viewpoint, k):
 
 def voxel_means(points):
     """For each point, so that the shape does not depend on the data."""
-    voxels = voxel_downsample(points, 1.0)
+    voxels = gt.voxel_downsample(points, 1.0)
     return voxels.points.index_select(0, voxels.voxel)
 
 
@@ -35,7 +35,7 @@ def reference_voxel_means(points):
 
 CLOUDS = {
     "estimate_normals": (
-        lambda p, v: estimate_normals(torch.cat([p, v]), 5, viewpoint=9 * v[3]),
+        lambda p, v: gt.estimate_normals(torch.cat([p, v]), 5, viewpoint=9 * v[3]),
         lambda p, v: reference_normals(torch.cat([p, v]), 9 * v[3], 5),
     ),
     "voxel_downsample": (

@@ -24,6 +24,14 @@ class Voxels(NamedTuple):
     voxel: Tensor  # (..., N) int64, the row of `points` for each given point, or -1 if it is not finite
 
 
+def own_neighbors(points: Tensor, k: int, lengths: Tensor | None) -> Tensor:
+    """The hits (..., N, k) of a cloud in itself. Its padding has none."""
+    hits = find_euclidean(points, points, k=k, lengths=lengths)[0]
+    return (
+        hits if lengths is None else hits.where(leading_rows(lengths, points.shape[-2])[..., None], MISSING)
+    )
+
+
 def estimate_normals(
     points: Tensor, k: int = 16, *, lengths: Tensor | None = None, viewpoint: Tensor | None = None
 ) -> Tensor:
@@ -47,11 +55,9 @@ def estimate_normals(
     points, lengths, eye = align(
         points=points, lengths=optional_long("lengths", lengths, points), viewpoint=eye
     )
-    hits, fixed = find_euclidean(points, points, k=k, lengths=lengths)[0], points.detach().double()
-    real = None if lengths is None else leading_rows(lengths, points.shape[-2])[..., None]
-    if real is not None:
-        hits, fixed = hits.where(real, MISSING), fixed.where(real, 0)
-    normals = plane_normal(hits, points)
+    normals, fixed = plane_normal(own_neighbors(points, k, lengths), points), points.detach().double()
+    if lengths is not None:
+        fixed = fixed.where(leading_rows(lengths, points.shape[-2])[..., None], 0)
     if eye is not None:
         outward = eye.detach() - fixed
     else:
