@@ -59,7 +59,10 @@ def by_features(source: object, target: object) -> np.ndarray:
         library.CorrespondenceCheckerBasedOnEdgeLength(0.9),
         library.CorrespondenceCheckerBasedOnDistance(1.5 * VOXEL),
     ]
-    method, limits = library.TransformationEstimationPointToPoint(), library.RANSACConvergenceCriteria(100_000, 0.999)
+    method, limits = (
+        library.TransformationEstimationPointToPoint(),
+        library.RANSACConvergenceCriteria(100_000, 0.999),
+    )
     return library.registration_ransac_based_on_feature_matching(
         *clouds, *features, True, 1.5 * VOXEL, method, 3, checks, limits
     ).transformation
@@ -68,7 +71,9 @@ def by_features(source: object, target: object) -> np.ndarray:
 def theirs(scan: Tensor, target: Tensor, degrees: float) -> Tensor:
     source, fixed = cloud(scan), cloud(target, normals=True)
     start = by_features(source, fixed) if degrees > 90 else np.eye(4)
-    return torch.tensor(icp(source, fixed, start, (5 * CUTOFF, CUTOFF) if degrees == 10 else (CUTOFF,))).float()
+    return torch.tensor(
+        icp(source, fixed, start, (5 * CUTOFF, CUTOFF) if degrees == 10 else (CUTOFF,))
+    ).float()
 
 
 def timed(function: Callable[..., object], *args: object, **options: object) -> tuple:
@@ -95,7 +100,9 @@ def report(name: str, cases: list[Scene]) -> None:
         # Where no one pose is right, only the verdict is of interest.
         solvable = scene.limit > 0 and not (scene.symmetric and degrees)
         if compared and solvable:
-            target = scene.target[0] if len(scene.target) == 1 else gt.sample_surface(*scene.target, 20_000).points
+            target = (
+                scene.target[0] if len(scene.target) == 1 else gt.sample_surface(*scene.target, 20_000).points
+            )
             transform, seconds = timed(theirs, scan, target, degrees)
             row += [is_right(scene, transform @ away), seconds]
         results[scene.kind].append(row)

@@ -77,11 +77,12 @@ class Problem(NamedTuple):
         settings[..., PULL].zero_()
         return settings
 
-    def gaps(self, sample: Sample, poses: Tensor, settings: Tensor) -> Tensor:
-        """(B, S, P, 2): each point's distance, and its robust scale. NaN where it is out of range."""
-        gaps = poses.new_full((*poses.shape[:2], sample.points.shape[1], 2), torch.nan)
-        sums_of(self.pair(sample, poses), settings, gaps=gaps)
-        return gaps
+
+def gaps_of(pairs: Pairs, settings: Tensor) -> Tensor:
+    """(B, S, P, 2): each point's distance, and its robust scale. NaN for a point that is not finite."""
+    gaps = settings.new_full((*settings.shape[:2], pairs.points.shape[1], 2), torch.nan)
+    sums_of(pairs, settings, gaps=gaps)
+    return gaps
 
 
 def scale_from(sums: Tensor, scale: Tensor) -> Tensor:
@@ -98,18 +99,20 @@ def descend(
     tight: bool,
     pull: Tensor | None = None,
     damping: float = 1e-9,
+    resting: Tensor | None = None,
+    pairs: Pairs | None = None,
 ) -> State:
     """Step until each pose moves by less than its own standard error, and its scale has stopped shrinking.
 
-    The scale follows the residuals down. If `tight`, it also goes to the user's, or under what the noise
-    explains. `pull` (S,) says for which poses the points beyond the target's border count.
+    Args:
+        tight: the scale always follows the residuals down; with this it also goes to the user's, or under
+            what the noise explains.
+        pull: (S,), for which poses the points beyond the target's border count.
+        resting: (B, S), the poses that stay as they are.
+        pairs: those of the first step, if they are known.
     """
-    poses, scale, freedom = (
-        state.poses.clone(memory_format=torch.contiguous_format),
-        state.scale,
-        problem.freedom,
-    )
-    settings, least = problem.settings(poses, scale), problem.least_scale(poses)
+    poses, scale = state.poses.clone(memory_format=torch.contiguous_format), state.scale
+    settings, least, freedom = problem.settings(poses, scale), problem.least_scale(poses), problem.freedom
     lowest, highest = least, problem.tolerance(poses) if tight else scale
     if problem.fixed_scale is not None:
         lowest = problem.fixed_scale / size_of(poses)
@@ -117,13 +120,19 @@ def descend(
         settings[..., LENIENCE].zero_()
     if pull is not None:
         settings[..., PULL] = pull
-    limits = torch.stack([lowest, highest, 0.1 * least, torch.zeros_like(least)], -1)
+    limits = torch.stack([lowest, highest, 0.1 * least, 0 * least if resting is None else resting], -1)
     settled, basis = limits[..., SETTLED], freedom.basis(poses)
     for _ in range(steps):
-        advance(sums_of(problem.pair(sample, poses), settings), basis, poses, settings, limits, damping)
+        advance(
+            sums_of(pairs or problem.pair(sample, poses), settings), basis, poses, settings, limits, damping
+        )
+        pairs = None
         if not all(freedom.free[:6]):
             poses = freedom.project(poses).contiguous()
             basis = freedom.basis(poses)
         if settled.all():
             break
-    return State(poses, settings[..., SCALE], settled > 0)
+    settled = settled > 0
+    return State(
+        poses, settings[..., SCALE], settled if resting is None else settled.where(~resting, state.settled)
+    )

@@ -12,8 +12,10 @@ from torch import Tensor
 from geomtaichi.families.neighbors import find_euclidean
 from geomtaichi.families.trees import keep_tree
 from geomtaichi.fitting.frame import quantile, scrambled
+from geomtaichi.fitting.rigid.planes import large_planes
 from geomtaichi.ops import knn
 from geomtaichi_kernels.clouds.principal import principal_axes
+from geomtaichi_kernels.clouds.residuals import PATCH, RANK
 
 _NEIGHBORS = 14
 _LEVELS = 4
@@ -71,36 +73,44 @@ class Cloud:
         values[:, 12:] = queries - values[:, 12:]
         return Shape(values)
 
-    def patches(self, queries: Tensor) -> tuple[Tensor, Tensor]:
+    def patches(self, queries: Tensor, target: bool = False) -> tuple[Tensor, Tensor]:
         """Rows (P, PATCH) for `queries` (P, 3), which are among the points, and the cloud's noise."""
         if len(self.points) <= _MARKERS:
-            return self._markers(queries)
+            return self.lone_points(len(queries))
         base, ribbons = self._base_level()
         shape = self.shape(queries, base)
         lines, promoted = shape.line, self._widen(shape, queries, base)
-        line, plane, spreads = shape.line, shape.plane, shape.spreads
+        line, plane, spreads, extent = shape.line, shape.plane, shape.spreads, shape.extent
         volume = (line | plane).float().mean() < 0.25
         rank = torch.where(line, 2, torch.where(volume & ~plane, 3, 1))
         rough = torch.where(line, spreads[:, 1], spreads[:, 0]).maximum(shape.height * promoted)
-        noise = quantile(rough, 0.4)
+        noise, usual = quantile(rough, 0.4), quantile(extent, 0.5)
         # If many lines proved to lie on surfaces, they are a scanner's: another sweep draws others.
-        rings, extent = (
-            ((lines & promoted).sum() > 0.3 * lines.sum()) | ribbons | (plane.float().mean() > 0.9),
-            shape.extent,
-        )
-        rough = torch.where(line & rings, extent, rough)
+        rings = ribbons or bool((lines & promoted).sum() > 0.3 * lines.sum() + 0.05 * len(lines))
+        rough = torch.where(line & (rings or plane.float().mean() > 0.9), extent, rough)
+        if rings or (target and plane.float().mean() > 0.5):
+            loose = (~plane | (rough > 2 * noise)) & rings
+            normals = large_planes(queries, shape.normal, loose, noise, 0.01 if rings else 0.15)
+            flat = normals.any(-1)
+            shape.values[:, :3] = normals.where(flat[:, None], shape.normal)
+            rank, rough = rank.masked_fill(flat, 1), noise.where(flat, rough)
+            extent = extent.where(~(flat & line), torch.inf)  # A ring stands for the floor around it.
         # In a volume, each axis counts by how thin the neighbourhood is along it.
         axes = shape.values[:, :9].unflatten(1, (3, 3))
         axes = axes * torch.where(rank[:, None] == 3, (spreads[:, :1] / spreads).square(), 1)[..., None]
         extra = 3 * (rough.square() - noise.square()).clamp(min=0).sqrt() * (rank < 3)
-        reach = 0.9 * extent.minimum(4 * quantile(extent, 0.5))
+        reach = 0.9 * extent.minimum(4 * usual)
         return torch.cat([axes.flatten(1), torch.stack([extra, reach, rank], -1)], -1), noise
 
-    def _markers(self, queries: Tensor) -> tuple[Tensor, Tensor]:
-        rows = queries.new_zeros(len(queries), 12)
-        rows[:, 0:9:4], rows[:, 11] = 1, 3
-        spacing = knn(self.points, self.points, 2).distance[:, 1]
-        return rows, 0.03 * quantile(spacing, 0.5)
+    def spacing(self) -> Tensor:
+        """How far some of the points are from their nearest neighbours."""
+        return knn(self.points[self.order < 2048 / len(self.points)], self.points, 2).distance[:, 1]
+
+    def lone_points(self, count: int) -> tuple[Tensor, Tensor]:
+        """As `patches`, for a cloud whose very points are expected in the other."""
+        rows = self.points.new_zeros(count, PATCH)
+        rows[:, 0:9:4], rows[:, RANK] = 1, 3
+        return rows, 0.03 * quantile(self.spacing(), 0.5)
 
     def _base_level(self) -> tuple[int, bool]:
         """The finest level at which most neighbourhoods show the shape and not the noise, and whether
@@ -115,9 +125,9 @@ class Cloud:
             strip = blob | (fine.plane & (coarse.spreads[:, 0] < 0.1 * coarse.spreads[:, 1]))
             noisy = (blob & ~coarse.line & as_thin[:, 0]) | (strip & coarse.line & as_thin[:, 1]) | ribbon
             share, ribbons = torch.stack([noisy, ribbon]).float().mean(1).tolist()
-            if share < 0.5:
+            if share < 0.5 and ribbons < 0.25:
                 return level, rings
-            fine, rings = coarse, rings or ribbons > 0.3
+            fine, rings = coarse, rings or ribbons >= 0.25
         return 0, False  # No level shows a shape: the points fill a volume.
 
     def _widen(self, shape: Shape, queries: Tensor, base: int) -> Tensor:

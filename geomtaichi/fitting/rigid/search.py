@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.fitting.rigid.descent import Problem, State, descend
+from geomtaichi.fitting.frame import quantile
+from geomtaichi.fitting.rigid.descent import Problem, State, descend, gaps_of
 from geomtaichi.fitting.rigid.features import feature_poses
 from geomtaichi.fitting.rigid.poses import join, separation, size_of
 from geomtaichi.fitting.rigid.verdict import Evidence, confirmed, judge, unexplained
@@ -49,6 +50,9 @@ def search(problem: Problem, initial: Tensor, starts: int | str, steps: int) -> 
         closer = problem._replace(scan=problem.scan.resampled(8 * SAMPLE))
         again = _attempt(closer, initial if starts == 1 else found.state.poses, 1, steps)
         found = found.unless(loose & again.evidence.sound, again)
+    slides = found.evidence.fits & ~found.evidence.pinned
+    if not problem.target.mesh and slides.any():
+        found = _point_to_point(problem, found, initial, slides, steps)
     # With no evidence for a move, a scan that fitted as well at the start only settles where it was.
     before, after = judge(problem, initial), found.evidence
     margin = 0.03 + (0.93 - after.contact).clamp(min=0)  # A poor fit is a poor reason to leave.
@@ -60,14 +64,29 @@ def search(problem: Problem, initial: Tensor, starts: int | str, steps: int) -> 
     return found
 
 
+def _point_to_point(problem: Problem, found: Found, initial: Tensor, slides: Tensor, steps: int) -> Found:
+    """Points on a plane are pinned after all if the target holds those very points, unless they form a
+    grid or are so dense that any place would do."""
+    spacings = [cloud.spacing() for cloud in problem.target.clouds]
+    close, wide = (torch.stack([quantile(gaps, share) for gaps in spacings]) for share in (0.25, 0.75))
+    slides = slides & ((close < 0.7 * wide) & (close > 0.006))[problem.targets, None]
+    if not slides.any():
+        return found
+    target, scan = problem.target.as_lone_points(), problem.scan
+    scan = scan._replace(patches=target.patches[:1, :1].expand_as(scan.patches), noise=0 * scan.noise)
+    again = _attempt(problem._replace(scan=scan, target=target), initial, 1, steps)
+    return found.unless(slides & again.evidence.sound & (again.evidence.overlap > 0.7), again)
+
+
 def beaten(problem: Problem, found: Found, initial: Tensor, suspect: Tensor) -> Tensor:
     """(B, 1): whether a `suspect` pose leaves surfaces unexplained that another pose explains.
 
     A room fits itself well when it is turned half way round, but for its furniture.
     """
-    suspect = suspect & found.evidence.sound
+    # Near `initial`, only a scan that mostly overlaps is likely to have met a symmetry by chance.
+    suspect = suspect & found.evidence.sound & (found.evidence.overlap > 0.4 + 0.3 * found.clear)
     if suspect.any():
-        suspect = suspect & (unexplained(problem, found.state.poses) > 0.02)
+        suspect = suspect & (unexplained(problem, found.state.poses) > 0.03)
     if not suspect.any():
         return suspect
     problem, some = problem._replace(fixed_scale=None), problem.scan.sample.head(_SOME)
@@ -79,19 +98,22 @@ def beaten(problem: Problem, found: Found, initial: Tensor, suspect: Tensor) -> 
 
 def _attempt(problem: Problem, initial: Tensor, starts: int | str, steps: int) -> Found:
     """A wide robust scale reaches far, but can drag a scan off a right pose; a narrow one does neither.
-    So both are tried on a few points, the evidence decides, and the winner is refined on the whole scan."""
+    So both are tried on a few points, the evidence decides, and the winner is refined."""
     some, scales = problem.scan.sample.head(_SOME), _narrow_scale(problem, initial)
     if problem.fixed_scale is None:
         scales = torch.cat([scales, scales.maximum(_NEAR * problem.unit(initial))], 1)
     near = State.start(initial, scales)
     if starts == 1:
         near = descend(problem, some, near, min(steps, 15), tight=True)
-    state, clear = near, torch.zeros_like(near.settled[:, :1])
-    rivalled = clear
+    clear = torch.zeros_like(near.settled[:, :1])
     if starts == 1:
-        evidence = judge(problem, near.poses)
+        # Where the two have met, judging one is enough.
+        met = separation(near.poses, near.poses[:, :1]) < 0.25 * scales[:, :1]
+        near = near.take(torch.arange(met.shape[1], device=met.device) * ~met)
+        evidence = judge(problem, near.poses[:, :1] if met.all() else near.poses)
         clear = (evidence.sound & (evidence.agreement >= _CLEAR)).any(1, keepdim=True)
-        state = near.take(_best(evidence, True))
+        best = _best(evidence, True)
+        found = Found(near.take(best), evidence.take(best), clear, torch.zeros_like(clear))
     if not clear.all():
         if starts == 1:
             far = _from_afar(problem, initial, steps)
@@ -104,10 +126,29 @@ def _attempt(problem: Problem, initial: Tensor, starts: int | str, steps: int) -
         best = _best(evidence, starts == 1)
         if problem.fixed_scale is not None and starts == 1:  # Only a sound pose is worth leaving it for.
             best = best * evidence.sound.gather(1, best)
-        rivalled = _ambiguous(tried, evidence, best, initial) & ~clear
-        state = tried.take(best).beside(state).take(clear.long())
-    state = descend(problem, problem.scan.whole, state, steps, tight=True)
-    return Found(state, confirmed(problem, state.poses), clear, rivalled)
+        other = Found(
+            tried.take(best),
+            evidence.take(best),
+            clear,
+            _ambiguous(tried, evidence, best, initial, problem.unit(initial)),
+        )
+        found = found.unless(~clear, other) if starts == 1 else other
+    return _refined(problem, found, steps)
+
+
+def _refined(problem: Problem, found: Found, steps: int) -> Found:
+    """On the sample, and on the whole scan unless the sample pins the pose firmly."""
+    firm = found.evidence.firm & found.evidence.sound
+    state = descend(problem, problem.scan.sample, found.state, steps, tight=True)
+    if not firm.all():
+        state = descend(problem, problem.scan.whole, state, steps, tight=True, resting=firm)
+    stale = ~firm | (separation(state.poses, found.state.poses) > 0.25 * problem.tolerance(state.poses))
+    found = found._replace(state=state)
+    return (
+        found.unless(stale, found._replace(evidence=confirmed(problem, state.poses)))
+        if stale.any()
+        else found
+    )
 
 
 def _best(evidence: Evidence, stay: bool) -> Tensor:
@@ -119,12 +160,13 @@ def _best(evidence: Evidence, stay: bool) -> Tensor:
     return (score + 2 * evidence.fits + 4 * evidence.sound).argmax(1, keepdim=True)
 
 
-def _ambiguous(tried: State, evidence: Evidence, best: Tensor, initial: Tensor) -> Tensor:
-    """(B, 1): whether the `best` pose is far from `initial` and has only a small overlap, which another
-    matches. Any corner of a box fits any other."""
+def _ambiguous(tried: State, evidence: Evidence, best: Tensor, initial: Tensor, unit: Tensor) -> Tensor:
+    """(B, 1): whether the `best` pose is far from `initial` and has a tiny overlap, or a small one that
+    another matches. Any corner of a box fits any other."""
     pose, overlap = tried.take(best).poses, evidence.overlap.gather(1, best)
     rivals = evidence.fits & (evidence.overlap > 0.9 * overlap) & (separation(tried.poses, pose) > _APART)
-    return rivals.any(1, keepdim=True) & (overlap < 0.3) & (separation(initial, pose) > _APART)
+    doubtful = (rivals.any(1, keepdim=True) & (overlap < 0.3)) | (overlap < 0.15 * unit.square())
+    return doubtful & (separation(initial, pose) > _APART)
 
 
 def _narrow_scale(problem: Problem, poses: Tensor) -> Tensor:
@@ -134,7 +176,7 @@ def _narrow_scale(problem: Problem, poses: Tensor) -> Tensor:
 def _wide_scale(problem: Problem, poses: Tensor) -> Tensor:
     """A scale (B, S) that takes in most of the scan, however far away it is."""
     few = problem.scan.even.head(_FEW)
-    distance = problem.gaps(few, poses, problem.settings(poses, problem.unit(poses)))[..., 0]
+    distance = gaps_of(problem.pair(few, poses), problem.settings(poses, problem.unit(poses)))[..., 0]
     distance = distance.where(few.weights[:, None] > 0, torch.inf).sort(-1).values
     middle = ((few.weights > 0).sum(1) // 2)[:, None, None]
     return (2 * distance.take_along_dim(middle, -1)[..., 0]).clamp(min=_FAR)

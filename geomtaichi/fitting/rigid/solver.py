@@ -7,7 +7,7 @@ from torch import Tensor
 
 from geomtaichi.checks import as_floats, batch_shape, check_count, check_shape
 from geomtaichi.fitting.guards import check_positive, finite_rows, solving
-from geomtaichi.fitting.rigid.descent import Problem
+from geomtaichi.fitting.rigid.descent import Problem, State, descend, gaps_of
 from geomtaichi.fitting.rigid.poses import Freedom, checked_initial, join, moved, size_of
 from geomtaichi.fitting.rigid.result import Registration, with_reasons
 from geomtaichi.fitting.rigid.scan import scans_of
@@ -107,24 +107,31 @@ def _nothing(points: Tensor) -> Registration:
     return Registration(points.new_empty(*batch, 4, 4), points, distance, distance > 0, error, error > 0)
 
 
+def _finished(problem: Problem, found: Found, points: Tensor) -> tuple[State, Tensor]:
+    """A sound pose after a last step on all `points` (B, P, 3), and their gaps (B, 1, P, 2) in the target."""
+    whole = problem.scan.whole._replace(points=problem.scan.frame.enter(points))  # Also those of weight zero.
+    pairs = problem.pair(whole, found.state.poses)
+    state = descend(problem, whole, found.state, 1, tight=True, resting=~found.evidence.sound, pairs=pairs)
+    # The step is far below the noise. A disc serves as well after it, but a closest point does not.
+    pairs = problem.pair(whole, state.poses) if problem.target.mesh else pairs._replace(poses=state.poses)
+    settings = problem.settings(state.poses, state.scale)
+    settings[..., LENIENCE] *= problem.fixed_scale is None
+    settings[..., ROUNDING].zero_()
+    gaps = gaps_of(pairs, settings) * size_of(state.poses)[..., None, None]
+    return state._replace(settled=found.state.settled), gaps
+
+
 def _result(
     problem: Problem, found: Found, rivalled: Tensor, points: Tensor, used: Tensor, dtype: torch.dtype
 ) -> Registration:
-    state, evidence = found.state, found.evidence
-    batch, frame, pose = problem.batch, problem.scan.frame, state.poses[:, 0]
+    batch, frame, evidence = problem.batch, problem.scan.frame, found.evidence
+    state, gaps = _finished(problem, found, points.expand(*batch, -1, 3).reshape(len(frame.center), -1, 3))
+    pose = state.poses[:, 0]
     linear = pose[..., :3] / frame.radius
     pose = join(linear, pose[..., 3] - (frame.center @ linear.mT)[:, 0]).view(*batch, 3, 4)
     transform = torch.nn.functional.pad(pose, (0, 0, 0, 1))
     transform[..., 3, 3].fill_(1)
 
-    settings = problem.settings(state.poses, state.scale)
-    settings[..., LENIENCE] *= problem.fixed_scale is None
-    settings[..., ROUNDING].zero_()
-    # Points of weight zero get their distances too.
-    everything = problem.scan.whole._replace(
-        points=frame.enter(points.expand(*batch, -1, 3).reshape(len(linear), -1, 3))
-    )
-    gaps = problem.gaps(everything, state.poses, settings) * size_of(state.poses)[..., None, None]
     distance, width = gaps.view(*batch, -1, 2).to(dtype).unbind(-1)
     inliers = (distance <= (problem.fixed_scale or width)) & used
     counted = inliers & (problem.scan.whole.weights > 0).view(inliers.shape)

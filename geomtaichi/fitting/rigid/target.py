@@ -1,5 +1,6 @@
 """The target of a registration, and what is kept of it for as long as its index lives."""
 
+import copy
 import math
 from functools import cached_property
 from typing import Any
@@ -82,13 +83,20 @@ class Target:
         self.frame = Frame(self.noise.new_zeros(count, 1, 3), self.noise.new_zeros(count, 3, 3))
         for item, length in enumerate(lengths):
             cloud, frame, _, copies = unit_cloud("verts", self.coordinates[item, :length])
-            patches, noise = cloud.patches(cloud.points)
+            patches, noise = cloud.patches(cloud.points, target=True)
             patches = patches.double()
             patches[:, ROUGH:RANK] *= frame.radius
             self.patches[item, :length] = patches[copies]
             self.noise[item] = noise * frame.radius[0, 0]
             self.frame.center[item], self.frame.covariance[item] = frame
             self.clouds.append(cloud)
+
+    def as_lone_points(self) -> "Target":
+        """The same clouds, measured from point to point."""
+        other = copy.copy(self)
+        rows, noise = zip(*(cloud.lone_points(self.patches.shape[1]) for cloud in self.clouds))
+        other.patches, other.noise = torch.stack(rows).double(), torch.stack(noise) * self.radius
+        return other
 
     def matches(self, *sources: Tensor | None) -> bool:
         """Whether it was made from these values. NaN in padding equals itself."""

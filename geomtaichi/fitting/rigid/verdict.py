@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.fitting.rigid.descent import Problem, State, descend, scale_from
-from geomtaichi.fitting.rigid.poses import nudged, separation
+from geomtaichi.fitting.rigid.poses import nudged, separation, size_of
 from geomtaichi_kernels.clouds.residuals import COUNT, SCALE, WEIGHT, WIDEN
 from geomtaichi_kernels.clouds.residuals import accumulate as sums_of
 
@@ -26,6 +26,11 @@ class Evidence(NamedTuple):
     pinned: Tensor  # Whether the points on the target seem to resist every motion.
     firm: Tensor  # Whether they do so beyond doubt.
     stiffness: Tensor  # (B, S, n, n), how they resist the motions that are free, less what noise explains
+
+    def take(self, chosen: Tensor) -> "Evidence":
+        """For the poses `chosen` (B, K)."""
+        stiffness = self.stiffness.take_along_dim(chosen[..., None, None], 1)
+        return Evidence._make([*(part.gather(1, chosen) for part in self[:-1]), stiffness])
 
     @property
     def fits(self) -> Tensor:
@@ -66,7 +71,7 @@ def judge(problem: Problem, poses: Tensor) -> Evidence:
     )
     identity = torch.eye(basis.shape[-1], dtype=poses.dtype, device=poses.device)
     doubt = (_MOST_DOUBT * unit).maximum(tolerance / 2)
-    needed = (tolerance / 4 / doubt).square()[..., None, None] * identity
+    needed = (tolerance / 4 / doubt).square()[..., None, None] * (basis.mT @ _mass(problem, poses) @ basis)
     stiffness = resisting - (4 / count.sqrt()).clamp(max=0.3)[..., None, None] * apparent - needed
     ample = torch.where(sparse[..., 0], 0.01, 0.002) * close[..., WEIGHT] * unit.square()
     firm = _positive(resisting - 0.6 * apparent - ample[..., None, None] * identity)
@@ -78,6 +83,14 @@ def judge(problem: Problem, poses: Tensor) -> Evidence:
     least = (_LEAST_OVERLAP * unit.square() * total).maximum((0.55 * total).clamp(max=30))
     contact = (close[..., WEIGHT] / band[..., WEIGHT]).nan_to_num()
     return Evidence(count / total, count > least, contact, agreement, _positive(stiffness), firm, stiffness)
+
+
+def _mass(problem: Problem, poses: Tensor) -> Tensor:
+    """(B, S, 7, 7): the mean square by which a step moves the scan, as if it were not quite a line."""
+    frame, turn = problem.scan.frame, poses[..., :3] / size_of(poses)[..., None, None]
+    spread = turn @ (frame.covariance / frame.radius.square())[:, None] @ turn.mT
+    identity = torch.eye(7, dtype=poses.dtype, device=poses.device)
+    return identity - 0.95 * torch.nn.functional.pad(spread, (3, 1, 3, 1))
 
 
 def _positive(matrices: Tensor) -> Tensor:
@@ -130,5 +143,5 @@ _REASONS = (
     "the scan lies on the target, but could slide or turn there, as on a plane, a cylinder or a sphere",
     "{0:.0%} of the scan lies on the target, but the parts that would pin it there do not" + _ADVICE,
     "the pose was still moving; allow more steps",
-    "{0:.0%} of the scan lies on the target, but another pose fits as well or better" + _ADVICE,
+    "{0:.0%} of the scan lies on the target, but another pose may fit as well or better" + _ADVICE,
 )

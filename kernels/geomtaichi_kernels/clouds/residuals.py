@@ -10,9 +10,23 @@ import taichi as ti
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import V3, Bundle, at, cross, dot, inline, let, maximum, put, read3, root, where
+from geomtaichi_kernels.lanes import (
+    V3,
+    Bundle,
+    at,
+    cross,
+    dot,
+    flat,
+    inline,
+    let,
+    maximum,
+    put,
+    read3,
+    root,
+    where,
+)
 from geomtaichi_kernels.runtime import backend
-from geomtaichi_kernels.runtime.annotations import Int, Longs1, Longs2, Reals2, Reals3
+from geomtaichi_kernels.runtime.annotations import Int, Longs1, Longs2, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.launch import launch
 
@@ -42,7 +56,8 @@ class Pairs(NamedTuple):
 
 @inline
 def _three(array: Any, slot: Any, row: Any, first: Any) -> V3:
-    return V3(*(at(array, slot, row, first + i) for i in range(3)))
+    place = let((slot * array.shape[1] + row) * array.shape[2] + first)
+    return V3(*(flat(array, place + i) for i in range(3)))
 
 
 @inline
@@ -69,9 +84,9 @@ class _Sums(Bundle):
     def add(self, weight: Any, arm: V3, first: V3, second: V3, residual: Any) -> None:
         """The symmetric product of two rows: slopes in the shift, turn and scaling, and the residual."""
         a, b = ([*x, *cross(arm, x), let(dot(arm, x) - residual), residual] for x in (first, second))
-        a = [let(0.5 * weight * x) for x in a]
+        a = [let((1.0 if first is second else 0.5) * weight * x) for x in a]
         for (i, j), cell in self.matrix.items():
-            put(cell, cell + a[i] * b[j] + a[j] * b[i])
+            put(cell, cell + (a[i] * b[j] if first is second else a[i] * b[j] + a[j] * b[i]))
 
     @inline
     def tally(self, *values: Any) -> None:
@@ -87,6 +102,7 @@ class _Sums(Bundle):
 
 @ti.kernel
 def pair_sums(
+    crossed: Static,
     points: Reals3,
     weights: Reals2,
     poses: Reals3,
@@ -128,9 +144,9 @@ def pair_sums(
                 if gaps.shape[0] > 0:
                     gaps[number, row, 0], gaps[number, row, 1] = distance, width
                 pull, ratio = settings[number, PULL] > 0, distance / (width * settings[number, WIDEN])
-                if ratio < 6.0 and (pull or beyond * beyond <= square):
+                if gaps.shape[0] == 0 and ratio < 6.0 and (pull or beyond * beyond <= square):
                     trust = weights[item, row] * ti.exp(0.0 - ratio * ratio)
-                    weight = trust * (scale / width) ** 2
+                    weight = trust * scale * scale / (width * width)
                     total.tally(trust, weight, weight * ratio)
                     for k in range(rank):
                         axis = _three(patches, target, patch, 3 * k)
@@ -139,12 +155,12 @@ def pair_sums(
                             axis.set((axis * residual + side * (beyond / aside)) * (1.0 / distance))
                             residual = distance
                         twin = V3(axis.x, axis.y, axis.z)
-                        if own.shape[0] > 0:  # The part of the axis that the scan's patch measures too.
+                        if ti.static(crossed):  # The part of the axis that the scan's patch measures too.
                             twin.set(V3(0.0, 0.0, 0.0))
                             for j in range(ti.i32(own[item, row, RANK])):
                                 other = pose.turn(_three(own, item, row, 3 * j))
                                 twin.set(twin + other * dot(other, axis))
-                        total.add(weight, arm, axis, twin, residual)
+                        total.add(weight, arm, axis, twin if ti.static(crossed) else axis, residual)
         total.write(sums, task)
 
 
@@ -153,12 +169,21 @@ def accumulate(
 ) -> Tensor:
     """The sums (B, S, SUMS) under `settings` (B, S, 5).
 
-    With `own` (B, P, PATCH), the scan's patches, one factor of each product comes from those. `gaps`
-    (B, S, P, 2) is filled with each point's distance and robust scale.
+    With `own` (B, P, PATCH), the scan's patches, one factor of each product comes from those. Given
+    `gaps` (B, S, P, 2), it fills that with each point's distance and robust scale instead.
     """
     blocks = -(-pairs.points.shape[1] // _BLOCK)
     sums = empty(settings, *settings.shape[:2], blocks, SUMS)
     inputs = [x if x is None else x.contiguous() for x in (*pairs, settings, own)]
     with backend.lock:
-        launch(backend.active(sums.device), pair_sums, torch.float64, (), *inputs, sums, gaps, blocks)
+        launch(
+            backend.active(sums.device),
+            pair_sums,
+            torch.float64,
+            (own is not None,),
+            *inputs,
+            sums,
+            gaps,
+            blocks,
+        )
     return sums.sum(2)
