@@ -59,7 +59,8 @@ def fit(options: Namespace) -> Report:
 def register(options: Namespace) -> Report:
     """Move a scan rigidly onto a mesh or cloud."""
     device = check_options(options)
-    check_count("--starts", options.starts, 1)
+    if options.starts != "features":
+        check_count("--starts", options.starts, 1)
     check_positive(**{"--scale": options.scale})
     initial = (
         None if options.initial is None else torch.tensor(load_transform(options.initial), device=device)
@@ -80,7 +81,8 @@ def register(options: Namespace) -> Report:
         draw(options, moved, target, "registered")
         save(options, contents, moved, result.transform)
     if not result.converged:
-        warnings.warn("the pose did not converge; try --starts 64", stacklevel=1)
+        reason = result.message.replace('starts="features"', "--starts features")
+        warnings.warn(f"the pose did not converge: {reason}", stacklevel=1)
     return {
         "error": float(result.error),
         "inlier_share": float(result.inliers.double().mean()),

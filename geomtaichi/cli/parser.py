@@ -13,6 +13,13 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"geomtaichi: error: {message} (see {self.prog} --help)\n")
 
 
+def _starts(text: str) -> int | str:
+    try:
+        return text if text == "features" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number or features, got {text!r}") from None
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="geomtaichi", description="Fit, align and compare meshes and point clouds.")
     parser.add_argument("--version", action="version", version=f"geomtaichi {__version__}")
@@ -59,10 +66,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("-o", "--output", metavar="FILE", help="where to save the moved scan")
     add(
         "--starts",
-        type=int,
+        type=_starts,
         default=1,
         metavar="N",
-        help="poses to try; 64 finds any orientation (default: 1)",
+        help="how many poses to try, or features to find the pose with no guess (default: 1)",
     )
     add("--initial", metavar="FILE", help="a 4x4 transform to start from, as text or as the JSON report")
     add("--similarity", action="store_true", help="find a uniform scaling too")

@@ -136,7 +136,7 @@ def reasons(evidence: Evidence, settled: Tensor, rivalled: Tensor) -> list[str]:
     ]
 
 
-_ADVICE = '; give a better initial pose, or try starts="features"'
+_ADVICE = '; a better initial pose may help, or starts="features"'
 _REASONS = (
     "only {0:.0%} of the scan lies on the target" + _ADVICE,
     "the gaps are wider than the noise: only {1:.0%} of the points near the target lie on it" + _ADVICE,
