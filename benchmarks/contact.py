@@ -11,8 +11,7 @@ import torch
 
 import geomtaichi as gt
 import inputs
-from geomtaichi.ops.intersections import intersections, self_intersections
-from geomtaichi.ops.mesh_distance import mesh_distance
+from geomtaichi import intersections, mesh_distance, self_intersections
 from run import hardware
 from timing import ms, race, table
 

@@ -3,8 +3,7 @@
 import torch
 
 import reference as ref
-from geomtaichi.losses.collisions import collision_loss, self_collision_loss
-from geomtaichi.ops.mesh_distance import mesh_distance
+from geomtaichi import collision_loss, mesh_distance, self_collision_loss
 
 FAR = 1e9
 

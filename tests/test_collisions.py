@@ -3,9 +3,7 @@ import torch
 
 import contact_table as brute
 import geomtaichi as gt
-from geomtaichi.losses.collisions import collision_loss, self_collision_loss
-from geomtaichi.ops.intersections import intersections, self_intersections
-from geomtaichi.ops.mesh_distance import mesh_distance
+from geomtaichi import collision_loss, intersections, mesh_distance, self_collision_loss, self_intersections
 
 DTYPES = [torch.float32, torch.float64]
 

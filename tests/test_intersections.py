@@ -5,7 +5,7 @@ import torch
 
 import contact_reference as exact
 import geomtaichi as gt
-from geomtaichi.ops.intersections import intersections, self_intersections
+from geomtaichi import intersections, self_intersections
 
 DTYPES = [torch.float32, torch.float64]
 FIRST, SECOND, BOTH = [[0, 1, 2]], [[3, 4, 5]], [[0, 1, 2], [3, 4, 5]]

@@ -4,8 +4,7 @@ import torch
 import contact_table as brute
 import geomtaichi as gt
 import reference as ref
-from geomtaichi.ops.intersections import intersections
-from geomtaichi.ops.mesh_distance import mesh_distance
+from geomtaichi import intersections, mesh_distance
 
 DTYPES = [torch.float32, torch.float64]
 
