@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from geomtaichi import __version__
 from geomtaichi.cli import commands
+from geomtaichi.cli.check import check
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,23 +22,28 @@ def _starts(text: str) -> int | str:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="geomtaichi", description="Fit, align and compare meshes and point clouds.")
+    parser = _Parser(prog="geomtaichi", description="Fit, align, compare and check meshes and point clouds.")
     parser.add_argument("--version", action="version", version=f"geomtaichi {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(run: Callable[[argparse.Namespace], commands.Report], source: str) -> Callable[..., object]:
+    def command(
+        run: Callable[[argparse.Namespace], commands.Report], source: str, compares: bool = True
+    ) -> Callable[..., object]:
         sub = subparsers.add_parser(
             run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
-        sub.set_defaults(run=run, output=None)
+        sub.set_defaults(run=run, output=None, columns=None, target_columns=None)
         sub.add_argument("source", help=source)
-        sub.add_argument("target", help="a mesh or cloud file")
-        tables = sub.add_argument_group("tables").add_argument
-        tables("--columns", metavar="X,Y,Z", help="the columns of x, y and z, by name or by number from 0")
-        tables("--target-columns", metavar="X,Y,Z", help="the same for the target, if it differs")
+        if compares:
+            sub.add_argument("target", help="a mesh or cloud file")
+            tables = sub.add_argument_group("tables").add_argument
+            tables(
+                "--columns", metavar="X,Y,Z", help="the columns of x, y and z, by name or by number from 0"
+            )
+            tables("--target-columns", metavar="X,Y,Z", help="the same for the target, if it differs")
         shared = sub.add_argument_group("reporting and device").add_argument
         shared("--json", action="store_true", help="print the report as JSON")
-        shared("--plot", metavar="PICTURE", help="save a picture coloured by error, such as out.png")
+        shared("--plot", metavar="PICTURE", help="save a picture of the result, such as out.png")
         shared(
             "--up", choices=["x", "y", "z"], default="z", help="the axis that points up in it (default: z)"
         )
@@ -77,4 +83,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     add = command(commands.distance, "a mesh or cloud file")
     add("--samples", type=int, default=100_000, metavar="N", help="points taken on a mesh (default: 100000)")
+
+    command(check, "a mesh file", compares=False)
     return parser.parse_args(argv)
