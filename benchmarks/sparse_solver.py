@@ -103,8 +103,9 @@ def peak_memory(mesh):
 def figure_times():
     torch.manual_seed(0)
     figure = Figure()
-    scan = single_view(figure(torch.eye(3, 4)[None], 0.15 * torch.randn(1, 36))[0], figure.faces, 3000)[0]
-    variables = [th.SE3(name="root"), th.Vector(36, name="angles")]
+    turns = th.SO3.exp_map(0.15 * torch.randn(12, 3)).tensor.split(1)
+    scan = single_view(figure(torch.eye(3, 4)[None], *turns)[0], figure.faces, 3000)[0]
+    variables = [th.SE3(name="root"), *(th.SO3(name=f"joint{joint}") for joint in range(12))]
     start = {variable.name: variable.tensor for variable in variables}
 
     def error(optim_vars, aux_vars):

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
 import geomtaichi as gt
 
@@ -24,32 +25,35 @@ HIPS = (-1, (-0.06, 0, -0.04), (0.06, 0, -0.04), 0.14)  # These move with the ro
 
 
 class Figure:
-    """Linear blend skinning. Call it with a root pose (B, 3, 4) and rotation vectors (B, 36), one for each
+    """Linear blend skinning. Call it with a root pose (B, 3, 4) and a rotation (B, 3, 3) for each
     joint, to get the vertices (B, V, 3) of `faces`."""
 
     def __init__(self) -> None:
         _, starts, ends, radii = (torch.tensor(column) for column in zip(*BONES, HIPS))
         sphere, faces = gt.ico_sphere(2)
         # A capsule round each bone: a sphere whose halves are pulled apart.
-        along = (sphere @ torch.nn.functional.normalize(ends - starts).T).T[..., None]
+        along = (sphere @ normalize(ends - starts).T).T[..., None]
         capsules = starts[:, None].lerp(ends[:, None], (0.5 + 1.5 * along).clamp(0, 1))
         self.rest = (capsules + radii[:, None, None] * sphere).flatten(0, 1)
         self.faces = (faces + len(sphere) * torch.arange(len(starts))[:, None, None]).flatten(0, 1)
         self.joints = starts[:-1]
         bones = torch.stack([starts, ends], 1)
         gaps = gt.point_edge_distance(self.rest, bones, torch.tensor([[0, 1]])) - radii[:, None]
-        self.weights = (-gaps.T.clamp(min=0) / 0.02).softmax(1)
+        weights = (-gaps.T.clamp(min=0) / 0.02).softmax(1)
+        # Each vertex in the frame of each bone, times its weight: skinning is then one matrix product.
+        local = pad(self.rest[:, None] - pad(self.joints, (0, 0, 0, 1)), (0, 1), value=1)
+        self.skin = (weights[..., None] * local).flatten(1)
+        parents = torch.tensor([parent for parent, *_ in BONES])
+        self.offsets = self.joints - pad(self.joints, (0, 0, 0, 1))[parents]
 
-    def __call__(self, root: Tensor, angles: Tensor) -> Tensor:
-        identity = torch.eye(3, dtype=angles.dtype, device=angles.device)
-        turns = torch.linalg.cross(identity[None, None], angles.unflatten(1, (-1, 1, 3))).matrix_exp()
-        shifts = self.joints[..., None] - turns @ self.joints[..., None]
+    def __call__(self, root: Tensor, *turns: Tensor) -> Tensor:
+        offsets = self.offsets[..., None].expand(len(root), -1, -1, -1)
+        bottom = root.new_tensor([0, 0, 0, 1]).expand(len(root), len(BONES), 1, 4)
+        moves = torch.cat([torch.cat([torch.stack(turns, 1), offsets], -1), bottom], -2)
         poses = []
-        for (parent, *_), local in zip(BONES, torch.cat([turns, shifts], -1).unbind(1)):
-            above = root if parent < 0 else poses[parent]
-            poses.append(above[..., :3] @ local + torch.nn.functional.pad(above[..., 3:], (3, 0)))
-        blended = torch.einsum("vj,bjrc->bvrc", self.weights, torch.stack([*poses, root], 1))
-        return (blended[..., :3] * self.rest[:, None]).sum(-1) + blended[..., 3]
+        for (parent, *_), move in zip(BONES, moves.unbind(1)):
+            poses.append((root if parent < 0 else poses[parent]).bmm(move))
+        return (torch.cat([*poses, root], -1) @ self.skin.T).mT
 
 
 def single_view(verts: Tensor, faces: Tensor, count: int, noise: float = 0.002) -> tuple[Tensor, Tensor]:

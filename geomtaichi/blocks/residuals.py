@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -88,7 +87,7 @@ class Blocks(NamedTuple):
         """Each variable's Jacobian (B, R D, n), given their `sizes` n."""
         batch, rows, _ = self.errors.shape
         parts = (p.dense(rows, n // 3) if isinstance(p, Slopes) else p for p, n in zip(self.slopes, sizes))
-        return [rearrange(part.expand(batch, -1, -1, -1), "b r d n -> b (r d) n") for part in parts]
+        return [part.flatten(1, 2).expand(batch, -1, -1) for part in parts]
 
 
 def _scaled(part: Slopes | Tensor, factors: Tensor) -> Slopes | Tensor:

@@ -1,6 +1,5 @@
 """An autodiff cost whose work grows with the number of parameters, and not of residuals."""
 
-import copy
 from collections.abc import Callable, Sequence
 
 import theseus as th
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.func import jacfwd, jacrev, vjp
 
 from geomtaichi.checks import check_shape
+from geomtaichi.theseus.model import holding
 from geomtaichi.theseus.variables import as_aux, as_cost_weight
 
 
@@ -43,7 +43,7 @@ class ForwardAutoDiffCost(th.AutoDiffCostFunction):
 
         # Batch items are independent, so moving them all by the same step gives each its own Jacobian.
         def error_after(*steps: Tensor) -> Tensor:
-            moved = tuple(_holding(v, v.tensor + step) for v, step in zip(variables, steps))
+            moved = tuple(holding(v, v.tensor + step) for v, step in zip(variables, steps))
             with no_lie_group_check(silent=True):
                 error = self._err_fn(optim_vars=moved, aux_vars=tuple(self.aux_vars))
             check_shape("the result of err_fn", error, "B", self.dim(), batched=False)
@@ -55,7 +55,7 @@ class ForwardAutoDiffCost(th.AutoDiffCostFunction):
         except NotImplementedError:  # theseus's own Lie group methods have no forward-mode rule.
             jacobians, error = _reverse_twice(error_after, zeros)
             self._differentiate = _reverse_twice
-        batched = (_holding(v, v.tensor.expand(len(error), *v.shape[1:])) for v in variables)
+        batched = (holding(v, v.tensor.expand(len(error), *v.shape[1:])) for v in variables)
         return [v.project(jacobian, is_sparse=True) for v, jacobian in zip(batched, jacobians)], error
 
     def _copy_impl(self, new_name: str | None = None) -> "ForwardAutoDiffCost":
@@ -67,12 +67,6 @@ class ForwardAutoDiffCost(th.AutoDiffCostFunction):
             cost_weight=self.weight.copy(),
             name=new_name,
         )
-
-
-def _holding(variable: th.Variable, tensor: Tensor) -> th.Variable:
-    other = copy.copy(variable)
-    other.tensor = tensor
-    return other
 
 
 def _forward_mode(function: Callable[..., Tensor], inputs: list[Tensor]) -> tuple[Sequence[Tensor], Tensor]:

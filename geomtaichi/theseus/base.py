@@ -131,7 +131,9 @@ class BlockCost(th.CostFunction):
 
     def _batch_size(self) -> int:
         names = self._optim_vars_attr_names + self._aux_vars_attr_names
-        return batch_shape(**{name: getattr(self, name).shape[:1] for name in names})[0]
+        sizes = {name: getattr(self, name).tensor.shape[:1] for name in names}
+        distinct = set(sizes.values())
+        return (distinct.pop() if len(distinct) == 1 else batch_shape(**sizes))[0]
 
     def _start_afresh(self) -> None:
         """Called for a new cost, a copy and an unpickled one."""

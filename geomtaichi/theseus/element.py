@@ -112,8 +112,8 @@ class ElementCost(BlockCost):
             differentiate = jacrev(lambda *x: (self._errors(*x),) * 2, places, has_aux=True)
             (of_corners, *others), errors = self._mapped(differentiate, self._batch_size())
             dense = (
-                slopes.flatten(3) @ tangent_basis(getattr(self, key)).flatten(2).permute(1, 2, 0)[:, None]
-                for key, slopes in zip(keys, others)
+                slopes.flatten(3) @ basis.flatten(2).permute(1, 2, 0)[:, None]
+                for basis, slopes in zip(map(tangent_basis, list(self.optim_vars)[1:]), others)
             )
             blocks = Blocks(errors, (Slopes.at_corners(elements[None], of_corners), *dense))
         else:

@@ -46,7 +46,8 @@ class BlockLinearization(th.optimizer.Linearization):
     def _dense(self) -> tuple[Tensor, Tensor]:
         batch, rows = self.objective.batch_size, 0
         columns = dict(zip(self.first_node.values(), zip(self.var_start_cols, self.var_dims)))
-        jacobian = self.terms[0].blocks.errors.new_zeros(batch, self.num_rows, self.num_cols)
+        # Column by column in memory, as a model's columns come.
+        jacobian = self.terms[0].blocks.errors.new_zeros(batch, self.num_cols, self.num_rows).mT
         for blocks, firsts in self.terms:
             places, count = [columns[first] for first in firsts], blocks.errors[0].numel()
             for (start, size), part in zip(places, blocks.dense([size for _, size in places])):

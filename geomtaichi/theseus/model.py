@@ -1,6 +1,9 @@
 """A function of theseus variables, and its derivative along each of their degrees of freedom."""
 
+import copy
+import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 
 import theseus as th
 import torch
@@ -9,13 +12,32 @@ from torch import Tensor
 from torch.func import jvp, vjp, vmap
 
 
+def holding(variable: th.Variable, tensor: Tensor) -> th.Variable:
+    """A variable of the same kind, without theseus's checks."""
+    other = copy.copy(variable)
+    other.tensor = tensor
+    return other
+
+
 def tangent_basis(variable: th.Manifold) -> Tensor:
     """(dof, B, ...): how the variable's tensor changes with each number of a step."""
     tensor = variable.tensor
-    size = tensor[0].numel()
-    identity = torch.eye(size, dtype=tensor.dtype, device=tensor.device).view(size, *tensor.shape[1:])
-    basis = variable.project(identity.expand(len(tensor), *identity.shape), is_sparse=True)
-    return basis.permute(2, 0, 1).unflatten(2, tensor.shape[1:])
+    if type(variable) in (th.SO3, th.SE3):  # theseus's own way is many times slower.
+        return tensor[..., :3] @ _generators(type(variable), tensor.dtype, tensor.device)
+    return _projected(variable)
+
+
+def _projected(variable: th.Manifold) -> Tensor:
+    batch, *shape = variable.shape
+    identity = torch.eye(math.prod(shape), dtype=variable.dtype, device=variable.device).view(-1, *shape)
+    basis = variable.project(identity.expand(batch, *identity.shape), is_sparse=True)
+    return basis.permute(2, 0, 1).unflatten(2, shape)
+
+
+@cache
+def _generators(group: type, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return _projected(group(dtype=dtype)).to(device).contiguous()
 
 
 class Model:
@@ -35,9 +57,8 @@ class Model:
         """The value (B, ...), and its derivatives (n, B, ...) along the manifolds' n degrees of freedom."""
         moving = {place: v for place, v in enumerate(variables) if isinstance(v, th.Manifold)}
         tangents, first, total = [], 0, sum(variable.dof() for variable in moving.values())
-        for variable in moving.values():
-            before, first = first, first + variable.dof()
-            basis = tangent_basis(variable)
+        for basis in map(tangent_basis, moving.values()):
+            before, first = first, first + len(basis)
             tangents.append(
                 torch.nn.functional.pad(basis, (0, 0) * (basis.ndim - 1) + (before, total - first))
             )

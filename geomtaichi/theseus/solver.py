@@ -14,6 +14,7 @@ from geomtaichi.blocks.system import System
 from geomtaichi.checks import check_count
 from geomtaichi.theseus import hooks
 from geomtaichi.theseus.base import BlockCost
+from geomtaichi.theseus.element import ElementCost
 from geomtaichi.theseus.linearization import BlockLinearization
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-12}
@@ -97,11 +98,17 @@ class SparseSolver(th.CholeskyDenseSolver):
         linearization = self.linearization
 
         def build() -> Levels:
-            parts = [like.new_empty(0, 2, dtype=torch.int64)]
-            for cost in map(hooks.unwrapped, linearization.objective.cost_functions.values()):
-                if isinstance(cost, BlockCost) and (edges := cost._edges()) is not None:
-                    first = linearization.first_node[cost.optim_var_at(0).name]
-                    parts.append(edges[(edges >= 0).all(1)] + first)
+            costs = map(hooks.unwrapped, linearization.objective.cost_functions.values())
+            parts, surfaces = [like.new_empty(0, 2, dtype=torch.int64)], set()
+            # A user's elements may join far parts, which coarse levels must not mix. They serve only for a
+            # variable whose surface no other cost knows.
+            for cost in sorted(costs, key=lambda cost: isinstance(cost, ElementCost)):
+                name = cost.optim_var_at(0).name if isinstance(cost, BlockCost) else None
+                if name is None or (isinstance(cost, ElementCost) and name in surfaces):
+                    continue
+                if (edges := cost._edges()) is not None:
+                    parts.append(edges[(edges >= 0).all(1)] + linearization.first_node[name])
+                    surfaces |= set() if isinstance(cost, ElementCost) else {name}
             return levels_for(torch.cat(parts), linearization.nodes, like.dtype)
 
         return linearization.memo.get("levels", (like.dtype, like.device), build)
