@@ -1,4 +1,4 @@
-"""A dense Jacobian and a scan alignment in theseus, then a sphere fitted to the mesh."""
+"""A dense Jacobian, a scan alignment and a whole mesh in theseus, then the same sphere by `fit_mesh`."""
 
 import argparse
 import time
@@ -16,6 +16,8 @@ import geomtaichi as gt
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # theseus lists its optional solvers that are missing.
     import theseus as th
+
+    from geomtaichi.theseus import LaplacianCost, PointMeshCost, ScanMeshCost, SparseSolver
 
 
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:
@@ -81,13 +83,37 @@ def align(index: gt.MeshIndex, scan: Tensor, truth: Tensor) -> Tensor:
     return aligned
 
 
-def fit(mesh: gt.Mesh) -> tuple[gt.Mesh, Tensor]:
-    sphere = gt.ico_sphere(4)
+@torch.no_grad()
+def solve_whole_mesh(sphere: gt.Mesh, index: gt.MeshIndex) -> Tensor:
+    """Every vertex is an unknown: distances both ways, and a Laplacian whose weight is lowered in stages."""
+    torch.manual_seed(0)
+    samples = gt.sample_surface(index.verts, index.faces, 2 * len(sphere.verts)).points
+    start = samples.mean(0) + 3**0.5 * samples.std(0) * sphere.verts
+    verts, stiffness = (
+        th.Vector(tensor=start.view(1, -1), name="verts"),
+        th.Variable(torch.ones(1, 1), name="s"),
+    )
+    objective = th.Objective()
+    objective.add(PointMeshCost(verts, index))
+    objective.add(ScanMeshCost(verts, sphere.faces, samples))
+    objective.add(LaplacianCost(verts, sphere.faces, cost_weight=th.ScaleCostWeight(stiffness)))
+    layer = th.TheseusLayer(th.LevenbergMarquardt(objective, SparseSolver, max_iterations=5))
+    stages = torch.logspace(1.5, 0, 8).view(-1, 1, 1)
+    layer({"s": stages[0]}, {"damping": 0.1})  # Compiles.
+    seconds = timed(lambda: [layer({"s": value}, {"damping": 0.1}) for value in stages[1:]])[1]
+    solved = verts.tensor.view(-1, 3)
+    gap = (index.distance(solved).mean() + gt.point_face_distance(samples, solved, sphere.faces).mean()) / 2
+    print(f"A sphere's {verts.dof():,} unknowns in theseus: {seconds / 35 * 1e3:.0f} ms a step")
+    print(f"  mean distance {gap:.4f} after 40 steps")
+    return solved
+
+
+def fit(sphere: gt.Mesh, mesh: gt.Mesh) -> Tensor:
     gt.fit_mesh(*gt.ico_sphere(1), *mesh)  # Compiles.
     result, seconds = timed(lambda: gt.fit_mesh(*sphere, *mesh))
-    print(f"Sphere fitted to the mesh: {seconds:.2f} s")
+    print(f"The same sphere by fit_mesh: {seconds:.2f} s")
     print(f"  surface error {result.relative_error:.1e} of the diagonal; folded edges: {result.folded_edges}")
-    return sphere, result.verts
+    return result.verts
 
 
 def main() -> None:
@@ -103,7 +129,11 @@ def main() -> None:
     index = gt.MeshIndex(*mesh)
     dense_jacobian(mesh)
     aligned = align(index, scan, truth)
-    sphere, fitted = fit(mesh)
+    sphere = gt.ico_sphere(4)
+    fits = {
+        "A sphere, in theseus": solve_whole_mesh(sphere, index),
+        "A sphere, by fit_mesh": fit(sphere, mesh),
+    }
 
     figure, (top, bottom) = plt.subplots(2, 2, figsize=(9, 6), layout="constrained")
     for ax, title, points in zip(top, ["Scan, before", "Scan, after"], [scan, aligned]):
@@ -113,11 +143,13 @@ def main() -> None:
             "colorbar": ax is top[1] and "distance",
         }
         gt.plot.show(*mesh, points=points, ax=ax, title=title, **colours)
-    gt.plot.show(*sphere, ax=bottom[0], title="Sphere, before")
-    errors = index.distance(fitted)
-    gt.plot.show(
-        fitted, sphere.faces, values=errors, ax=bottom[1], title="Sphere, after", colorbar="distance"
-    )
+    for ax, (title, verts) in zip(bottom, fits.items()):
+        colours = {
+            "values": index.distance(verts),
+            "limits": (0, 0.05),
+            "colorbar": ax is bottom[1] and "distance",
+        }
+        gt.plot.show(verts, sphere.faces, ax=ax, title=title, **colours)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     gt.plot.save(args.out, figure, dpi=100)
     print(f"Saved {args.out}")
