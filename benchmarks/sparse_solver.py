@@ -4,8 +4,8 @@
 
 A sphere is fitted to the mesh, by default the sample dolphin, in float32: its vertices to the mesh, twice as
 many samples of the mesh to it, and a Laplacian. A step is one of Levenberg-Marquardt in a TheseusLayer, with
-its searches and theseus's own work. The Laplacian's weight grows with the number of vertices, so that every
-sphere bends alike; with a constant one the large solves would be easier. The dense solver needs 3 GB.
+its searches and theseus's own work. The Laplacian's weight is 5. A finer sphere needs a larger one to bend
+alike, which makes a harder system and has a row of its own. The dense solver needs about 3 GB.
 """
 
 import argparse
@@ -48,7 +48,7 @@ def layer_for(costs, solver, steps):
     return th.TheseusLayer(th.LevenbergMarquardt(objective, solver, max_iterations=steps, **tolerances))
 
 
-def sphere_fit(mesh, level, solver=SparseSolver, steps=STEPS):
+def sphere_fit(mesh, level, solver=SparseSolver, steps=STEPS, stiffness=5):
     """A layer and its inputs."""
     torch.manual_seed(0)
     sphere, faces = gt.ico_sphere(level)
@@ -58,7 +58,7 @@ def sphere_fit(mesh, level, solver=SparseSolver, steps=STEPS):
     costs = [
         PointMeshCost(verts, gt.MeshIndex(*mesh)),
         ScanMeshCost(verts, faces, th.Variable(scan[None], name="scan")),
-        LaplacianCost(verts, faces, rest, cost_weight=len(sphere) / 500),
+        LaplacianCost(verts, faces, rest, cost_weight=stiffness),
     ]
     return layer_for(costs, solver, steps), {"verts": verts.tensor, "scan": scan[None]}
 
@@ -68,9 +68,9 @@ def median(function, runs):
 
 
 @torch.no_grad()
-def step_time(mesh, level, runs):
+def step_time(mesh, level, runs, stiffness=5):
     """Seconds for a step, and the iterations of its solve."""
-    layer, inputs = sphere_fit(mesh, level)
+    layer, inputs = sphere_fit(mesh, level, stiffness=stiffness)
     layer(inputs)  # Compiles, and builds the coarse levels.
     return median(lambda: layer(inputs), runs) / STEPS, statistics.mean(
         layer.optimizer.linear_solver.iterations
@@ -131,15 +131,15 @@ def main():
     # First, since a child's peak starts from its parent's.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         peak = pool.submit(peak_memory, mesh).result()
-    (small, few), (large, many) = step_time(mesh, 4, 7), step_time(mesh, 6, 2)
+    small, few = step_time(mesh, 4, 7)
+    large = [step_time(mesh, 6, 2, stiffness) for stiffness in (5, 80)]
     backward, (ours, theirs) = backward_time(mesh), figure_times()
     rows = [
         ["A step at 2,562 vertices", f"{ms(small)} ms, {few:.0f} iterations", ""],
-        [
-            "A step at 40,962 vertices",
-            f"{ms(large)} ms, {many:.0f} iterations",
-            f"{large / small:.1f} times that",
-        ],
+        *(
+            [name, f"{ms(seconds)} ms, {count:.0f} iterations", f"{seconds / small:.1f} times the first row"]
+            for name, (seconds, count) in zip(["At 40,962 vertices", "With 16 times the weight too"], large)
+        ),
         ["Peak memory at 163,842 vertices", f"{peak / 1e9:.2f} GB", ""],
         ["Implicit backward at 2,562 vertices", f"{ms(backward)} ms", f"{backward / small:.1f} steps"],
         [

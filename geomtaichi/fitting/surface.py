@@ -69,7 +69,7 @@ class MeshSurface:
         faces = checked_cells("faces", faces, 3, verts)
         self.batch = batch_shape(verts=verts.shape[:-2], faces=faces.shape[:-2])
         verts, self.frame = mesh_frame(name, verts, faces)
-        self.index = MeshIndex(self.frame.enter(verts), faces)
+        self.index = MeshIndex(self.frame.enter(verts), faces, frozen=True)
         self.normals = face_normals(self.index.verts, faces)
 
     def match(self, points: Tensor) -> Match:
@@ -117,8 +117,9 @@ class CloudSurface:
         points = finite_rows(name, points, real)
         self.frame = frame_of(name, points, real)
         points, lengths = _distinct(self.frame.enter(points), real)
-        self.index, real = PointIndex(points, lengths=lengths), leading_rows(lengths, points.shape[-2])
-        normals, reach = zip(*map(self._planes, self.index.points.split(_CHUNK, -2)))
+        self.points, self.index = points, PointIndex(points, lengths=lengths, frozen=True)
+        real = leading_rows(lengths, points.shape[-2])
+        normals, reach = zip(*map(self._planes, self.points.split(_CHUNK, -2)))
         self.normals, self.reach = torch.cat(normals, -2), torch.cat(reach, -2)
         usual = self.reach.where(real[..., None], torch.inf).sort(-2).values
         usual = usual.take_along_dim((lengths[..., None, None] - 1) // 2, -2)
@@ -129,11 +130,11 @@ class CloudSurface:
         """The normal (..., P, 3) and the radius (..., P, 1) of each point's neighbourhood."""
         found = self.index.knn(points, _NEIGHBORS)
         radius = found.distance.where(found.index >= 0, 0).amax(-1, keepdim=True)
-        return plane_normal(found.index.int(), self.index.points), radius
+        return plane_normal(found.index.int(), self.points), radius
 
     def match(self, points: Tensor) -> Match:
         nearest = self.index.knn(points).index[..., 0]
-        offset, normal = points - take_rows(self.index.points, nearest), take_rows(self.normals, nearest)
+        offset, normal = points - take_rows(self.points, nearest), take_rows(self.normals, nearest)
         along = offset - (offset * normal).sum(-1, keepdim=True) * normal
         span, reach = along.norm(dim=-1, keepdim=True), take_rows(self.reach, nearest)
         return _match(offset - along * torch.where(span > reach, reach / span, 1), normal, span > reach)
@@ -143,10 +144,10 @@ class CloudSurface:
         chosen = self.trusted.nonzero()[:, 0]
         if count < len(chosen):
             chosen = spread_evenly(self.trusted, count)
-        return self.index.points[chosen], self.normals[chosen]
+        return self.points[chosen], self.normals[chosen]
 
     def diagonal(self) -> float:
-        return box_diagonal(self.index.points[self.trusted])
+        return box_diagonal(self.points[self.trusted])
 
 
 Surface = MeshSurface | CloudSurface

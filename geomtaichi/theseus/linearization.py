@@ -47,13 +47,13 @@ class BlockLinearization(th.optimizer.Linearization):
         batch, rows = self.objective.batch_size, 0
         columns = dict(zip(self.first_node.values(), zip(self.var_start_cols, self.var_dims)))
         # Column by column in memory, as a model's columns come.
-        jacobian = self.terms[0].blocks.errors.new_zeros(batch, self.num_cols, self.num_rows).mT
+        jacobian = self.terms[0].blocks.errors.new_zeros(batch, self.num_cols, self.num_rows)
         for blocks, firsts in self.terms:
             places, count = [columns[first] for first in firsts], blocks.errors[0].numel()
             for (start, size), part in zip(places, blocks.dense([size for _, size in places])):
-                jacobian[:, rows : rows + count, start : start + size] += part
+                jacobian[:, start : start + size, rows : rows + count] = part.mT
             rows += count
-        return jacobian, -torch.cat(
+        return jacobian.mT, -torch.cat(
             [term.blocks.errors.flatten(1).expand(batch, -1) for term in self.terms], 1
         )
 
