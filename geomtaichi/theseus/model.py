@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from typing import Any
 
 import theseus as th
 import torch
@@ -22,8 +23,9 @@ def holding(variable: th.Variable, tensor: Tensor) -> th.Variable:
 def tangent_basis(variable: th.Manifold) -> Tensor:
     """(dof, B, ...): how the variable's tensor changes with each number of a step."""
     tensor = variable.tensor
-    if type(variable) in (th.SO3, th.SE3):  # theseus's own way is many times slower.
-        return tensor[..., :3] @ _generators(type(variable), tensor.dtype, tensor.device)
+    group: Any = type(variable)
+    if group in (th.SO3, th.SE3):  # theseus's own way is many times slower.
+        return tensor[..., :3] @ _generators(group, tensor.dtype, tensor.device)
     return _projected(variable)
 
 
