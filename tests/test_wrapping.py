@@ -105,6 +105,8 @@ def test_only_wanted_gradients_are_computed(device):
 
 
 def test_new_sizes_do_not_recompile(device):
+    """A kernel has a variant for small inputs, and one each for sparse and dense queries."""
+
     def work(level, count, k):
         verts, faces = gt.ico_sphere(level, device=device)
         points = torch.randn(*count, 3, requires_grad=True)
@@ -113,8 +115,12 @@ def test_new_sizes_do_not_recompile(device):
         ).backward()
 
     work(0, (3,), 2)
+    work(4, (500,), 2)
+    work(4, (12_000,), 2)
+    work(4, (12_000,), 1 + 4 * 16)
     before = compiles.total()
     work(4, (3000,), 40)
+    work(5, (700,), 70)
     work(1, (5, 2, 70), 7)
     assert compiles.total() == before
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import emulator
 
 ROOT = Path(__file__).resolve().parent.parent
-CPU_ONLY = {"build_wide", "farthest_wide"}
+CPU_ONLY = {"build_wide", "farthest_wide", "farthest_pruned", "neighbors_adjoints"}
 
 
 def pytest(environment: dict[str, str], order: str, *arguments: str) -> None:

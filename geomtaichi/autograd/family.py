@@ -20,7 +20,8 @@ class Family:
 
     Args:
         function: the Function, whose first argument is a tuple of options.
-        kernels: a module with `forward`, `adjoint` and `tangent`, which take those options last.
+        kernels: a module with `forward`, `adjoint` and `tangent`, which take those options last. It may
+            have `adjoints` too, which fills all gradients at once where it can, and says whether it has.
         formula: `formula(*inputs, *options)` in plain torch, for second and higher derivatives.
         outputs: `outputs(first input, *options)` gives the results' shapes after the batch axes.
         columns: for each set of coordinates, the columns of the hits that index it, or None if it has a
@@ -37,6 +38,7 @@ class Family:
         columns: Sequence[slice | None],
     ) -> None:
         self.kernels, self.formula, self.outputs, self.columns = kernels, formula, outputs, columns
+        self.together = getattr(kernels, "adjoints", None)
         self.first = int(any(columns))
         self.count = self.first + len(columns)
         forward, tangent = (partial(_unless_empty, fill) for fill in (kernels.forward, kernels.tangent))
@@ -91,7 +93,12 @@ class Family:
         def run(wrt: int, inputs: list[Any], gradient: Tensor) -> None:
             self.kernels.adjoint(backend, batch, inputs, gradient, wrt, *options)
 
-        for place, gradient in zip(self._places(wanted), results):
+        gradients = dict(zip(self._places(wanted), results))
+        if self.together and inputs[0].numel():
+            listed = [gradients.get(place) for place in range(self.first, self.count)]
+            if self.together(backend, batch, inputs, listed, *options):
+                return
+        for place, gradient in gradients.items():
             wrt = place - self.first
             if any(
                 tensor is not None and tensor.numel() == 0 for tensor in (*inputs[self.count :], gradient)

@@ -5,7 +5,9 @@ directly, which compiles several times faster than `@ti.func`; that is kept for 
 Never negate a float vector (write `0.0 - v`): with real vectors that aborts the process.
 """
 
+import operator
 from collections.abc import Callable, Iterator
+from functools import reduce
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
@@ -160,6 +162,12 @@ def across(combine: Callable[[Any, Any], Any], value: Any) -> Any:
         half = len(parts) // 2
         parts = split(combine(vector(parts[:half]), vector(parts[half:])))
     return let(combine(*parts))
+
+
+@inline
+def some(mask: Any) -> Any:
+    """Whether any lane is true. Taichi cannot index a vector of booleans."""
+    return let(reduce(operator.or_, [x != 0 for x in split(where(mask, 1, 0))]))
 
 
 @inline

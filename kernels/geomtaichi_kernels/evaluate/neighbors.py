@@ -1,17 +1,29 @@
 """knn: each query against the points that a search picked for it."""
 
+from math import prod
 from typing import Any
 
 import taichi as ti
+import torch
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.offset import Pair, add_slopes, measure
-from geomtaichi_kernels.evaluate.rows import Share, launch_adjoint, launch_by_row, matters, sum_tasks
+from geomtaichi_kernels.evaluate.offset import Pair, add_slopes, measure, slopes
+from geomtaichi_kernels.evaluate.rows import (
+    LONG_SUM,
+    Share,
+    launch_adjoint,
+    launch_by_row,
+    matters,
+    sum_tasks,
+)
 from geomtaichi_kernels.hits import BROKEN
-from geomtaichi_kernels.lanes import INF, NAN, where
+from geomtaichi_kernels.lanes import INF, NAN, V3, flat, put, read3, where, write3
 from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Ints3, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, optional, slots_of, span
+from geomtaichi_kernels.runtime.batch import count_tasks, empty, optional, slot_table, slots_of, span, tasks
+from geomtaichi_kernels.runtime.launch import launch
+
+LEAST_PART, MOST_PARTS, MOST_SUMS, SUMMED_ROWS = 2048, 16, 1 << 24, 4096
 
 
 @ti.kernel
@@ -77,6 +89,56 @@ def neighbors_adjoint(
 
 
 @ti.kernel
+def neighbors_adjoints(
+    manhattan: Static,
+    hits: Ints3,
+    queries: Reals3,
+    points: Reals3,
+    weights: Reals3,
+    to_queries: Reals3,
+    to_points: Reals3,
+    sums: Doubles3,
+    slots: Ints2,
+    block: Int,
+    squared: Int,
+):
+    """Both gradients in one pass. Each task adds into `sums` of its own, which are then added in order."""
+    for task in range(count_tasks(hits, block)):
+        item, begin, end = span(task, hits.shape[1], block)
+        hit_slot, query_slot, point_slot, weight_slot = slots_of(slots, item, 4)
+        size, k = 3 * points.shape[1], hits.shape[2]
+        for i in range(task * size, (task + 1) * size):
+            put(flat(sums, i), ti.f64(0.0))
+        for row in range(begin, end):
+            total = V3(0.0, 0.0, 0.0)
+            first_hit, first_weight = (
+                (hit_slot * hits.shape[1] + row) * k,
+                (weight_slot * hits.shape[1] + row) * k,
+            )
+            for rank in range(k):
+                hit, weight = flat(hits, first_hit + rank), flat(weights, first_weight + rank)
+                if matters(weight):
+                    if hit >= 0:
+                        pair = Pair(True, manhattan, queries, query_slot, row, points, point_slot, hit)
+                        measure(pair, squared)
+                        pulled = slopes(pair) * weight
+                        total.set(total + pulled)
+                        write3(sums, task, hit, read3(sums, task, hit) - pulled)
+                    elif hit == BROKEN:
+                        total.set(V3(NAN, NAN, NAN))
+            if to_queries.shape[0] > 0:
+                write3(to_queries, item, row, total)
+    for task in range(count_tasks(to_points, SUMMED_ROWS)):
+        item, begin, end = span(task, to_points.shape[1], SUMMED_ROWS)
+        size, parts = 3 * to_points.shape[1], sums.shape[0] // to_points.shape[0]
+        for i in range(3 * begin, 3 * end):
+            summed = ti.f64(0.0)
+            for part in range(item * parts, (item + 1) * parts):
+                summed += flat(sums, part * size + i)
+            put(flat(to_points, item * size + i), float(summed))
+
+
+@ti.kernel
 def neighbors_tangent(
     three: Static,
     manhattan: Static,
@@ -121,6 +183,34 @@ def adjoint(
     """Inputs hits, queries, points and the distance's cotangent."""
     statics, terms = (*_statics(inputs, norm), backend.variant.wide), 1 if wrt else inputs[0].shape[-1]
     launch_adjoint(backend, neighbors_adjoint, statics, batch, inputs, gradient, wrt == 0, terms, squared)
+
+
+def adjoints(
+    backend: Backend, batch: Any, inputs: list[Tensor], gradients: list[Any], squared: bool, norm: int
+) -> bool:
+    """Fill the gradients that are not None in one pass, and say so, if the pairs far outnumber the points.
+
+    The number of parts follows from the sizes alone, so the sums do not depend on the number of threads.
+    """
+    (rows, k), (count, axes) = inputs[0].shape[-2:], inputs[2].shape[-2:]
+    parts = min(rows * k // (4 * max(count, LEAST_PART)), MOST_PARTS)
+    whole = all(gradient is None or gradient.shape[:-2] == batch for gradient in gradients)
+    if not (
+        backend.variant.wide
+        and whole
+        and gradients[1] is not None
+        and axes == 3
+        and count
+        and parts > 1
+        and prod(batch) * parts * count <= MOST_SUMS
+        and k <= LONG_SUM
+    ):
+        return False
+    block = -(-rows // parts)
+    sums = empty(inputs[2], tasks(prod(batch), rows, block), count, 3, dtype=torch.float64)
+    values = *inputs, *gradients, sums, slot_table(batch, *inputs), block, squared
+    launch(backend, neighbors_adjoints, inputs[2].dtype, (norm == 1,), *values)
+    return True
 
 
 def tangent(

@@ -16,10 +16,11 @@ from torch import Tensor
 from geomtaichi_kernels.lanes import Bundle, at, cells, flat, inline, let, magnitude, put, real, where
 from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, grain, slot_table, span, worker
+from geomtaichi_kernels.runtime.batch import empty, grain, slot_table, span, task_count, worker
 from geomtaichi_kernels.runtime.launch import launch
 
 LEAST = 512  # Fewer rows are not worth a thread.
+SMALL = 1 << 13  # Elements of hits, or coordinates, that are not worth waking the pool.
 LONG_SUM = 1 << 13  # This many equal terms leave a float32 sum about 1e-4 off.
 
 
@@ -34,7 +35,17 @@ def launch_by_row(
 ) -> None:
     """Run a forward or tangent `kernel(*statics, *inputs, *outputs, slots, block, *options)`."""
     plan = slot_table(batch, *inputs), grain(backend, prod(batch), inputs[0].shape[-2], LEAST)
-    launch(backend, kernel, outputs[0].dtype, statics, *inputs, *outputs, *plan, *options)
+    launch(
+        backend,
+        kernel,
+        outputs[0].dtype,
+        statics,
+        *inputs,
+        *outputs,
+        *plan,
+        *options,
+        serial=_small(batch, inputs),
+    )
 
 
 def launch_adjoint(
@@ -60,22 +71,14 @@ def launch_adjoint(
         (gradient if sums is None else sums).zero_()
     elif sums is None:
         _zero(gradient)
-    launch(
-        backend,
-        kernel,
-        gradient.dtype,
-        statics,
-        *inputs,
-        gradient,
-        sums,
-        slots,
-        repeats,
-        block,
-        by_row,
-        *options,
-    )
+    values = *inputs, gradient, sums, slots, repeats, block, by_row, *options
+    launch(backend, kernel, gradient.dtype, statics, *values, serial=_small(batch, inputs))
     if sums is not None and not wide:
         gradient.copy_(sums)
+
+
+def _small(batch: tuple[int, ...], inputs: list[Any]) -> bool:
+    return prod(batch) * inputs[0].shape[-2] * inputs[0].shape[-1] <= SMALL
 
 
 def _zero(tensor: Tensor) -> None:
@@ -87,7 +90,7 @@ def _zero(tensor: Tensor) -> None:
 
 @inline
 def sum_tasks(wide: bool, gradient: Any, rows: Any, repeats: Any, block: Any) -> Any:
-    return gradient.shape[0] * ((gradient.shape[1] - 1) // block + 1 if wide else repeats * rows)
+    return task_count(gradient.shape[0] * ((gradient.shape[1] - 1) // block + 1 if wide else repeats * rows))
 
 
 @inline

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     Reals2: TypeAlias = Any
     Reals3: TypeAlias = Any
     Doubles3: TypeAlias = Any
+    Ints1: TypeAlias = Any
     Ints2: TypeAlias = Any
     Ints3: TypeAlias = Any
     Longs1: TypeAlias = Any
@@ -40,6 +41,6 @@ else:
     Value = inspect.Parameter.empty  # A copy, scalar or vector: Taichi has no name for that.
     Int, Real = ti.i32, ti.f64
     Reals2, Reals3, Doubles3 = Array(None, 2), Array(None, 3), Array(torch.float64, 3)
-    Ints2, Ints3 = Array(torch.int32, 2), Array(torch.int32, 3)
+    Ints1, Ints2, Ints3 = (Array(torch.int32, axes) for axes in (1, 2, 3))
     Longs1, Longs2, Longs3 = (Array(torch.int64, axes) for axes in (1, 2, 3))
     RealRows, IntRows, DoubleRows = (Array(of, 1, vector=True) for of in (None, torch.int32, torch.float64))

@@ -63,7 +63,22 @@ def workers(backend: Backend, tasks: int) -> int:
 @inline
 def worker(wide: bool, task: Any) -> Any:
     """In a kernel: whose part of the scratch arrays a task uses: its CPU thread's, or on a GPU its own."""
-    return let(impl.call_internal("linear_thread_idx") if wide else task)
+    if wide:
+        return let(0 if _serial() else impl.call_internal("linear_thread_idx"))
+    return let(task)
+
+
+def _serial() -> bool:
+    config = impl.current_cfg()
+    return config.cpu_max_num_threads == 1 and config.arch != ti.cuda
+
+
+@inline
+def task_count(count: Any) -> Any:
+    """In a kernel: the range of an outermost loop, which a serial launch runs on the calling thread."""
+    if _serial():
+        ti.loop_config(serialize=True)
+    return count
 
 
 @inline
@@ -101,4 +116,4 @@ def slots_of(table: Any, item: Any, count: int) -> list[Any]:
 @inline
 def count_tasks(array: Any, size: Any) -> Any:
     """In a kernel: `tasks` for the items and rows of an array."""
-    return array.shape[0] * ((array.shape[1] - 1) // size + 1)
+    return task_count(array.shape[0] * ((array.shape[1] - 1) // size + 1))

@@ -2,8 +2,9 @@
 inputs a `.grad`, and is recorded by a user's `ti.ad.Tape`."""
 
 import contextlib
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -17,6 +18,8 @@ from geomtaichi_kernels.runtime.compiler import impl, ti
 
 LIMIT = 2**31 - 1  # Taichi indexes with int32, and wraps silently.
 TYPES = {torch.float32: ti.f32, torch.float64: ti.f64, torch.int32: ti.i32, torch.int64: ti.i64}
+
+SECOND = 10**9
 
 _SCALARS = {int, float, bool, type(None)}
 
@@ -67,12 +70,24 @@ class Compiled:
         self.held = wanted
 
 
-def launch(backend: Backend, kernel: Any, real: torch.dtype, statics: tuple[Any, ...], *values: Any) -> None:
-    """Run `kernel(*statics, *values)`, in which `float` and float literals have the dtype `real`."""
-    key = (kernel, real, backend.variant, backend.threads, statics)
+def launch(
+    backend: Backend,
+    kernel: Any,
+    real: torch.dtype,
+    statics: tuple[Any, ...],
+    *values: Any,
+    serial: bool = False,
+) -> None:
+    """Run `kernel(*statics, *values)`, in which `float` and float literals have the dtype `real`.
+
+    Waking the CPU's pool takes longer than a small job, which should be `serial`: that variant of the kernel
+    runs its loops over `task_count` on the calling thread.
+    """
+    threads = 1 if serial and not backend.cuda else backend.threads
+    key = (kernel, real, backend.variant, threads, statics)
     compiled = backend.compiled.get(key)
     if compiled is None:
-        compiled = backend.compiled[key] = _compile(backend, kernel._primal, real, statics, values)
+        compiled = backend.compiled[key] = _compile(backend, kernel._primal, real, threads, statics, values)
     launches[kernel.__name__] += 1
     if backend.cuda:
         compiled.clear()  # A launch on the GPU uses up its context.
@@ -82,6 +97,21 @@ def launch(backend: Backend, kernel: Any, real: torch.dtype, statics: tuple[Any,
     else:
         compiled.bind(values)
         backend.program.launch_kernel(compiled.binary, compiled.context)
+
+
+def in_slices(backend: Backend, tasks: int, cost: int, run: Callable[[int, int], None]) -> None:
+    """Call `run(first, count)` to cover all tasks, each of which takes `cost` nanoseconds at the very worst.
+
+    A launch cannot be interrupted, so on the CPU each is kept under about a second, for Ctrl-C to act.
+    """
+    least, first = backend.threads, 0
+    count = tasks if backend.cuda else max(SECOND * least // max(cost, 1), least)
+    while first + count < tasks:
+        start = time.perf_counter()
+        run(first, count)
+        first += count
+        count = max(int(count * min(0.3 / (time.perf_counter() - start), 16)), least)
+    run(first, tasks - first)
 
 
 @lru_cache(maxsize=256)
@@ -113,7 +143,7 @@ def _null_stream(values: tuple[Any, ...]) -> Iterator[None]:
 
 @process.uninterrupted()
 def _compile(
-    backend: Backend, kernel: Any, real: torch.dtype, statics: tuple[Any, ...], values: tuple[Any, ...]
+    backend: Backend, kernel: Any, real: torch.dtype, threads: int, statics: Any, values: tuple[Any, ...]
 ) -> Compiled:
     features: list[Any] = list(statics)
     parameters: list[tuple[Any, ...]] = []
@@ -128,7 +158,7 @@ def _compile(
             feature = compiler.array_type(element, kind.axes, kind.boundary)
         features.append(feature)
         parameters.append((compiler.argument_id(len(parameters)), kind, dtype))
-    with _our_settings(backend, TYPES[real]), compiler.no_warnings():
+    with _our_settings(backend, TYPES[real], threads), compiler.no_warnings():
         # Not the tensors themselves, which the compiler's cyclic garbage would keep alive.
         source, binary = compiler.build(kernel, (*statics, *[None] * len(values)), features)
     compiles[kernel.func.__name__] += 1
@@ -136,7 +166,7 @@ def _compile(
 
 
 @contextlib.contextmanager
-def _our_settings(backend: Backend, real: Any) -> Iterator[None]:
+def _our_settings(backend: Backend, real: Any, threads: int) -> Iterator[None]:
     """Compile the same code whatever the user passed to ti.init, and leave their settings alone."""
     config, runtime = backend.program.config(), impl.get_runtime()
     changes: list[tuple[Any, str, Any]] = [
@@ -155,7 +185,7 @@ def _our_settings(backend: Backend, real: Any) -> Iterator[None]:
         (config, "cache_loop_invariant_global_vars", False),
         (config, "make_thread_local", False),
         *((config, name, value) for name, value in compiler.ONE_BY_ONE.items()),
-        (config, "cpu_max_num_threads", backend.threads),
+        (config, "cpu_max_num_threads", threads),
     ]
     saved = [(owner, name, _copy(getattr(owner, name))) for owner, name, _ in changes]
     try:

@@ -1,5 +1,6 @@
 """Neighbours above three dimensions, where a tree prunes too little: every query meets every point."""
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -37,7 +38,6 @@ from geomtaichi_kernels.runtime.annotations import (
 )
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import (
-    count_tasks,
     empty,
     grain,
     leading,
@@ -45,12 +45,13 @@ from geomtaichi_kernels.runtime.batch import (
     slot_table,
     slots_of,
     span,
+    task_count,
     tasks,
     worker,
     workers,
 )
-from geomtaichi_kernels.runtime.launch import launch
-from geomtaichi_kernels.search.candidates import Candidates, candidate_rows, offer, write_neighbors
+from geomtaichi_kernels.runtime.launch import SECOND, in_slices, launch
+from geomtaichi_kernels.search.candidates import Candidates, candidate_rows, keeping, offer, write_neighbors
 from geomtaichi_kernels.search.probe import Inputs
 from geomtaichi_kernels.tree.layout import query_scale
 from geomtaichi_kernels.tree.source import IndexOutOfRange
@@ -83,8 +84,11 @@ def search_all(
     index: Longs1,
     leaves: Int,
     block: Int,
+    first_task: Int,
+    task_total: Int,
 ):
-    for task in range(count_tasks(hits, block)):
+    for number in range(task_count(task_total)):
+        task = first_task + number
         item, begin, end = span(task, hits.shape[1], block)
         query_slot, radius_slot, cloud = slots_of(slots, item, 3)
         radius = optional(radii, radius_slot, 0, 0, INF)
@@ -121,7 +125,7 @@ def search_all(
 
 
 @inline
-def _lists(many: bool, group: int, limits: Any, k: Any, rows: Any, own: Any, lanes: int) -> Any:
+def _lists(many: int, group: int, limits: Any, k: Any, rows: Any, own: Any, lanes: int) -> Any:
     return [
         Candidates(many, lane(limits, i), k, rows, own * group + i, group > 1, lanes) for i in range(group)
     ]
@@ -167,9 +171,12 @@ def search(backend: Backend, kind: Any, inputs: Inputs, hits: Tensor, index: Ten
     """`kind` is one of the probes of `neighbors.py`, for its measure."""
     queries, wide, batch, (count, k) = inputs.queries, backend.variant.wide, hits.shape[:-2], hits.shape[-2:]
     rows, info = pack(inputs.targets, inputs.lengths, backend.variant.lanes(queries.dtype))
-    block, group = grain(backend, prod(batch), count, GROUP), GROUP if wide else 1
-    parts = workers(backend, tasks(prod(batch), count, block))
+    cost, group = inputs.targets.shape[-2] * (queries.shape[-1] // 8 + 2), GROUP if wide else 1
+    block = min(grain(backend, prod(batch), count, GROUP), max(SECOND // (4 * cost + 1), group))
+    total = tasks(prod(batch), count, block)
+    parts = workers(backend, total)
     scaled = empty(queries, parts, queries.shape[-1] + 4 * wide, group)
     arrays = queries, inputs.limits, rows, info, slot_table(batch, queries, inputs.limits, info), scaled
-    results = candidate_rows(backend, queries, parts * group, k), hits, index
-    launch(backend, search_all, queries.dtype, (kind, k > 1, wide), *arrays, *results, rows.shape[-3], block)
+    values = *arrays, candidate_rows(backend, queries, parts * group, k), hits, index, rows.shape[-3], block
+    run = partial(launch, backend, search_all, queries.dtype, (kind, keeping(k), wide), *values)
+    in_slices(backend, total, cost * block, run)

@@ -29,9 +29,11 @@ from geomtaichi_kernels.lanes import (
     where,
 )
 from geomtaichi_kernels.runtime.annotations import Int, Static
+from geomtaichi_kernels.search.candidates import offer
+from geomtaichi_kernels.search.packets import FacePacket, Packet
 from geomtaichi_kernels.search.probe import Probe
 from geomtaichi_kernels.tree.fill import box_of, corners_of
-from geomtaichi_kernels.tree.layout import ID_SHIFT, box_gap, query_scale
+from geomtaichi_kernels.tree.layout import ID_SHIFT, View, box_gap, query_scale
 
 
 @inline
@@ -47,8 +49,42 @@ class FaceHit(Probe):
             self.record()
 
 
-class NearestFace(FaceHit):
+@inline
+def _is_point(low: V3, high: V3) -> Any:
+    return let((low.x == high.x) & (low.y == high.y) & (low.z == high.z))
+
+
+class FaceOfTree(FaceHit):
+    """The id that is found is a face's, with its rotation and a feature."""
+
     triangles = True
+
+    @inline
+    def record(self) -> None:
+        task, found = self.task, self.best.id
+        face = let(found >> ID_SHIFT)
+        hit_rows.write(task.hits, task.item, self.row, task.targets, face, found >> 4 & 3, found & 15)
+        put(self.index(), ti.cast(face, ti.i64))
+
+
+class NearestFace(FaceOfTree):
+    @classmethod
+    def packet(cls, k: int, lanes: int) -> type[Packet] | None:
+        return FacePacket
+
+    @staticmethod
+    def limit(task: Bundle, scale: Any) -> Any:
+        return real().huge
+
+    @staticmethod
+    def measure(offset: V3) -> Any:
+        return dot(offset, offset)
+
+    @staticmethod
+    @inline
+    def floor(bounds: Any, low: V3, high: V3) -> Any:
+        """A leaf's distance counts as at least this, which makes pruning exact in any order."""
+        return let(bounds * where(_is_point(low, high), 1.0, 1 - 8 * real().eps))
 
     def __init__(self, task: Bundle, turn: Any) -> None:
         row, self.query = task.queue.take(turn)
@@ -58,19 +94,17 @@ class NearestFace(FaceHit):
 
     @inline
     def bound(self, low: V3, high: V3) -> Any:
-        gap = box_gap(low, high, self.point, self.point)
-        return dot(gap, gap)
+        return self.measure(box_gap(low, high, self.point, self.point))
 
+    @inline
+    def visit_leaf(self, tree: View, node: Any) -> None:
+        low, high, _ = tree.own_box(node)
+        offer(self.best, *self.test(tree.leaf(node)), self.floor(self.bound(low, high), low, high))
+
+    @inline
     def test(self, leaf: list[Any]) -> tuple[Any, Any]:
         found = triangle.measure(self.point, leaf[:-1])
         return found.distance, let(real_as_id(leaf[-1]) | triangle.feature(found))
-
-    @inline
-    def record(self) -> None:
-        task, found = self.task, self.best.id
-        face = let(found >> ID_SHIFT)
-        hit_rows.write(task.hits, task.item, self.row, task.targets, face, found >> 4 & 3, found & 15)
-        put(self.index(), ti.cast(face, ti.i64))
 
 
 @ti.func
@@ -103,9 +137,11 @@ class NearestToFace(FaceHit):
         # A slanted triangle fills little of its box, so also measure it against the boxes' spheres.
         centre = (low + high) * 0.5
         half = pairwise(maximum, high - centre, centre - low)
-        reach, span = root(triangle.measure(centre, self.fields).distance), largest(self.high - self.low)
+        to_centre = triangle.measure(centre, self.fields).distance
+        reach, span = root(to_centre), largest(self.high - self.low)
         clear = maximum(reach - root(dot(half, half)) - (reach + span) * (32 * real().eps), 0.0)
-        return maximum(clear * clear, dot(gap, gap))
+        # For repeats of one point the bound is their distance, and the walk can see that they tie.
+        return where(_is_point(low, high), to_centre, maximum(clear * clear, dot(gap, gap)))
 
     def test(self, leaf: list[Any]) -> tuple[Any, Any]:
         found = triangle.measure(V3(*leaf[:3]), self.fields)

@@ -1,4 +1,7 @@
-"""Farthest point sampling, on the rows of a brute-force search."""
+"""Farthest point sampling: by brute force, or where it pays with the tree."""
+
+from functools import partial
+from math import prod
 
 import taichi as ti
 import torch
@@ -7,9 +10,14 @@ from torch import Tensor
 from geomtaichi_kernels.lanes import INF, NO_ID, across, maximum, minimum, real, spread, where
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs2, RealRows, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty
-from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.runtime.batch import empty, task_count
+from geomtaichi_kernels.runtime.launch import in_slices, launch
+from geomtaichi_kernels.search import farthest_tree
 from geomtaichi_kernels.search.brute import leaf_ids, pack
+from geomtaichi_kernels.tree.build import build
+from geomtaichi_kernels.tree.layout import COUNT
+
+LEAST_PRUNED = 48  # Fewer picks do not repay a build.
 
 
 @ti.func
@@ -27,11 +35,20 @@ def _update(rows: Static, gaps: Static, first_leaf: Int, leaf: Int, size: Int, c
 
 
 @ti.kernel
-def farthest_wide(rows: RealRows, gaps: RealRows, info: Ints2, chosen: Longs2, leaves: Int, size: Int):
-    for item in range(chosen.shape[0]):
+def farthest_wide(
+    rows: RealRows,
+    gaps: RealRows,
+    info: Ints2,
+    chosen: Longs2,
+    leaves: Int,
+    size: Int,
+    first: Int,
+    steps: Int,
+):
+    for item in range(task_count(chosen.shape[0])):
         lanes = ti.static(rows.element_shape()[0])
         count = info[item, 0]
-        for step in range(1, minimum(chosen.shape[1], count)):
+        for step in range(first + 1, minimum(first + steps + 1, count)):
             widest, owners, latest = spread(-1.0, lanes), spread(0, lanes), ti.i32(chosen[item, step - 1])
             for leaf in range((count + lanes - 1) // lanes):
                 gap, ids = _update(rows, gaps, item * leaves, leaf, size, count, latest)
@@ -67,23 +84,34 @@ def farthest_step(
             ti.atomic_min(chosen[item, step], ti.i64(owner))
 
 
+def _begin(count: Tensor, start: Tensor | None, chosen: Tensor) -> None:
+    if start is not None and (((start < 0) | (start >= count)) & (count > 0)).any():
+        raise ValueError(f"start must index a point of its cloud, got {start.tolist()}")
+    chosen.fill_(-1)
+    chosen[..., 0] = torch.where(count > 0, 0 if start is None else start, -1)
+
+
 def search(
     backend: Backend, points: Tensor, lengths: Tensor | None, start: Tensor | None, chosen: Tensor
 ) -> None:
     """Fill `chosen` (..., k) with indices, and with -1 once a cloud is used up."""
     if not chosen.numel():
         return
-    batch = chosen.shape[:-1]
-    rows, info = pack(points.expand(*batch, -1, -1), lengths, backend.variant.lanes(points.dtype))
-    leaves, size, lanes = rows.shape[-3:]
-    count = info[..., 0]
-    if start is not None and (((start < 0) | (start >= count)) & (count > 0)).any():
-        raise ValueError(f"start must index a point of its cloud, got {start.tolist()}")
-    chosen.fill_(-1)
-    chosen[..., 0] = torch.where(count > 0, 0 if start is None else start, -1)
-    gaps = empty(points, *batch, leaves, lanes).fill_(INF)
+    batch, (k, size) = chosen.shape[:-1], (chosen.shape[-1], points.shape[-1])
+    points = points.expand(*batch, -1, -1).contiguous()
+    if backend.variant.wide and size <= 3 and k >= LEAST_PRUNED:
+        tree = build(backend, points, None, lengths)
+        _begin(tree.info[..., COUNT], start, chosen)
+        farthest_tree.search(backend, tree, points, chosen)
+        return
+    rows, info = pack(points, lengths, backend.variant.lanes(points.dtype))
+    _begin(info[..., 0], start, chosen)
+    leaves = rows.shape[-3]
+    gaps = empty(points, *batch, leaves, rows.shape[-1]).fill_(INF)
     if backend.variant.wide:
-        launch(backend, farthest_wide, points.dtype, (), rows, gaps, info, chosen, leaves, size)
+        values = rows, gaps, info, chosen, leaves, size
+        run = partial(launch, backend, farthest_wide, points.dtype, (), *values, serial=prod(batch) == 1)
+        in_slices(backend, k - 1, points.numel(), run)
         return
     widest = torch.zeros_like(chosen)
     for step in range(1, min(chosen.shape[-1], points.shape[-2])):

@@ -12,6 +12,7 @@ from geomtaichi_kernels.lanes import (
     INF,
     V3,
     Bundle,
+    each,
     finite,
     inline,
     largest,
@@ -30,6 +31,7 @@ from geomtaichi_kernels.runtime.batch import count_tasks, empty, optional, slot,
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search import brute, scan
 from geomtaichi_kernels.search.candidates import write_neighbors
+from geomtaichi_kernels.search.packets import ListPacket, Packet, PointPacket
 from geomtaichi_kernels.search.probe import Inputs, Probe
 from geomtaichi_kernels.tree.layout import box_gap, query_scale
 
@@ -103,23 +105,31 @@ class Manhattan(Probe):
         """The largest measure that is in range."""
         return minimum(cls.term(let(radius)), real().huge)
 
+    @classmethod
+    def packet(cls, k: int, lanes: int) -> type[Packet] | None:
+        return None if not cls.norm or k > 4 * lanes else PointPacket if k == 1 else ListPacket
+
+    @classmethod
+    def limit(cls, task: Bundle, scale: Any) -> Any:
+        return cls.limit_for(scale * optional(task.limits.array, task.limits.slot, 0, 0, INF))
+
+    @classmethod
+    def measure(cls, offset: V3) -> Any:
+        return let(cls.term(offset.x) + cls.term(offset.y) + cls.term(offset.z))
+
     def __init__(self, task: Bundle, turn: Any) -> None:
         row, point = task.queue.take(turn)
         scale = query_scale(task.power, largest(point))
-        self.limit = self.limit_for(optional(task.limits.array, task.limits.slot, 0, 0, INF) * scale)
-        self.point = point * scale
-        self.start(task, row, finite(residue(point)), self.limit)
-
-    def _rank(self, offset: V3) -> Any:
-        return self.rank(let(self.term(offset.x) + self.term(offset.y) + self.term(offset.z)), self.limit)
+        self.point, self.furthest = point * scale, self.limit(task, scale)
+        self.start(task, row, finite(residue(point)), self.furthest)
 
     @inline
     def bound(self, low: V3, high: V3) -> Any:
-        return self._rank(box_gap(low, high, self.point, self.point))
+        return self.rank(self.measure(box_gap(low, high, self.point, self.point)), self.furthest)
 
     @inline
     def test(self, leaf: list[Any]) -> tuple[Any, Any]:
-        return self._rank(self.point - V3(*leaf[:3])), real_as_id(leaf[-1])
+        return self.rank(self.measure(self.point - V3(*leaf[:3])), self.furthest), real_as_id(leaf[-1])
 
     @inline
     def write(self) -> None:
@@ -139,7 +149,7 @@ class Euclidean(Manhattan):
         """Any square whose root is at most the radius is in range."""
         radius, form = let(radius), real()
         limit = super().limit_for(radius)
-        above = let(ti.bit_cast(ti.bit_cast(limit, form.bits) + 1, form.dtype))
+        above = each(lambda x: ti.bit_cast(ti.bit_cast(x, form.bits) + 1, form.dtype), limit)
         return where(root(above) <= radius, above, limit)
 
 

@@ -19,6 +19,7 @@ from geomtaichi_kernels.lanes import (
     maximum,
     minimum,
     order_key,
+    put,
     real,
     real_as_id,
     split,
@@ -48,8 +49,22 @@ def pack(distances: Any, ids: Any) -> Register:
 def unpack(entry: list[Any]) -> tuple[Any, Any]:
     if real() is not SINGLE:
         return let(entry[0]), real_as_id(entry[1])
-    bits = let(ti.bit_cast(entry[0], ti.i64))
-    return let(ti.bit_cast(ti.cast(bits >> 32, ti.i32) - _NORMAL, ti.f32)), let(ti.cast(bits, ti.i32))
+    bits = each(lambda x: ti.bit_cast(x, ti.i64), entry[0])
+    key = ti.cast(bits >> ti.cast(32, ti.i64), ti.i32) - _NORMAL
+    return each(lambda x: ti.bit_cast(x, ti.f32), key), let(ti.cast(bits, ti.i32))
+
+
+@inline
+def parts() -> int:
+    """The vectors in a register."""
+    return 1 if real() is SINGLE else 2
+
+
+@inline
+def copy(source: Block, target: Block) -> None:
+    for rows, values in zip(target, source):
+        for row, value in zip(rows, values):
+            put(row, value)
 
 
 @inline
@@ -111,5 +126,38 @@ def sort(entries: Register) -> Block:
 @inline
 def halves(a: Block, b: Block) -> tuple[Block, Block]:
     """The lower and the upper half of two sorted blocks. Each still has to `settle`."""
-    pairs = list(map(_ordered, a, _partners(b, WIDTH * len(b) - 1)))
+    return split_rows(a, _partners(b, WIDTH * len(b) - 1)[::-1])
+
+
+# The rest sorts down the lanes: entry i of each lane is in register i, so no step needs a shuffle.
+
+
+@inline
+def sort_rows(block: Block) -> Block:
+    """Batcher's odd-even merge sort, which has fewer steps than the bitonic one."""
+    block, count, run = list(block), len(block), 1
+    while run < count:
+        gap = run
+        while gap:
+            for i in range(gap % run, count - gap):
+                if (i - gap % run) // gap % 2 == 0 and i // (2 * run) == (i + gap) // (2 * run):
+                    block[i], block[i + gap] = _ordered(block[i], block[i + gap])
+            gap //= 2
+        run *= 2
+    return block
+
+
+@inline
+def split_rows(a: Block, b: Block) -> tuple[Block, Block]:
+    """As `halves`."""
+    pairs = list(map(_ordered, a, b[::-1]))
     return [low for low, _ in pairs], [high for _, high in pairs]
+
+
+@inline
+def settle_rows(block: Block) -> Block:
+    """As `settle`."""
+    if len(block) == 1:
+        return block
+    low, high = split_rows(block[: len(block) // 2], block[: len(block) // 2 - 1 : -1])
+    return settle_rows(low) + settle_rows(high)

@@ -1,5 +1,6 @@
 """What all tree searches share: their inputs, the base class of their probes, and their one kernel."""
 
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -10,11 +11,13 @@ from torch import Tensor
 from geomtaichi_kernels.hits import BROKEN, MISSING
 from geomtaichi_kernels.lanes import (
     NO_ID,
+    V3,
     Bundle,
     at,
     inline,
     lane_numbers,
     let,
+    minimum,
     order_key,
     real_as_id,
     where,
@@ -33,20 +36,22 @@ from geomtaichi_kernels.runtime.annotations import (
 )
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import (
-    count_tasks,
     empty,
     slot_table,
     slots_of,
     span,
+    task_count,
     tasks,
     worker,
     workers,
 )
-from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.runtime.launch import in_slices, launch
 from geomtaichi_kernels.search import schedule
-from geomtaichi_kernels.search.candidates import SLACK, Candidates, candidate_rows, offer
+from geomtaichi_kernels.search.candidates import SLACK, Candidates, candidate_rows, keeping, offer
+from geomtaichi_kernels.search.packets import Ordered, Packet
 from geomtaichi_kernels.search.walk import Stack, walk
 from geomtaichi_kernels.tree import reuse
+from geomtaichi_kernels.tree.build import in_order
 from geomtaichi_kernels.tree.layout import COUNT, POWER, SOUND, STATE, Kept, Tree, View
 
 
@@ -89,18 +94,72 @@ class Probe(Bundle):
 
     @classmethod
     def run(cls, backend: Backend, inputs: Inputs, kept: Any, k: int, hits: Tensor, index: Tensor) -> None:
-        tree, batch, count = cls.tree_for(backend, inputs, kept), hits.shape[:-2], hits.shape[-2]
+        cls.search(backend, cls.tree_for(backend, inputs, kept), inputs, k, hits, index)
+
+    @classmethod
+    def packet(cls, k: int, lanes: int) -> type[Packet] | None:
+        """What takes several of these queries down the tree together, if anything does."""
+        return None
+
+    @classmethod
+    def search(
+        cls,
+        backend: Backend,
+        tree: Tree,
+        inputs: Inputs,
+        k: int,
+        hits: Tensor,
+        index: Tensor,
+        records: Any = None,
+    ) -> None:
+        """`records` are the queries in k-d order, if that is known already."""
         if not hits.numel():
             return
-        like, arrays, items = inputs.queries, inputs[:-1], prod(batch)
-        block, order, stack = schedule.plan(backend, like, items, count)
-        if cls.point_queries and not backend.variant.wide:
-            order = schedule.sort_on_device(backend, tree, like, batch)
-        best = candidate_rows(backend, like, workers(backend, tasks(items, count, block)), k)
-        values = *arrays, slot_table(batch, *arrays, tree.info), order, stack, best, hits, index, block
-        launch(
-            backend, search_tree, like.dtype, (cls, k > 1, backend.variant.wide), *values, *tree.arguments()
+        like, arrays, batch, rows, wide = (
+            inputs.queries,
+            inputs[:-1],
+            hits.shape[:-2],
+            hits.shape[-2],
+            backend.variant.wide,
         )
+        items, lanes = prod(batch), tree.rows.shape[-1]
+        primitives = (inputs.target_faces if cls.triangles else inputs.targets).shape[-2]
+        packet = cls.packet(k, lanes) if wide and schedule.dense(rows, primitives) else None
+        cost = primitives + 100 * k  # Nanoseconds for a query that has to try everything.
+        block, order, stack = schedule.plan(backend, like, items, rows, cost, packet is not None)
+        total = tasks(items, rows, block)
+        if packet is None:
+            records, best = None, candidate_rows(backend, like, workers(backend, total), k)
+            if cls.point_queries and not wide:
+                order = schedule.sort_on_device(backend, tree, like, batch)
+        else:
+            best = packet.scratch(backend, like, k)
+            if records is None:
+                itself = tree.records is not None and inputs.lengths is None and not cls.triangles
+                itself = itself and (like.data_ptr(), like.shape) == (
+                    inputs.targets.data_ptr(),
+                    inputs.targets.shape,
+                )
+                records = tree.records if itself else in_order(backend, like)
+        values = (
+            *arrays,
+            slot_table(batch, *arrays, tree.info),
+            order,
+            records,
+            stack,
+            best,
+            hits,
+            index,
+            block,
+        )
+        statics, serial = (
+            (cls, keeping(k), wide, packet, lanes if packet else 1),
+            wide and items * rows <= schedule.FEW,
+        )
+        run = partial(
+            launch, backend, search_tree, like.dtype, statics, *values, *tree.arguments(), serial=serial
+        )
+        in_slices(backend, total, cost * block, run)
 
     def start(self, task: Bundle, row: Any, finite: Any, limit: Any) -> None:
         """Nothing further than `limit` is found, and nothing at all for a query that is not `finite`."""
@@ -116,6 +175,12 @@ class Probe(Bundle):
         """This row's element of an index that has one for each row."""
         return at(self.task.index, self.task.item * self.task.hits.shape[1] + self.row)
 
+    @staticmethod
+    @inline
+    def floor(bounds: Any, low: V3, high: V3) -> Any:
+        """The least that `test` can give in a box, where rounding can take it under the bound."""
+        return bounds
+
     @ti.func
     def visit_node(self, tree: Static, node: Int, key: Int):
         bounds = self.bound(*tree.boxes(node))
@@ -123,7 +188,9 @@ class Probe(Bundle):
         keys = order_key(bounds) & -tree.lanes | lane_numbers(tree.lanes)
         if key >= self.cutoff - 2 * tree.lanes - SLACK:
             # Perhaps a tie, which only a lower id can win. Without this, duplicates cost O(n) each.
-            tied = (bounds == self.best.distance) & (real_as_id(tree.lowest_ids(node)) > self.best.id)
+            tied = (self.floor(bounds, *tree.boxes(node)) >= self.best.distance) & (
+                real_as_id(tree.lowest_ids(node)) > self.best.id
+            )
             keys = where(tied, NO_ID, keys)
         return keys
 
@@ -137,6 +204,8 @@ def search_tree(
     kind: Static,
     many: Static,
     wide: Static,
+    packet: Static,
+    step: Static,
     queries: Reals3,
     targets: Reals3,
     query_faces: Longs3,
@@ -145,6 +214,7 @@ def search_tree(
     limits: Reals3,
     slots: Ints2,
     order: Ints2,
+    records: RealRows,
     stack_rows: IntRows,
     best_rows: DoubleRows,
     hits: Ints3,
@@ -155,8 +225,11 @@ def search_tree(
     first_leaf: Int,
     leaves_at: Int,
     size: Int,
+    first_task: Int,
+    count: Int,
 ):
-    for number in range(count_tasks(hits, block)):
+    for counted in range(task_count(count)):
+        number = first_task + counted
         item, begin, end = span(number, hits.shape[1], block)
         if ti.static(not wide):
             begin = schedule.sorted_row(order, item, begin)
@@ -172,15 +245,26 @@ def search_tree(
             targets=Bundle(verts=targets, verts_slot=t, faces=target_faces, cells_slot=tf),
             directions=Bundle(array=directions, slot=direction_slot),
             limits=Bundle(array=limits, slot=limit_slot),
-            queue=schedule.Queue(ordered, tree, queries, q, begin, end, order, own),
+            queue=Ordered(queries, q, records, q * queries.shape[1] + begin) if ti.static(step > 1)
+            else schedule.Queue(ordered, tree, queries, q, begin, end, order, own),
             tree=tree, power=let(tree.note(POWER)), sound=let(tree.note(STATE) == SOUND),
             wide=wide, worker=own, stack=Stack(wide, stack_rows, own, tree.lanes),
             many=many, k=hits.shape[2] if ti.static(many) else 1, best_rows=best_rows,
             item=item, hits=hits, index=index,
         )  # fmt: skip
         filled = tree.note(COUNT) > 0
-        for turn in range(end - begin):
-            probe = kind(task, turn)
-            if filled and probe.active:
-                walk(tree, probe, task.stack)
-            probe.write()
+        for group in range((end - begin + step - 1) // step):
+            if ti.static(step == 1):
+                probe = kind(task, group)
+                if filled and probe.active:
+                    walk(tree, probe, task.stack)
+                probe.write()
+            else:
+                members = minimum(end - begin - group * step, step)
+                together = packet(kind, task, group * step, members)
+                if filled:
+                    walk(tree, together, task.stack)
+                for place in range(members):
+                    probe = kind(task, group * step + place)
+                    together.hand_over(probe, place)
+                    probe.write()

@@ -33,7 +33,7 @@ from geomtaichi_kernels.lanes import (
 )
 from geomtaichi_kernels.runtime.annotations import Static
 from geomtaichi_kernels.runtime.batch import empty
-from geomtaichi_kernels.search.faces import NearestFace
+from geomtaichi_kernels.search.faces import FaceOfTree
 from geomtaichi_kernels.search.probe import Inputs, Probe
 from geomtaichi_kernels.tree.layout import leaf_corners, plane_rounding
 
@@ -74,7 +74,7 @@ class AlongRay(Probe):
         return found
 
 
-class FirstFace(AlongRay, NearestFace):
+class FirstFace(AlongRay, FaceOfTree):
     """`limits` holds the least and the greatest distance."""
 
     def __init__(self, task: Bundle, turn: Any) -> None:

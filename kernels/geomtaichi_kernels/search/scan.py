@@ -35,7 +35,7 @@ from geomtaichi_kernels.runtime.backend import NARROW, Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, slot_table, slots_of, span
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search.brute import check_lengths
-from geomtaichi_kernels.search.candidates import candidate_rows, offer
+from geomtaichi_kernels.search.candidates import candidate_rows, keeping, offer
 from geomtaichi_kernels.search.probe import Inputs
 from geomtaichi_kernels.search.schedule import Queue
 
@@ -108,4 +108,4 @@ def search(backend: Backend, kind: Any, inputs: Inputs, hits: Tensor, index: Ten
         slot_table(hits.shape[:-2], *arrays),
         candidate_rows(backend, arrays[0], prod(hits.shape[:-1]), k),
     )
-    launch(backend, search_tiles, inputs.queries.dtype, (kind, k > 1), *arrays, *scratch, hits, index)
+    launch(backend, search_tiles, inputs.queries.dtype, (kind, keeping(k)), *arrays, *scratch, hits, index)

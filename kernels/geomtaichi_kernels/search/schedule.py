@@ -31,17 +31,28 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, RealRows, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, slot_table, slots_of, span
-from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.runtime.launch import SECOND, launch
 from geomtaichi_kernels.search.walk import STACK_ROWS
 from geomtaichi_kernels.tree.layout import POWER, Tree, View
 
 SHORT_BLOCK, LONGEST_BLOCK = 1 << 12, 1 << 16
+FEW = 256  # So many queries are not worth waking the pool.
+PACKED_BLOCK, LEAST_PACKED, SPARSEST = 256, 1024, 4
 LEAST_SORTED = 1 << 11  # Fewer queries do not repay a sort on a GPU.
 
 
-def plan(backend: Backend, like: Tensor, items: int, rows: int) -> tuple[int, Tensor | None, Tensor | None]:
-    """Queries per task; scratch for a `Queue`; scratch for a `Stack`."""
-    block = min(grain(backend, items, rows, 128), LONGEST_BLOCK)
+def dense(queries: int, primitives: int) -> bool:
+    """Whether there are queries enough for those of a packet to want the same leaves."""
+    return queries >= LEAST_PACKED and queries * SPARSEST >= primitives
+
+
+def plan(
+    backend: Backend, like: Tensor, items: int, rows: int, cost: int, packed: bool
+) -> tuple[int, Any, Any]:
+    """Queries per task, if each may take `cost` nanoseconds; scratch for a `Queue`; scratch for a `Stack`."""
+    block = PACKED_BLOCK if packed else min(grain(backend, items, rows, FEW // 2), LONGEST_BLOCK)
+    if block * cost > SECOND:
+        block = min(block, -(-SECOND // (64 * cost)) * 16)
     if not backend.variant.wide:
         return block, None, None
     lanes = backend.variant.lanes(like.dtype)
@@ -50,10 +61,12 @@ def plan(backend: Backend, like: Tensor, items: int, rows: int) -> tuple[int, Te
     return block, *_scratch(backend.threads, lanes, block)
 
 
+def stack_rows(threads: int, lanes: int) -> Tensor:
+    return torch.empty(threads * STACK_ROWS, lanes, dtype=torch.int32, device="cpu")
+
+
 def _scratch(threads: int, lanes: int, block: int = SHORT_BLOCK) -> tuple[Tensor, Tensor]:
-    shapes = (threads, 3 * block + 32), (threads * STACK_ROWS, lanes)
-    order, stack = (torch.empty(shape, dtype=torch.int32, device="cpu") for shape in shapes)
-    return order, stack
+    return torch.empty(threads, 3 * block + 32, dtype=torch.int32, device="cpu"), stack_rows(threads, lanes)
 
 
 # Small calls share theirs, as allocating it shows in their time. Launches never overlap.

@@ -14,10 +14,7 @@ from torch import Tensor
 from geomtaichi_kernels.lanes import (
     INF,
     NAN,
-    V3,
-    exponent,
     finite,
-    inline,
     maximum,
     minimum,
     power_of_two,
@@ -42,34 +39,12 @@ from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.tree import order
 from geomtaichi_kernels.tree.fill import corners_of, fill_leaf, finish_node
 from geomtaichi_kernels.tree.layout import COUNT, NOT_FINITE, OUT_OF_RANGE, POWER, PROGRESS, STATE, Tree, View
-from geomtaichi_kernels.tree.source import face_kind, source_of, write_record
+from geomtaichi_kernels.tree.source import row_kind, source_of, top_exponent, write_record
 
 CHUNK = 16  # Primitives that a thread surveys before it adds to the totals.
 RUN = 128  # Primitives that a thread puts into k-d order.
 LEVELS = 3  # Levels of boxes that one launch fills.
 CUT_BITS = 5  # A sort cuts a run into at most 2^5 slabs.
-
-
-@ti.func
-def _kind(triangles: Static, source: Static, index: Int):
-    """Whether this row holds a primitive, and whether the input is out of range."""
-    used, wrong = index < source.capacity, False
-    if ti.static(triangles):
-        if used:
-            used, padding = face_kind(source, index)
-            wrong = not (used or padding)
-    elif source.lengths.shape[0] > 0:
-        length = source.lengths[source.cells_slot]
-        used, wrong = used and index < length, length < 0 or length > source.capacity
-    return used, wrong
-
-
-@inline
-def _top_exponent(corners: list[V3], top: Any) -> Any:
-    for corner in corners:
-        for x in corner:
-            top = maximum(exponent(x), top)
-    return top
 
 
 @ti.kernel
@@ -88,13 +63,13 @@ def survey_rows(
         item, begin, end = span(task, stride, CHUNK)
         source, count, top = source_of(triangles, verts, faces, lengths, slots, item, stride), 0, 0
         for i in range(begin, end):
-            used, wrong = _kind(triangles, source, i)
+            used, wrong = row_kind(triangles, source, i)
             records[source.records_at + i] = spread(NAN, 4)
             if wrong:
                 info[item, STATE] = OUT_OF_RANGE
             elif used:
                 corners = corners_of(source, triangles, i)
-                count, top = count + 1, _top_exponent(corners, top)
+                count, top = count + 1, top_exponent(corners, top)
                 write_record(source, records, i, corners, i)
         ti.atomic_add(info[item, COUNT], count)
         ti.atomic_max(info[item, PROGRESS], top)
@@ -106,7 +81,7 @@ def slab_keys(info: Ints2, records: RealRows, keys: Reals2, stride: Int):
     for task in range(count_tasks(keys, CHUNK)):
         run, begin, end = span(task, keys.shape[1], CHUNK)
         first = run * keys.shape[1]
-        axis = order.longest_axis(records, first, first + keys.shape[1])
+        axis = order.extent(records, first, first + keys.shape[1])[0]
         for i in range(begin, end):
             keys[run, i] = where(finite(records[first + i][axis]), records[first + i][axis], INF)
         if begin == 0 and first % stride == 0:
@@ -126,7 +101,8 @@ def order_runs(info: Ints2, records: RealRows, stride: Int, lanes: Int):
             first = begin
             while first + half < end:
                 low = item * stride + first
-                order.split(records, low, low + minimum(2 * half, end - first), low + half)
+                high = low + minimum(2 * half, end - first)
+                order.select(records, low, high, low + half, order.extent(records, low, high)[0])
                 first += 2 * half
             half >>= 1
 

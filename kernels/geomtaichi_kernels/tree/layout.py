@@ -24,6 +24,7 @@ from geomtaichi_kernels.lanes import (
     at,
     dot,
     inline,
+    lane,
     lane_numbers,
     let,
     magnitude,
@@ -33,6 +34,7 @@ from geomtaichi_kernels.lanes import (
     power_of_two,
     power_to,
     real,
+    real_as_id,
 )
 
 NODE_ROWS, MOMENT_ROWS = 7, 17
@@ -55,6 +57,7 @@ class Tree(NamedTuple):
     rows: Tensor  # (..., rows, W)
     info: Tensor  # (..., INFO_COLUMNS) int32
     layout: "Layout"
+    records: Any = None  # Just after a build on the CPU: what it has put in order.
 
     def arguments(self) -> tuple[Any, ...]:
         """What a kernel makes a `View` from: rows, info, first_leaf, leaves_at and size."""
@@ -179,6 +182,13 @@ class View(Bundle):
     def boxes(self, node: Any) -> tuple[V3, V3]:
         rows = self.node(node)
         return V3(*rows[:3]), V3(*rows[3:6])
+
+    @inline
+    def own_box(self, node: Any) -> tuple[V3, V3, Any]:
+        """A node's box and its lowest id, as scalars. The root has none."""
+        place = let(self.place(node))
+        *corners, lowest = (lane(row, place) for row in self.node(self.parent(node)))
+        return V3(*corners[:3]), V3(*corners[3:]), real_as_id(lowest)
 
     @inline
     def lowest_ids(self, node: Any) -> Any:

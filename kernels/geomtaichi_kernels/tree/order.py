@@ -1,4 +1,4 @@
-"""k-d median order: every aligned run of 2^n primitives is halved along its longest axis.
+"""k-d order: each aligned run of primitives is cut across its longest axis, at a multiple of a leaf's size.
 
 A search visits half as many leaves in this order as in Hilbert order, and a quarter as many as in
 Morton order. Primitives are records (x, y, z of the centre, id).
@@ -24,16 +24,17 @@ SAMPLE = 16
 
 
 @ti.func
-def longest_axis(records: Static, begin: Int, end: Int):
-    """Records of NaN are passed over."""
+def extent(records: Static, begin: Int, end: Int):
+    """The longest axis of a sample of the records, and its start and size. It passes over NaN."""
     low, high = spread(INF, 4), spread(-INF, 4)
-    step, i = ((end - begin) >> 6) | 1, begin
-    while i < end:  # Fewer than 128 of them tell enough.
+    step, i = ((end - begin) >> where(end - begin > 512, 7, 5)) | 1, begin
+    while i < end:
         record = records[i]
         low, high = minimum(record, low), maximum(record, high)
         i += step
-    size = high - low
-    return where(size[0] >= maximum(size[1], size[2]), 0, where(size[1] >= size[2], 1, 2))
+    x, y, z = high[0] - low[0], high[1] - low[1], high[2] - low[2]
+    axis = where(x >= maximum(y, z), 0, where(y >= z, 1, 2))
+    return axis, where(axis == 0, low[0], where(axis == 1, low[1], low[2])), maximum(maximum(x, y), z)
 
 
 @ti.func
@@ -63,9 +64,8 @@ def _next_up(value: Any) -> Any:
 
 
 @ti.func
-def split(records: Static, begin: Int, end: Int, nth: Int):
-    """Quickselect, until no record before `nth` lies beyond one after it."""
-    axis = longest_axis(records, begin, end)
+def select(records: Static, begin: Int, end: Int, nth: Int, axis: Int):
+    """Quickselect (Hoare, 1961), until no record before `nth` lies beyond one after it."""
     seed = 1
     while begin < nth < end:
         # The pivot is the matching quantile of a jittered sample, which is exact for a short run.

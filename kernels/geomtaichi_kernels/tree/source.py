@@ -2,8 +2,24 @@
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import V3, Bundle, at, cells, id_as_real, inline, let, maximum, put, vector
+from geomtaichi_kernels.lanes import (
+    V3,
+    Bundle,
+    at,
+    cells,
+    exponent,
+    id_as_real,
+    inline,
+    let,
+    maximum,
+    put,
+    real,
+    vector,
+    where,
+)
+from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.batch import slot
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.tree.fill import box_of
 
 
@@ -36,8 +52,31 @@ def face_kind(source: Bundle, index: Any) -> tuple[Any, Any]:
     return let(valid), let((a & b & c) == -1)
 
 
+@ti.func
+def row_kind(triangles: Static, source: Static, index: Int):
+    """Whether this row holds a primitive, and whether the input is out of range."""
+    used, wrong = index < source.capacity, False
+    if ti.static(triangles):
+        if used:
+            used, padding = face_kind(source, index)
+            wrong = not (used or padding)
+    elif source.lengths.shape[0] > 0:
+        length = source.lengths[source.cells_slot]
+        used, wrong = used and index < length, length < 0 or length > source.capacity
+    return used, wrong
+
+
+@inline
+def top_exponent(corners: list[V3], top: Any) -> Any:
+    for corner in corners:
+        for x in corner:
+            top = maximum(exponent(x), top)
+    return top
+
+
 @inline
 def write_record(source: Bundle, records: Any, place: Any, corners: list[V3], index: Any) -> None:
     low, high = box_of(corners)
     centre = low * 0.5 + high * 0.5 if len(corners) > 1 else low
+    centre = [where(exponent(x) > 2 * real().bias, 0.0, x) for x in centre]  # So that it can be ordered.
     put(at(records, source.records_at + place), vector([*centre, id_as_real(let(index))]))
