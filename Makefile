@@ -28,7 +28,7 @@ $(VENV)/.ptxas: $(VENV)/.core
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.core
-	for peer in open3d fcpw warp-lang libigl pykdtree pynanoflann; do $(PIP) $$peer || echo "no $$peer here"; done
+	for peer in open3d fcpw python-fcl fpsample warp-lang libigl pykdtree pynanoflann; do $(PIP) $$peer || echo "no $$peer here"; done
 	touch $@
 
 # Taichi has one back end per process, so the tests on a GPU get their own.

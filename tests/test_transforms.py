@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import geomtaichi as gt
 import reference as ref
+from cloud_table import CLOUDS
+from contact_table import CONTACTS
 from loss_table import LOSSES
 from ray_table import RAYS
 
@@ -130,7 +132,7 @@ OPS = {
         lambda p, v: ref.point_face(p, v, faces()).mean() + ref.face_point(p, v, faces()).mean(),
     ),
 }
-OPS |= LOSSES | RAYS
+OPS |= LOSSES | RAYS | CONTACTS | CLOUDS
 PLAIN_TORCH = {"regularizers", "normals"}
 
 BOTH = (0, 1)

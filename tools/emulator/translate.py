@@ -205,6 +205,8 @@ def statement(line: str) -> str:
         return f"Register {', '.join(f'r_{found[1]}{number}' for number in numbers)};"
     if found := re.fullmatch(r"\.local \.align \d+ \.b8 +__local_depot\d+\[(\d+)\];", line):
         return f"_Alignas(16) u8 depot[{found[1]}];"
+    if line in ("{", "}"):
+        return line
     if line.endswith(":"):
         return f"{line.replace('$', '')};"
     if line.startswith(".pragma"):
@@ -220,8 +222,24 @@ def statement(line: str) -> str:
     return (f"if ({negated}({register(guard)}.u8 & 1)) " if guard else "") + f"{{ {code}; }}"
 
 
+def inlined(ptx: str) -> str:
+    """LLVM leaves the body of a very large loop as a function that is called once. Put it in its place."""
+    function = re.search(r"\.func function_body\(.*?\n\{\n(.*?)\n\}\n", ptx, re.DOTALL)
+    call = re.search(r" \{ *\n \.reg \.b32 temp_param_reg;.*?function_body,.*?\} *\n", ptx, re.DOTALL)
+    if not (function and call):
+        return ptx
+    arguments = re.findall(r"st\.param\.\w+ +\[param\d\+0\], (\S+);", call[0])
+    body = re.sub(r"%([a-z]+[\d<])", r"%own\1", function[1]).replace(" ret;", " bra $returned;")
+    body = re.sub(
+        r"ld\.param(\.\w+ +\S+) \[function_body_param_(\d)\]",
+        lambda m: f"mov{m[1]} {arguments[int(m[2])]}",
+        body,
+    )
+    return ptx.replace(call[0], f" {{\n{body}\n }}\n$returned:\n")
+
+
 def module(ptx: str) -> str:
-    ptx = re.sub(r"//.*", "", ptx).replace("\t", " ")
+    ptx = inlined(re.sub(r"//.*", "", ptx).replace("\t", " "))
     lines = [f'#include "{Path(__file__).resolve().with_name("prelude.h")}"']
     for name, body in re.findall(r"\.entry (\w+)\(.*?\n\{\n(.*?)\n\}\n", ptx, re.DOTALL):
         lines.append(f"void {name}(void *parameter, u32 thread, u32 threads, u32 block, u32 blocks) {{")

@@ -78,5 +78,5 @@ def top_exponent(corners: list[V3], top: Any) -> Any:
 def write_record(source: Bundle, records: Any, place: Any, corners: list[V3], index: Any) -> None:
     low, high = box_of(corners)
     centre = low * 0.5 + high * 0.5 if len(corners) > 1 else low
-    centre = [where(exponent(x) > 2 * real().bias, 0.0, x) for x in centre]  # So that it can be ordered.
-    put(at(records, source.records_at + place), vector([*centre, id_as_real(let(index))]))
+    usable = [where(exponent(x) > 2 * real().bias, 0.0, x) for x in centre]  # So that it can be ordered.
+    put(at(records, source.records_at + place), vector([*usable, id_as_real(let(index))]))
