@@ -130,12 +130,13 @@ def _distinct(points: Tensor) -> tuple[Tensor, Tensor]:
     for column in bits.unbind(1):
         key = (key ^ column ^ (column >> 29)) * 6364136223846793005
         key = key ^ (key >> 32)
-    key, order = key.sort(stable=True)
-    own = torch.arange(len(points), device=points.device)
-    fresh = torch.cat([own[:1] == 0, key[1:] != key[:-1]])
+    own, slot = torch.arange(len(points), device=points.device), key & (2 ** (len(key).bit_length() + 2) - 1)
+    crowded = (torch.bincount(slot)[slot] > 1).nonzero()[:, 0]  # Only these need sorting.
+    key, order = key[crowded].sort(stable=True)
+    order, fresh = crowded[order], torch.cat([key[:1] == key[:1], key[1:] != key[:-1]])
     if fresh.all():
         return own, own
-    first = torch.empty_like(order).scatter_(0, order, order[fresh][fresh.cumsum(0) - 1])
+    first = own.scatter(0, order, order[fresh][fresh.cumsum(0) - 1])
     kept = (first == own) | (points != points[first]).any(1)
     return kept.nonzero()[:, 0], (kept.cumsum(0) - 1)[own.where(kept, first)]
 

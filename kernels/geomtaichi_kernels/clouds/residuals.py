@@ -61,6 +61,15 @@ def _three(array: Any, slot: Any, row: Any, first: Any) -> V3:
 
 
 @inline
+def _welsch(ratio: Any) -> Any:
+    """exp(-ratio^2) to within 0.005, for a ratio under 8, and much sooner."""
+    value = let(1.0 - ratio * ratio * (1 / 64))
+    for _ in range(6):
+        value = let(value * value)
+    return value
+
+
+@inline
 class _Pose(Bundle):
     def __init__(self, poses: Any, number: Any) -> None:
         rows = [_three(poses, number, i, 0) for i in range(3)]
@@ -145,7 +154,7 @@ def pair_sums(
                     gaps[number, row, 0], gaps[number, row, 1] = distance, width
                 pull, ratio = settings[number, PULL] > 0, distance / (width * settings[number, WIDEN])
                 if gaps.shape[0] == 0 and ratio < 6.0 and (pull or beyond * beyond <= square):
-                    trust = weights[item, row] * ti.exp(0.0 - ratio * ratio)
+                    trust = weights[item, row] * _welsch(ratio)
                     weight = trust * scale * scale / (width * width)
                     total.tally(trust, weight, weight * ratio)
                     for k in range(rank):

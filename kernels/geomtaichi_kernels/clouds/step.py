@@ -38,7 +38,7 @@ def _solve(work: Static, pose: Int, size: Int):
 def _move(poses: Static, pose: Int, work: Static):
     """Apply the step in the last row of `work`. The turn is Cayley's, about the scan's centre."""
     first = V3(poses[pose, 0, 0], poses[pose, 0, 1], poses[pose, 0, 2])
-    size, growth = root(dot(first, first)), ti.exp(clamp(work[pose, 7, 6], -0.2, 0.2))
+    size, growth = root(dot(first, first)), 1.0 + clamp(work[pose, 7, 6], -0.2, 0.2)
     half = V3(work[pose, 7, 3], work[pose, 7, 4], work[pose, 7, 5]) * 0.5
     for i in range(3):
         old = V3(poses[pose, 0, i], poses[pose, 1, i], poses[pose, 2, i])
