@@ -40,7 +40,7 @@ class BlockCost(th.CostFunction):
     """R rows of D residuals. A subclass gives them in `_blocks`, and this class does the rest."""
 
     _rows = 1  # D, under the name that pickles have for it.
-    _caches: tuple[str, ...] = ("_memo",)  # What `_start_afresh` makes, and a pickle leaves out.
+    _caches: tuple[str, ...] = ("_memo", "_lazy")  # What a copy and a pickle leave out.
     _lazy = False  # Whether the weighted Jacobians are `BlockJacobians`. A SparseSolver sets this.
     _weights_size: int | None = None  # If `weights` is not one for each row, see `_row_weights`.
 
