@@ -80,7 +80,10 @@ def step_time(mesh, level, runs, stiffness=5):
 @torch.no_grad()
 def dense_step_time(mesh):
     """One linearisation and one solve, and nothing else."""
-    solver = sphere_fit(mesh, 4, th.CholeskyDenseSolver)[0].optimizer.linear_solver
+    layer, inputs = sphere_fit(mesh, 4, th.CholeskyDenseSolver)
+    layer.objective.disable_vectorization()  # It would make the Jacobians in `update`, outside the timing.
+    layer.objective.update(inputs)
+    solver = layer.optimizer.linear_solver
     return once(lambda: (solver.linearization.linearize(), solver.solve(1e-3, False)))
 
 

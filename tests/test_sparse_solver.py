@@ -372,12 +372,13 @@ def test_failure_is_reported_as_theseus_does(fault, dtype, device):
         layer()
 
 
-def test_a_singular_implicit_step_falls_back_to_a_damped_one():
+@pytest.mark.parametrize("ellipsoidal", [False, True])
+def test_a_singular_implicit_step_falls_back_to_a_damped_one(ellipsoidal):
     scene, gradients = Scene(), []
     for solver in SOLVERS:
         target = scene.target[None].clone().requires_grad_()
         layer = layer_of([scene.cost("points", target=target)], solver)
-        options = {"backward_mode": "implicit", "damping": DAMPING}
+        options = {"backward_mode": "implicit", "damping": 0.25, "ellipsoidal_damping": ellipsoidal}
         layer({"verts": scene.start}, options)[0]["verts"].square().sum().backward()
         gradients.append(target.grad)
     assert (gradients[0] - gradients[1]).norm() < 1e-8 * gradients[1].norm()

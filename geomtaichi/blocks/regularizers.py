@@ -21,9 +21,8 @@ class Laplacian:
 
     def _values(self, weights: Tensor) -> Tensor:
         total = self.rings.sum(weights)
-        return torch.cat([total.sign(), -divide(weights, total.index_select(1, self.rings.tails))], 1)[
-            ..., None
-        ]
+        shares = divide(weights, total.index_select(1, self.rings.tails))
+        return torch.cat([total.sign(), -shares], 1)[..., None]
 
     def reweigh(self, weights: Tensor) -> None:
         """From now on take the mean under `weights` (1, 2 E), one for each half-edge."""

@@ -69,16 +69,17 @@ class System:
         return general + isotropic
 
     def solve(self, right: Tensor, diagonal: Tensor, method: Method, *, constant: bool = False) -> Tensor:
-        """x with (J^T J + diagonal) x = right, both (B, N, 3). If `constant`, no gradient reaches J.
+        """x with (J^T J + diagonal) x = right, both (B, N, 3).
 
-        `diagonal` is (B, N, 3), or (B, N, 6) for a symmetric block at each node: xx, yy, zz, xy, yz and zx.
+        If `constant`, only `right` gets a gradient. `diagonal` is (B, N, 3), or (B, N, 6) for a symmetric
+        block at each node: xx, yy, zz, xy, yz and zx.
         """
         diagonal = pad(diagonal, (0, 3)) if diagonal.shape[-1] == 3 else diagonal
         general, isotropic = self.matrices
         settings = Settings((general.layout, isotropic.layout), self._spans, method)
         values = [matrix.values.detach() if constant else matrix.values for matrix in self.matrices]
         entries = general.rows, general.columns, values[0], isotropic.rows, isotropic.columns, values[1]
-        return apply(Solve, settings, *entries, diagonal, right)[0]
+        return apply(Solve, settings, *entries, diagonal.detach() if constant else diagonal, right)[0]
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

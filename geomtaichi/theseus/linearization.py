@@ -53,9 +53,8 @@ class BlockLinearization(th.optimizer.Linearization):
             for (start, size), part in zip(places, blocks.dense([size for _, size in places])):
                 jacobian[:, start : start + size, rows : rows + count] = part.mT
             rows += count
-        return jacobian.mT, -torch.cat(
-            [term.blocks.errors.flatten(1).expand(batch, -1) for term in self.terms], 1
-        )
+        errors = [term.blocks.errors.flatten(1).expand(batch, -1) for term in self.terms]
+        return jacobian.mT, -torch.cat(errors, 1)
 
     def _ata_impl(self) -> Tensor:
         """The solver does not call this for a sparse problem, whose whole matrix would be vast."""
