@@ -31,7 +31,12 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 def test_the_torchrun_recipe(tmp_path, monkeypatch):
     (script,) = blocks(ROOT / "docs" / "devices.md", "py")
-    (tmp_path / "fit.py").write_text(script + "assert 0 < loss < 1 and verts.grad.any()\n")
+    check = """
+whole = gt.point_face_distance(scan, verts, faces, squared=True).mean()
+expected = whole, *torch.autograd.grad(whole, verts)
+torch.testing.assert_close((loss, verts.grad), expected, rtol=1e-4, atol=1e-8)
+"""
+    (tmp_path / "fit.py").write_text(script + check)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1,-1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]

@@ -135,7 +135,12 @@ def test_the_gradient_on_a_face_is_its_normal(scale, device):
     normals = torch.nn.functional.normalize(ref.cross(b - a, c - a), eps=0)
     close(ref.dot(by_point, normals).abs(), torch.ones(len(points)), 1e-6)
     close(by_point[len(faces) :], normals[len(faces) :], 1e-5)
-    assert by_vertex.isfinite().all()
+    shares = -found.barycentric.detach()[..., None] * by_point[:, None]
+    close(
+        by_vertex,
+        torch.zeros_like(verts).index_add(0, faces[found.face].flatten(), shares.flatten(0, 1)),
+        1e-5,
+    )
 
 
 def test_derivatives_at_distance_zero(device):

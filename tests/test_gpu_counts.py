@@ -6,6 +6,7 @@ import torch
 import emulator
 import geomtaichi as gt
 import reference as ref
+from geomtaichi_kernels.runtime import launch
 from geomtaichi_kernels.search import probe, schedule
 from recording import recorded
 
@@ -48,9 +49,9 @@ def test_sorted_queries_share_cache_lines(monkeypatch):
     queries, index = surface(100_000), gt.PointIndex(surface(100_000))
     threads, lines, warps = map(emulator.variable, ("traced_threads", "lines", "warps"))
 
-    def traced(*arguments, launch=probe.launch):
+    def traced(*arguments, run=probe.launch, **options):
         threads.value, lines.value, warps.value = len(queries), 0, 0
-        launch(*arguments)
+        run(*arguments, **options)
         threads.value = 0
 
     def lines_per_warp(least_sorted):
@@ -68,3 +69,34 @@ def test_farthest_points_runs_no_torch_op_for_a_pick():
     points = surface(1000)
     few, many = (counted(f"farthest, k={k}", lambda k=k: gt.farthest_points(points, k))[0] for k in (3, 100))
     assert few.ops == many.ops and many.syncs == 0
+
+
+def test_a_kept_index_keeps_what_signs_need():
+    verts, faces = gt.samples.dolphin()
+    index, points = gt.MeshIndex(verts, faces[100:]), surface(2100) * 1.01
+    assert counted("signed_distance on an index", lambda: index.signed_distance(points))[1] <= 6
+
+
+def test_register_syncs_at_most_three_times_a_step():
+    scan, index = gt.samples.dolphin_scan()[:300], gt.MeshIndex(*gt.samples.dolphin())
+    totals = []
+    for steps in 1, 4:
+        launch.launches.clear()
+        syncs = counted(f"register, steps={steps}", lambda n=steps: gt.register(scan, index, steps=n))[
+            0
+        ].syncs
+        totals.append((launch.launches["pose_step"] / 2, syncs))
+    (few, least), (many, most) = totals
+    print(f"register: {(most - least) / (many - few):.1f} syncs for each step")
+    assert many > few and most - least <= 3 * (many - few)
+
+
+def test_fit_mesh_syncs_at_most_three_times_a_step():
+    (verts, faces), totals = gt.ico_sphere(2), []
+    for steps in 3, 9:
+        with recorded() as recording:
+            fit = gt.fit_mesh(verts, faces, verts * verts.cos(), faces, steps=steps)
+        totals.append((len(fit.history), recording.syncs))
+    (few, least), (many, most) = totals
+    print(f"\nfit_mesh: {(most - least) / (many - few):.1f} syncs for each step, {least} in {few} steps")
+    assert many > few and most - least <= 3 * (many - few)

@@ -92,8 +92,9 @@ def test_refit_is_exact_after_any_move(move, device):
     mesh, cloud = gt.MeshIndex(verts, faces), gt.PointIndex(verts)
     assert mesh.refit(moved) is mesh and cloud.refit(moved).points is moved
     assert equal(cloud.knn(points, 4), gt.knn(points, moved, 4))
-    assert torch.equal(mesh.distance(points), gt.point_face_distance(points, moved, faces))
-    assert torch.autograd.grad(mesh.distance(points).sum(), moved)[0].any()
+    distances = mesh.distance(points), gt.point_face_distance(points, moved, faces)
+    assert torch.equal(*distances)
+    torch.testing.assert_close(*(torch.autograd.grad(distance.sum(), moved) for distance in distances))
 
 
 def test_refit_into_and_out_of_nan(device):
@@ -145,10 +146,11 @@ def test_to_and_mixed_precision(device):
     verts, faces = scenes.sphere()
     points, mesh = torch.randn(20, 3).double(), gt.MeshIndex(verts.requires_grad_(), faces)
     expected = gt.point_face_distance(points, verts.double(), faces)
+    gradient = torch.autograd.grad(expected.sum(), verts)
     assert mesh.to(device) is mesh and mesh.to(torch.float64).dtype == torch.float64
     for index in mesh, mesh.to(torch.float64):
         assert torch.equal(index.distance(points), expected)
-        assert torch.autograd.grad(index.distance(points).sum(), verts)[0].any()
+        torch.testing.assert_close(torch.autograd.grad(index.distance(points).sum(), verts), gradient)
     assert mesh.to("cpu").faces.device.type == "cpu"
 
 

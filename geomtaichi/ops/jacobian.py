@@ -48,7 +48,7 @@ class DistanceJacobian(_Blocks):
         *row, owner, axis = present.nonzero(as_tuple=True)
         indices = torch.stack([*row, 3 * owners[(*row, owner)] + axis])
         return torch.sparse_coo_tensor(
-            indices, values[present], (*rows, 3 * count), check_invariants=True
+            indices, values[present], (*rows, 3 * count), device=values.device, check_invariants=True
         ).coalesce()
 
 

@@ -1,0 +1,149 @@
+"""Every public function keeps to its inputs' device, and to ops that CUDA's deterministic mode allows."""
+
+import inspect
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import geomtaichi as gt
+from geomtaichi.compat.pytorch3d import loss, ops, structures
+from recording import recorded
+
+
+def compat_mesh(verts, faces):
+    return structures.Meshes([verts, verts[:12] * 2], [faces, faces[:3] % 12])
+
+
+def compat_cloud(points):
+    return structures.Pointclouds([points, points[:30]])
+
+
+def count(like, value):
+    return like.new_full((), value, dtype=torch.int64)
+
+
+# Each takes points (200, 3), and a mesh.
+CALLS = {
+    **{
+        name: getattr(gt, name)
+        for name in (
+            "closest_point", "contains", "face_point_distance", "point_face_distance", "point_face_jacobian",
+            "signed_distance", "winding_number",
+        )
+    },
+    **{
+        name: lambda p, v, f, name=name: getattr(gt, name)(v, f)
+        for name in (
+            "edge_loss", "face_normals", "laplacian_loss", "normal_consistency_loss", "orient_faces",
+            "vertex_normals",
+        )
+    },
+    **{
+        name: lambda p, v, f, name=name: getattr(gt, name)(v, f, v + 0.3, f)
+        for name in ("collision_loss", "intersections", "mesh_distance")
+    },
+    **{
+        name: lambda p, v, f, name=name: getattr(gt, name)(v + p[: len(v)] / 3, f)
+        for name in ("self_collision_loss", "self_intersections")
+    },
+    "arap_loss": lambda p, v, f: gt.arap_loss(v * v.cos(), v, f, method="cotangent"),
+    "chamfer_loss": lambda p, v, f: gt.chamfer_loss(
+        p, v, x_lengths=count(p, 90), trim=0.1, robust="huber", scale=1
+    ),
+    "edge_point_distance": lambda p, v, f: gt.edge_point_distance(p, v, f[:, :2]),
+    "estimate_normals": lambda p, v, f: gt.estimate_normals(p),
+    "farthest_points": lambda p, v, f: [gt.farthest_points(p, k, start=2) for k in (5, 60)],
+    "fit_mesh": lambda p, v, f: gt.fit_mesh(v, f, v * v.cos(), f, steps=2),
+    "fit_mesh-cloud": lambda p, v, f: gt.fit_mesh(
+        v, f, p, steps=2, regularizer="arap", landmarks=(f[0], p[:3])
+    ),
+    "ico_sphere": lambda p, v, f: gt.ico_sphere(1, device=p.device),
+    "knn": lambda p, v, f: [gt.knn(x, x, 3, radius=1, lengths=count(p, 50)) for x in (p, p.repeat(1, 2))],
+    "knn-dense": lambda p, v, f: gt.knn(p.repeat(15, 1), v, 3),
+    "mesh_edges": lambda p, v, f: gt.mesh_edges(f),
+    "point_distance": lambda p, v, f: gt.point_distance(p[:, None], v),
+    "point_edge_distance": lambda p, v, f: gt.point_edge_distance(p, v, f[:, :2]),
+    "point_mesh_loss": lambda p, v, f: gt.point_mesh_loss(p, v, f, weights=p[:, 0].abs(), trim=0.2),
+    "raycast": lambda p, v, f: gt.raycast(p * 0.1, p, v, f),
+    "register": lambda p, v, f: gt.register(p, v, f, starts=8, steps=3),
+    "register-cloud": lambda p, v, f: gt.register(p, p + 0.1, starts="features", similarity=False, steps=3),
+    "sample_surface": lambda p, v, f: gt.sample_surface(v, f, 9),
+    "visible": lambda p, v, f: gt.visible(p, p[0], v, f),
+    "voxel_downsample": lambda p, v, f: gt.voxel_downsample(p, 0.5),
+    "MeshIndex": lambda p, v, f: gt.MeshIndex(v, f).refit(v * 2).jacobian(p).sparse().values(),
+    "PointIndex": lambda p, v, f: gt.PointIndex(v).refit(v * 2).knn(p),
+    "chamfer_distance": lambda p, v, f: loss.chamfer_distance(compat_cloud(p), compat_cloud(p * 2)),
+    **{
+        name: lambda p, v, f, name=name: getattr(loss, name)(compat_mesh(v, f))
+        for name in ("mesh_edge_loss", "mesh_laplacian_smoothing", "mesh_normal_consistency")
+    },
+    **{
+        name: lambda p, v, f, name=name: getattr(loss, name)(compat_mesh(v, f), compat_cloud(p))
+        for name in ("point_mesh_edge_distance", "point_mesh_face_distance")
+    },
+    **{
+        name: lambda p, v, f, name=name: getattr(ops, name)(p[None], p[None] + 0.05)
+        for name in ("ball_query", "knn_points", "corresponding_points_alignment", "iterative_closest_point")
+    },
+    "estimate_pointcloud_normals": lambda p, v, f: ops.estimate_pointcloud_normals(p[None], 9),
+    "knn_gather": lambda p, v, f: ops.knn_gather(v[None], f[None]),
+    "sample_farthest_points": lambda p, v, f: ops.sample_farthest_points(p[None], None, 5, True),
+    "sample_points_from_meshes": lambda p, v, f: ops.sample_points_from_meshes(compat_mesh(v, f), 9, True),
+}  # fmt: skip
+FILES = {"load_mesh", "load_points", "save_mesh"}
+each_call = pytest.mark.parametrize("name", CALLS)
+
+
+def scene(device):
+    verts, faces = gt.ico_sphere(1, device=device)
+    return torch.randn(200, 3, device=device).requires_grad_(), verts.requires_grad_(), faces
+
+
+def with_backward(name, points, verts, faces):
+    if name == "winding_number":
+        points, verts = points.detach(), verts.detach()
+    results = [x for x in tree_leaves(CALLS[name](points, verts, faces)) if isinstance(x, torch.Tensor)]
+    sums = [x.nan_to_num(0, 0, 0).sum() for x in results if x.requires_grad]
+    gradients = torch.autograd.grad(sum(sums), (points, verts), allow_unused=True) if sums else ()
+    return [*results, *(gradient for gradient in gradients if gradient is not None)]
+
+
+def test_every_public_function_is_called():
+    names = {n for m in (gt, ops, loss) for n in m.__all__ if inspect.isfunction(getattr(m, n))}
+    assert names - FILES <= CALLS.keys()
+
+
+@each_call
+def test_no_tensor_is_made_on_the_default_device(name, device):
+    inputs = scene(device)
+    with torch.device("meta"):
+        results = with_backward(name, *inputs)
+    assert {result.device for result in results} == {device}
+
+
+def test_files_and_samples_ignore_the_default_device(tmp_path):
+    verts, faces = gt.ico_sphere(0)
+    with torch.device("meta"):
+        gt.save_mesh(tmp_path / "mesh.ply", verts, faces)
+        loaded = gt.load_mesh(tmp_path / "mesh.ply", device="cpu")
+        assert torch.equal(loaded.verts, verts) and torch.equal(loaded.faces, faces)
+        assert torch.equal(gt.load_points(tmp_path / "mesh.ply", device="cpu"), verts)
+
+
+@each_call
+def test_deterministic_mode_would_refuse_no_op(name, device):
+    inputs = scene(device)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with recorded() as recording:
+            with_backward(name, *inputs)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert recording.ops and not recording.refused
+
+
+def test_a_refused_op_is_noticed():
+    with recorded() as recording:
+        torch.ones(3).cumsum(0).median(0), torch.ones(3).long().cumsum(0)
+    assert recording.refused == {"cumsum.default", "median.dim"}
