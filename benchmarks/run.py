@@ -11,10 +11,11 @@ import torch
 import contests
 import geomtaichi as gt
 import inputs
+import loops
 import stages
 from timing import ms, table
 
-SECTIONS = ["headline", "cliffs", "stages", "overhead", "accuracy", "compile", "theseus", "scaling"]
+SECTIONS = ["headline", "cliffs", "stages", "overhead", "loops", "accuracy", "compile", "theseus", "scaling"]
 
 
 def hardware(device: str) -> str:
@@ -86,6 +87,7 @@ def main() -> None:
     }
     if args.device == "cpu":
         sections["overhead"] = lambda: f"{stages.small_calls(small)}\n\n{stages.cores()}"
+        sections["loops"] = lambda: f"{loops.races(large, small)}\n\n{loops.serial_share(large)}"
     if sys.platform == "linux":  # These read peak memory from /proc.
         sections |= {"theseus": stages.theseus, "scaling": lambda: scaling(args.out / "scaling.png")}
     report = [f"{hardware(args.device)}; meshes of {len(large.faces):,} and {len(small.faces):,} faces"]

@@ -173,7 +173,8 @@ def sized(level: int, count: int) -> list[float]:
         else inputs.subdivided(gt.ico_sphere(5), 4)
     )
     points = inputs.near(mesh, count)
-    gt.closest_point(points[:9], mesh.verts, mesh.faces[:9])
+    for queries in 300, 9000:  # Compile the kernels for sparse and for dense queries.
+        gt.closest_point(points[:queries], mesh.verts, mesh.faces[:9000])
     memory = peak(lambda: gt.closest_point(points, *mesh))
     return [len(mesh.faces), min(once(lambda: gt.closest_point(points, *mesh)) for _ in range(2)), memory]
 

@@ -10,6 +10,7 @@ import torch
 import geomtaichi as gt
 import reference as ref
 import scenes
+from geomtaichi.ops.neighbors import nearest_both_ways
 from geomtaichi_kernels.runtime import backend, launch
 from geomtaichi_kernels.search import candidates, farthest, schedule
 from geomtaichi_kernels.tree import build
@@ -170,3 +171,14 @@ def test_repeated_points_tie_without_a_visit_to_each():
     distance = gt.face_point_distance(points.requires_grad_(), verts, faces)
     torch.testing.assert_close(distance, expected.float())
     assert torch.autograd.grad(distance.sum(), points)[0].any(1).nonzero().tolist() == [[5]]
+
+
+@pytest.mark.parametrize("norm", [1, 2])
+def test_both_ways_orders_each_cloud_once(norm):
+    x, y = spoil(torch.randn(2, 1, 1500, 3))[:, 0], torch.randn(2000, 3)
+    x[1] = torch.randn(1500, 3)
+    launch.launches.clear()
+    got = nearest_both_ways(x, y, None, None, norm, False)
+    assert launch.launches["build_wide"] == 2
+    expected = gt.knn(x, y, norm=norm), gt.knn(y, x, norm=norm)
+    torch.testing.assert_close(got, list(expected), rtol=0, atol=0, equal_nan=True)

@@ -16,6 +16,11 @@ import emulator
 
 ROOT = Path(__file__).resolve().parent.parent
 CPU_ONLY = {"build_wide", "farthest_wide", "farthest_pruned", "neighbors_adjoints"}
+# Registration finds features in float32, and poses in float64.
+ONE_PRECISION = {
+    **dict.fromkeys(["neighborhood_axes", "pair_histograms", "compatible_matches"], (32,)),
+    **dict.fromkeys(["pair_sums", "pose_step"], (64,)),
+}
 
 
 def pytest(environment: dict[str, str], order: str, *arguments: str) -> None:
@@ -51,7 +56,9 @@ def main() -> None:
 
     sources = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
     kernels = set(re.findall(r"@ti\.kernel\ndef (\w+)", sources)) - CPU_ONLY
-    if wrong := ran ^ {f"{name} torch.float{bits}" for name in kernels for bits in (32, 64)}:
+    if wrong := ran ^ {
+        f"{name} torch.float{bits}" for name in kernels for bits in ONE_PRECISION.get(name, (32, 64))
+    }:
         sys.exit(f"no test ran these on the emulator, or they are not meant for a GPU: {sorted(wrong)}")
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -8,16 +8,31 @@ from torch import Tensor
 from geomtaichi.autograd.batching import apply, vmap_rule
 from geomtaichi.autograd.derivatives import Recording
 from geomtaichi.autograd.family import Family
-from geomtaichi.autograd.searches import search_with
+from geomtaichi.autograd.searches import constant, search_with
 from geomtaichi.mesh.rows import take_corners
 from geomtaichi.mesh.vectors import length
 from geomtaichi.tracing import graph_leaf
 from geomtaichi_kernels.evaluate import neighbors as kernels
 from geomtaichi_kernels.search.neighbors import Euclidean, Manhattan, Within
+from geomtaichi_kernels.search.probe import Inputs
 
 find_euclidean = search_with("find_euclidean", Euclidean)
 find_manhattan = search_with("find_manhattan", Manhattan)
 find_within = search_with("find_within", Within)
+
+_find_both_ways = constant(
+    "find_both_ways",
+    lambda batch, xy, _: [t for pair in (xy, xy[::-1]) for t in Euclidean.allocate(Inputs(*pair), batch, 1)],
+    lambda backend, _, xy, results, norm: (Manhattan if norm == 1 else Euclidean).run_both_ways(
+        backend, *xy, results
+    ),
+)
+
+
+@graph_leaf
+def find_both_ways(x: Tensor, y: Tensor, *, norm: int) -> tuple[Tensor, ...]:
+    """The hits and the index of each x's nearest y, and then of each y's nearest x."""
+    return _find_both_ways((norm,), x, y)
 
 
 def formula(hits: Tensor, queries: Tensor, points: Tensor, squared: bool, norm: int) -> tuple[Tensor, ...]:

@@ -12,6 +12,7 @@ from geomtaichi.mesh.normals import checked_mesh
 from geomtaichi.mesh.rows import leading_rows, take_corners, take_rows
 from geomtaichi.ops import knn, point_distance
 from geomtaichi.ops.faces import find_faces, find_from_faces
+from geomtaichi.ops.neighbors import Neighbors, nearest_both_ways
 from geomtaichi.ranges import checked_lengths, require
 
 
@@ -51,11 +52,9 @@ def _as_target(
     return take_rows(points, (~kept).byte().argsort(dim=-1, stable=True)), kept.sum(-1)
 
 
-def _to_cloud(
-    queries: Tensor, points: Tensor, lengths: Tensor | None, squared: bool
-) -> Callable[[bool], Tensor]:
+def _to_cloud(nearest: Neighbors, queries: Tensor, points: Tensor, squared: bool) -> Callable[[bool], Tensor]:
     """The distance to the nearest point as a function of `squared`, from one search."""
-    found, index = (column.squeeze(-1) for column in knn(queries, points, lengths=lengths, squared=squared))
+    found, index = (column.squeeze(-1) for column in nearest)
 
     def distance(wanted: bool) -> Tensor:
         if wanted == squared:
@@ -107,13 +106,19 @@ def chamfer_loss(
     y, y_real = without_padding("y_lengths", y_lengths, y)
     x_weights = _weights("x_weights", x_weights, x, x_real)
     y_weights = _weights("y_weights", y_weights, y, y_real)
-    terms = []
-    if direction != "y_to_x":
-        distance = _to_cloud(x, *_as_target(y, y_lengths, y_real, y_weights), squared)
-        terms.append(penalty.reduce(distance, x_real, x_weights))
-    if direction != "x_to_y":
-        distance = _to_cloud(y, *_as_target(x, x_lengths, x_real, x_weights), squared)
-        terms.append(penalty.reduce(distance, y_real, y_weights))
+    ways = [(x, x_real, x_weights)] * (direction != "y_to_x") + [(y, y_real, y_weights)] * (
+        direction != "x_to_y"
+    )
+    targets = [_as_target(y, y_lengths, y_real, y_weights)] if direction != "y_to_x" else []
+    targets += [_as_target(x, x_lengths, x_real, x_weights)] if direction != "x_to_y" else []
+    if direction == "both" and x_weights is None and y_weights is None:
+        found = nearest_both_ways(x, y, x_lengths, y_lengths, 2, squared)
+    else:
+        found = [knn(way[0], points, lengths=n, squared=squared) for way, (points, n) in zip(ways, targets)]
+    terms = [
+        penalty.reduce(_to_cloud(nearest, queries, points, squared), real, weights)
+        for nearest, (queries, real, weights), (points, _) in zip(found, ways, targets)
+    ]
     return reduce_batch(penalty.combine(terms), reduction)
 
 

@@ -6,7 +6,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from geomtaichi.checks import as_floats, check_choice, check_count, check_shape
-from geomtaichi.families.neighbors import find_euclidean, find_manhattan, find_within, neighbor_distance
+from geomtaichi.families.neighbors import (
+    find_both_ways,
+    find_euclidean,
+    find_manhattan,
+    find_within,
+    neighbor_distance,
+)
 from geomtaichi.ops.alignment import align, align_kept, as_limit, optional_long
 
 
@@ -46,6 +52,25 @@ def first_within(
 ) -> Neighbors:
     """The `k` lowest indices strictly within `radius`, with squared distances."""
     return find_neighbors(queries, points, k, lengths, radius, 2, True, find=find_within)
+
+
+def nearest_both_ways(
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, norm: int, squared: bool
+) -> list[Neighbors]:
+    """`knn(x, y)` and `knn(y, x)`. Without lengths, that is faster than the two calls."""
+    if x_lengths is not None or y_lengths is not None:
+        return [
+            knn(a, b, lengths=n, norm=norm, squared=squared)
+            for a, b, n in ((x, y, y_lengths), (y, x, x_lengths))
+        ]
+    check_cloud(x)
+    x, y = as_floats(x=x, y=y)
+    x, y = align(x=x, y=y)
+    found = find_both_ways(x, y, norm=norm)
+    return [
+        Neighbors(neighbor_distance(found[i], a, b, squared=bool(squared), norm=norm), found[i + 1])
+        for i, a, b in ((0, x, y), (2, y, x))
+    ]
 
 
 def check_cloud(points: Tensor) -> None:

@@ -33,6 +33,7 @@ from geomtaichi_kernels.search import brute, scan
 from geomtaichi_kernels.search.candidates import write_neighbors
 from geomtaichi_kernels.search.packets import ListPacket, Packet, PointPacket
 from geomtaichi_kernels.search.probe import Inputs, Probe
+from geomtaichi_kernels.tree.build import build
 from geomtaichi_kernels.tree.layout import box_gap, query_scale
 
 
@@ -89,6 +90,18 @@ class Manhattan(Probe):
                 hits,
                 index,
             )
+
+    @classmethod
+    def run_both_ways(cls, backend: Backend, x: Tensor, y: Tensor, results: list[Tensor]) -> None:
+        """The hits and index from x to y, then back. Each cloud's order serves as tree and as packets."""
+        ways = (Inputs(x, y), results[:2]), (Inputs(y, x), results[2:])
+        if not backend.variant.wide or x.shape[-1] > 3:
+            for inputs, found in ways:
+                cls.run(backend, inputs, None, 1, *found)
+            return
+        trees = [build(backend, cloud, None, None) for cloud in (x, y)]
+        for (inputs, (hits, index)), own, other in zip(ways, trees, trees[::-1]):
+            cls.search(backend, other, inputs, 1, hits, index, own.records)
 
     @staticmethod
     def term(offset: Any) -> Any:

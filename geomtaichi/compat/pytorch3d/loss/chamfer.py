@@ -13,6 +13,7 @@ from geomtaichi.losses.distances import without_padding
 from geomtaichi.losses.reductions import mean_by, reduce_batch, set_aside, weigh
 from geomtaichi.mesh.rows import take_rows
 from geomtaichi.ops import knn
+from geomtaichi.ops.neighbors import nearest_both_ways
 from geomtaichi.ranges import require
 
 
@@ -105,8 +106,12 @@ def chamfer_distance(
         weights = require(weights, ~(weights < 0), "weights cannot be negative.")
 
     distances, bends = [], []
-    for source, target in [clouds] if single_directional else [clouds, clouds[::-1]]:
-        found = knn(source.points, target.points, lengths=target.lengths, norm=norm, squared=norm == 2)
+    (x, x_lengths, *_), (y, y_lengths, *_) = clouds
+    if single_directional:
+        ways = [knn(x, y, lengths=y_lengths, norm=norm, squared=norm == 2)]
+    else:
+        ways = nearest_both_ways(x, y, x_lengths, y_lengths, norm, norm == 2)
+    for found, (source, target) in zip(ways, [clouds, clouds[::-1]]):
         dists, idx = zero_missing(found.distance, found.index, source.real)
         distances.append(dists.squeeze(2))
         if source.normals is not None and target.normals is not None and point_reduction != "max":
