@@ -80,7 +80,7 @@ CLOUDS = {
 }
 
 
-@pytest.mark.parametrize("count", [1, 33, 2049, 40_000])
+@pytest.mark.parametrize("count", [1, 33, 8193, 40_000])
 @pytest.mark.parametrize("cloud", CLOUDS)
 def test_the_order_is_a_permutation_whatever_the_threads(cloud, count, monkeypatch):
     points, active, orders = CLOUDS[cloud](count), backend.active(torch.device("cpu")), []

@@ -115,7 +115,8 @@ def test_new_sizes_do_not_recompile(device):
         ).backward()
 
     work(0, (3,), 2)
-    work(4, (500,), 2)
+    work(5, (500,), 2)
+    work(5, (12_000,), 2)
     work(4, (12_000,), 2)
     work(4, (12_000,), 1 + 4 * 16)
     before = compiles.total()

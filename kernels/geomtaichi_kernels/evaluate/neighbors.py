@@ -7,7 +7,7 @@ import taichi as ti
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.offset import Pair, add_slopes, measure, slopes
+from geomtaichi_kernels.evaluate.offset import Pair, add_slopes, measure
 from geomtaichi_kernels.evaluate.rows import (
     LONG_SUM,
     Share,
@@ -17,12 +17,41 @@ from geomtaichi_kernels.evaluate.rows import (
     sum_tasks,
 )
 from geomtaichi_kernels.hits import BROKEN
-from geomtaichi_kernels.lanes import INF, NAN, V3, flat, put, read3, where, write3
-from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Ints3, Reals3, Static
+from geomtaichi_kernels.lanes import (
+    INF,
+    NAN,
+    V3,
+    across,
+    add,
+    choose,
+    dot,
+    flat,
+    inline,
+    lane,
+    lane_numbers,
+    largest,
+    let,
+    magnitude,
+    maximum,
+    minimum,
+    order_key,
+    power_of_two,
+    power_to,
+    read3,
+    root,
+    some,
+    spread,
+    vector,
+    where,
+    write3,
+)
+from geomtaichi_kernels.runtime.annotations import DoubleRows, Doubles3, Int, Ints2, Ints3, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, optional, slot_table, slots_of, span, tasks
 from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.triangle import inverse
 
+LANES = 8
 LEAST_PART, MOST_PARTS, MOST_SUMS, SUMMED_ROWS = 2048, 16, 1 << 24, 4096
 
 
@@ -88,6 +117,25 @@ def neighbors_adjoint(
         share.finish()
 
 
+@inline
+def _term(pulled: V3, place: Any) -> Any:
+    return vector([ti.cast(x, ti.f64) for x in (*(lane(x, place) for x in pulled), 0)])
+
+
+@inline
+def _pulls(manhattan: bool, offset: V3, found: Any, weights: Any, count: Any, squared: Any) -> V3:
+    """Each lane's weight times the derivative of its distance in the query."""
+    if manhattan:
+        size = let(magnitude(offset.x) + magnitude(offset.y) + magnitude(offset.z))
+        slope = V3(*(where(x > 0.0, 1.0, 0.0) - where(x < 0.0, 1.0, 0.0) for x in offset))
+        slope = slope * where(squared != 0, 2.0 * size, 1.0)
+    else:
+        scaled = offset * power_of_two(power_to(0, largest(offset)))  # Squares may be out of range.
+        slope = choose(squared != 0, offset * 2.0, scaled * inverse(root(dot(scaled, scaled))))
+    used = (found >= 0) & (lane_numbers(LANES) < count) & (order_key(magnitude(weights)) != 0)
+    return choose(used, slope * weights, V3(0.0, 0.0, 0.0))
+
+
 @ti.kernel
 def neighbors_adjoints(
     manhattan: Static,
@@ -97,45 +145,54 @@ def neighbors_adjoints(
     weights: Reals3,
     to_queries: Reals3,
     to_points: Reals3,
-    sums: Doubles3,
+    sums: DoubleRows,
     slots: Ints2,
     block: Int,
     squared: Int,
 ):
-    """Both gradients in one pass. Each task adds into `sums` of its own, which are then added in order."""
+    """Both gradients in one pass. Each task adds into `sums` of its own, which are then added in order.
+
+    A row's pairs are measured before any is added, so that their cache misses overlap.
+    """
     for task in range(count_tasks(hits, block)):
         item, begin, end = span(task, hits.shape[1], block)
         hit_slot, query_slot, point_slot, weight_slot = slots_of(slots, item, 4)
-        size, k = 3 * points.shape[1], hits.shape[2]
-        for i in range(task * size, (task + 1) * size):
-            put(flat(sums, i), ti.f64(0.0))
+        own, k = task * points.shape[1], hits.shape[2]
+        for i in range(own, own + points.shape[1]):
+            sums[i] = spread(ti.f64(0.0), 4)
         for row in range(begin, end):
-            total = V3(0.0, 0.0, 0.0)
+            total, query = V3(0.0, 0.0, 0.0), read3(queries, query_slot, row)
             first_hit, first_weight = (
                 (hit_slot * hits.shape[1] + row) * k,
                 (weight_slot * hits.shape[1] + row) * k,
             )
-            for rank in range(k):
-                hit, weight = flat(hits, first_hit + rank), flat(weights, first_weight + rank)
-                if matters(weight):
-                    if hit >= 0:
-                        pair = Pair(True, manhattan, queries, query_slot, row, points, point_slot, hit)
-                        measure(pair, squared)
-                        pulled = slopes(pair) * weight
-                        total.set(total + pulled)
-                        write3(sums, task, hit, read3(sums, task, hit) - pulled)
-                    elif hit == BROKEN:
-                        total.set(V3(NAN, NAN, NAN))
+            for group in range((k + LANES - 1) // LANES):
+                count, found, given = minimum(k - group * LANES, LANES), spread(0, LANES), spread(0.0, LANES)
+                near = V3(*[spread(0.0, LANES)] * 3)
+                for i in ti.static(range(LANES)):
+                    rank = minimum(group * LANES + i, k - 1)
+                    found[i], given[i] = flat(hits, first_hit + rank), flat(weights, first_weight + rank)
+                    point = read3(points, point_slot, maximum(found[i], 0))
+                    near.x[i], near.y[i], near.z[i] = point.x, point.y, point.z
+                pulled = _pulls(
+                    manhattan, V3(*[spread(x, LANES) for x in query]) - near, found, given, count, squared
+                )
+                total.set(total + V3(*[across(add, x) for x in pulled]))
+                for i in range(count):
+                    place = own + maximum(found[i], 0)
+                    sums[place] = sums[place] - _term(pulled, i)
+                if some((found == BROKEN) & (given != 0.0)):
+                    total.set(V3(NAN, NAN, NAN))
             if to_queries.shape[0] > 0:
                 write3(to_queries, item, row, total)
     for task in range(count_tasks(to_points, SUMMED_ROWS)):
         item, begin, end = span(task, to_points.shape[1], SUMMED_ROWS)
-        size, parts = 3 * to_points.shape[1], sums.shape[0] // to_points.shape[0]
-        for i in range(3 * begin, 3 * end):
-            summed = ti.f64(0.0)
+        parts = sums.shape[0] // (to_points.shape[0] * to_points.shape[1])
+        for row in range(begin, end):
+            summed = spread(ti.f64(0.0), 4)
             for part in range(item * parts, (item + 1) * parts):
-                summed += flat(sums, part * size + i)
-            put(flat(to_points, item * size + i), float(summed))
+                summed += sums[part * to_points.shape[1] + row]
+            write3(to_points, item, row, V3(float(summed[0]), float(summed[1]), float(summed[2])))
 
 
 @ti.kernel
@@ -207,7 +264,7 @@ def adjoints(
     ):
         return False
     block = -(-rows // parts)
-    sums = empty(inputs[2], tasks(prod(batch), rows, block), count, 3, dtype=torch.float64)
+    sums = empty(inputs[2], tasks(prod(batch), rows, block), count, 4, dtype=torch.float64)
     values = *inputs, *gradients, sums, slot_table(batch, *inputs), block, squared
     launch(backend, neighbors_adjoints, inputs[2].dtype, (norm == 1,), *values)
     return True

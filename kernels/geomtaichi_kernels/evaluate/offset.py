@@ -64,7 +64,7 @@ class Pair(Bundle):
 
 
 @inline
-def slopes(pair: Pair) -> V3:
+def _slopes(pair: Pair) -> V3:
     return V3(*map(pair.slope, range(3)))
 
 
@@ -72,7 +72,7 @@ def slopes(pair: Pair) -> V3:
 def add_slopes(pair: Static, share: Static, row: Int, weight: Value):
     """Add `weight` times the derivative in x to a row of the gradient."""
     if ti.static(pair.three):
-        share.add3(row, slopes(pair) * weight)
+        share.add3(row, _slopes(pair) * weight)
     else:
         for axis in range(pair.size):
             share.add(row, axis, pair.slope(axis) * weight)

@@ -20,7 +20,7 @@ from geomtaichi_kernels.runtime.batch import empty, grain, slot_table, span, tas
 from geomtaichi_kernels.runtime.launch import launch
 
 LEAST = 512  # Fewer rows are not worth a thread.
-SMALL = 1 << 13  # Elements of hits, or coordinates, that are not worth waking the pool.
+SMALL = 3 << 13  # Elements of hits, or coordinates, that are not worth waking the pool.
 LONG_SUM = 1 << 13  # This many equal terms leave a float32 sum about 1e-4 off.
 
 

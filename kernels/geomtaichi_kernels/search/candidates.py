@@ -11,6 +11,7 @@ from geomtaichi_kernels.lanes import (
     Bundle,
     across,
     at,
+    flat,
     inline,
     lane,
     let,
@@ -169,7 +170,8 @@ def write_neighbors(best: Static, why: Int, hits: Static, index: Static, item: I
     """`why` goes into `hits` where there is no neighbour."""
     if ti.static(best.many == BUFFERED):
         _sort_buffer(best)
+    first = (item * hits.shape[1] + row) * best.k
     for rank in range(best.k):
         found = best.neighbor(rank)
-        hits[item, row, rank] = where(found == NO_ID, why, found)
-        index[(item * hits.shape[1] + row) * best.k + rank] = where(found == NO_ID, -1, found)
+        put(flat(hits, first + rank), where(found == NO_ID, why, found))
+        index[first + rank] = where(found == NO_ID, -1, found)

@@ -103,7 +103,12 @@ class NearestFace(FaceOfTree):
 
     @inline
     def test(self, leaf: list[Any]) -> tuple[Any, Any]:
-        found = triangle.measure(self.point, leaf[:-1])
+        return self.test_from(self.point, leaf)
+
+    @staticmethod
+    @inline
+    def test_from(point: V3, leaf: list[Any]) -> tuple[Any, Any]:
+        found = triangle.measure(point, leaf[:-1])
         return found.distance, let(real_as_id(leaf[-1]) | triangle.feature(found))
 
 

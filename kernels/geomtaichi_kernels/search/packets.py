@@ -29,7 +29,6 @@ from geomtaichi_kernels.lanes import (
     minimum,
     order_key,
     put,
-    read_padded,
     real_as_id,
     residue,
     some,
@@ -42,7 +41,9 @@ from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search import network
 from geomtaichi_kernels.search.candidates import SLACK
-from geomtaichi_kernels.tree.layout import View, box_gap, query_scale
+from geomtaichi_kernels.tree import disc
+from geomtaichi_kernels.tree.layout import ID_SHIFT, View, box_gap, query_scale
+from geomtaichi_kernels.tree.source import read_record
 
 _NEAR = 1 << 23  # Keys under this, which no real distance has, order the boxes that touch the packet's.
 
@@ -51,13 +52,12 @@ _NEAR = 1 << 23  # Keys under this, which no real distance has, order the boxes 
 class Ordered(Bundle):
     """A task's queries in the k-d order of `records`, as a `Queue` gives them."""
 
-    def __init__(self, queries: Any, slot: Any, records: Any, first: Any) -> None:
-        self.queries, self.slot, self.records, self.first = queries, slot, records, let(first)
+    def __init__(self, records: Any, first: Any) -> None:
+        self.records, self.first = records, let(first)
 
     @inline
     def take(self, turn: Any) -> tuple[Any, V3]:
-        row = real_as_id(lane(at(self.records, self.first + turn), 3))
-        return row, read_padded(self.queries, self.slot, row)
+        return read_record(self.records, self.first + turn)
 
 
 @ti.func
@@ -70,7 +70,7 @@ def _load(queue: Static, first: Int, count: Int, points: Static):
 
 @inline
 class Packet(Bundle):
-    """`distance` and `id` hold each query's best so far, or its k-th. A subclass has `test(leaf, ...)`.
+    """`distance` and `id` hold each query's best so far, or its k-th. A subclass has `test`, for a leaf.
 
     `kind` is the probe of one query: it has `measure(offset)`, `limit(task, scale)` and `floor`.
     """
@@ -134,7 +134,11 @@ class Packet(Bundle):
     def visit_leaf(self, tree: Static, node: Int):
         wanted, floor = self.wanted(tree, node)
         if some(wanted):
-            self.test(tree.leaf(node), wanted, floor)
+            self.test(tree, node, wanted, floor)
+
+    @inline
+    def finish(self, task: Bundle) -> None:
+        pass
 
     @inline
     def hand_over(self, probe: Any, place: Any) -> None:
@@ -145,19 +149,33 @@ class Packet(Bundle):
 class FacePacket(Packet):
     """In a leaf the lanes are faces, and the queries that want it take turns, which overlap."""
 
+    @inline
+    def _near_disc(self, tree: View, node: Any) -> Any:
+        return disc.bound(tree.leaf(node)[-2], *tree.own_box(node)[:2], self.points) <= self.distance
+
     @ti.func
-    def test(self, leaf: Static, wanted: Static, floor: Value):
-        places = lane_numbers(self.lanes)
-        left = across(add, where(wanted, spread(1, self.lanes) << places, 0))
+    def test(self, tree: Static, node: Int, wanted: Static, floor: Value):
+        places, near = lane_numbers(self.lanes), self._near_disc(tree, node)
+        left = across(add, where(wanted & near, spread(1, self.lanes) << places, 0))
         found, ids = spread(INF, self.lanes), spread(NO_ID, self.lanes)
         while left != 0:
             place = ti.math.popcnt(~left & (left - 1))
             left &= left - 1
-            distances, labels = self.kind.test(Bundle(point=V3(*[lane(x, place) for x in self.points])), leaf)
+            distances, labels = self.kind.test_from(
+                V3(*[lane(x, place) for x in self.points]), tree.leaf(node)
+            )
             least = across(minimum, distances)
             found = where(places == place, least, found)
             ids = where(places == place, across(minimum, where(distances == least, labels, NO_ID)), ids)
         self.improve(maximum(floor, found), ids)
+
+    @ti.func
+    def finish(self, task: Static):
+        """Read the faces that were found all at once, so that their cache misses overlap."""
+        ids, touched = where(self.id == NO_ID, 0, self.id >> ID_SHIFT), ti.i64(0)
+        for place in ti.static(range(self.lanes)):
+            touched |= task.targets.faces[task.targets.cells_slot, ids[place], 1]
+        task.stack.set(0, spread(ti.i32(touched), self.lanes))  # Or the reads would be optimised away.
 
 
 class PointPacket(Packet):
@@ -169,7 +187,8 @@ class PointPacket(Packet):
         return self.kind.measure(self.points - point), spread(real_as_id(lane(leaf[3], place)), self.lanes)
 
     @inline
-    def test(self, leaf: list[Any], wanted: Any, floor: Any) -> None:
+    def test(self, tree: View, node: Any, wanted: Any, floor: Any) -> None:
+        leaf = tree.leaf(node)
         pairs = [self.to_point(leaf, place) for place in range(self.lanes)]
         least = _reduce([distance for distance, _ in pairs])
         self.improve(least, _reduce([where(distance == least, index, NO_ID) for distance, index in pairs]))
@@ -217,10 +236,10 @@ class ListPacket(PointPacket):
             network.copy([blank], [self.entry(rank)])
 
     @ti.func
-    def test(self, leaf: Static, wanted: Static, floor: Value):
+    def test(self, tree: Static, node: Int, wanted: Static, floor: Value):
         least = spread(INF, self.lanes)
         for place in range(self.lanes):
-            distance, index = self.to_point(leaf, place)
+            distance, index = self.to_point(tree.leaf(node), place)
             least = minimum(distance, least)
             network.copy([network.pack(distance, index)], [self.entry(place - self.lanes)])
         if some(least <= self.distance):

@@ -245,7 +245,7 @@ def search_tree(
             targets=Bundle(verts=targets, verts_slot=t, faces=target_faces, cells_slot=tf),
             directions=Bundle(array=directions, slot=direction_slot),
             limits=Bundle(array=limits, slot=limit_slot),
-            queue=Ordered(queries, q, records, q * queries.shape[1] + begin) if ti.static(step > 1)
+            queue=Ordered(records, q * queries.shape[1] + begin) if ti.static(step > 1)
             else schedule.Queue(ordered, tree, queries, q, begin, end, order, own),
             tree=tree, power=let(tree.note(POWER)), sound=let(tree.note(STATE) == SOUND),
             wide=wide, worker=own, stack=Stack(wide, stack_rows, own, tree.lanes),
@@ -264,6 +264,7 @@ def search_tree(
                 together = packet(kind, task, group * step, members)
                 if filled:
                     walk(tree, together, task.stack)
+                    together.finish(task)
                 for place in range(members):
                     probe = kind(task, group * step + place)
                     together.hand_over(probe, place)

@@ -34,6 +34,7 @@ from geomtaichi_kernels.lanes import (
     where,
 )
 from geomtaichi_kernels.runtime.annotations import Int, Static
+from geomtaichi_kernels.tree import disc
 from geomtaichi_kernels.tree.layout import COUNT, ID_SHIFT, POWER, UNFIT, View
 
 
@@ -82,14 +83,19 @@ def _report(tree: View, node: Any, low: V3, high: V3, ids: Any) -> None:
 @inline
 def _write_leaf(tree: View, node: Any, corners: list[V3], ids: Any, used: Any) -> None:
     corners = [corner * power_of_two(tree.note(POWER)) for corner in corners]
+    low, high = box_of(corners)
     if tree.triangles:  # Spare lanes repeat the last triangle.
         fields, rotation = triangle.prepare(*corners)
         ids = let(ids << ID_SHIFT | rotation << 4)
+        if tree.lanes >= 8:  # Only packets read it.
+            box = V3(*(across(minimum, x) for x in low)), V3(*(across(maximum, x) for x in high))
+            put(tree.leaf(node)[-2], disc.around(corners, V3(*fields[12:15]), *box))
     else:
         fields = [where(lane_numbers(tree.lanes) < used, x, INF) for x in corners[0]]
-    for row, value in zip(tree.leaf(node), [*fields, id_as_real(ids)]):
+    rows = tree.leaf(node)
+    for row, value in [*zip(rows, fields), (rows[-1], id_as_real(ids))]:
         put(row, value)
-    _report(tree, node, *box_of(corners), ids)
+    _report(tree, node, low, high, ids)
 
 
 @inline
@@ -102,15 +108,18 @@ def fill_leaf(tree: Static, source: Static, records: Static, old_rows: Static, l
     """The order comes from `records`, or in a refit from the rows of the tree as it was."""
     node, first = tree.first_leaf + leaf, leaf << tree.shift
     used = minimum(tree.note(COUNT) - first, tree.lanes)
-    ids = spread(0, tree.lanes)
+    ids, corners = spread(0, tree.lanes), _blank(tree)
     if old_rows.shape[0] > 0:
         ids = real_as_id(old_rows[tree.ids_row(node)]) >> (ID_SHIFT if ti.static(tree.triangles) else 0)
     else:
         for place in range(tree.lanes):
-            ids[place] = real_as_id(records[source.records_at + first + minimum(place, used - 1)][3])
-    corners = _blank(tree)
-    for place in range(tree.lanes):
-        _set_lane(corners, place, corners_of(source, tree.triangles, ids[place]))
+            record = records[source.records_at + first + minimum(place, used - 1)]
+            ids[place] = real_as_id(record[3])
+            if ti.static(not tree.triangles):  # A point's record is the point.
+                _set_lane(corners, place, [V3(record[0], record[1], record[2])])
+    if old_rows.shape[0] > 0 or tree.triangles:
+        for place in range(tree.lanes):
+            _set_lane(corners, place, corners_of(source, tree.triangles, ids[place]))
     _write_leaf(tree, node, corners, ids, used)
     if old_rows.shape[0] > 0 and not _all_finite(corners):
         tree.info[tree.slot, UNFIT] = 1

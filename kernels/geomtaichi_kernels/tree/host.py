@@ -29,18 +29,31 @@ from geomtaichi_kernels.tree.layout import COUNT, NOT_FINITE, OUT_OF_RANGE, POWE
 from geomtaichi_kernels.tree.slabs import BINS
 from geomtaichi_kernels.tree.source import row_kind, source_of, top_exponent, write_record
 
-LEAST_SHARED, LEAST_PART, MOST_PARTS = 2048, 512, 256
+LEAST_SHARED = 8192  # Fewer primitives are not worth waking the pool.
+LEAST_PART, MOST_PARTS = 512, 256
+COUNTING, SCATTERING, SHARPENING, ALL_STEPS = range(4)
 # What a part finds in the survey. The notes of all parts follow the tallies.
 USED, EXPONENT, WRONG, NOTES = range(4)
 
 
 @inline
 class Part(Bundle):
-    """A task's share of a batch item: the places from `begin`, in every stage."""
+    """A task's share of a batch item: `size` places from `begin`, in every stage.
 
-    def __init__(self, tallies: Any, items: Any, item: Any, number: Any, parts: Any, size: Any) -> None:
-        self.tallies, self.number, self.parts, self.begin = tallies, number, parts, let(number * size)
-        self.notes = let(tallies.shape[0] - (items - item) * parts * NOTES)
+    `tallies` has two rows for each thread, then a row for each part of each item, and last their notes.
+    """
+
+    def __init__(self, tallies: Any, items: Any, task: Any, parts: Any, size: Any, threads: Any) -> None:
+        self.tallies, self.parts, self.size = tallies, parts, let(size)
+        self.item, self.number = let(task // parts % items), let(task % parts)
+        self.begin, self.own_row = let(self.number * size), let(2 * worker(True, task) * BINS)
+        self.shared_row = let((2 * threads + self.item * parts) * BINS)
+        self.notes = let(tallies.shape[0] - (items - self.item) * parts * NOTES)
+
+    @inline
+    def row(self, place: Any, alone: Any) -> Any:
+        """The tallies of the part that has this place."""
+        return where(alone, self.own_row + BINS, self.shared_row + place // self.size * BINS)
 
     @inline
     def note(self, part: Any, column: int) -> Any:
@@ -84,6 +97,28 @@ def _totals(part: Static):
     return count, top, where(faults != 0, OUT_OF_RANGE, where(top > 2 * real().bias, NOT_FINITE, 0))
 
 
+@ti.func
+def _cut_runs(part: Static, records: Static, first: Int, count: Int, run: Int, level: Int, step: Int):
+    """One step, or all, of cutting the runs of a level that this part has a share of."""
+    half, alone, tallies = records.shape[0] >> 1, step == ALL_STEPS, ti.static(part.tallies)
+    source, target = first + (level + 1 & 1) * half, first + (level & 1) * half
+    begin, end = part.begin, minimum(part.begin + part.size, count)
+    while begin < end:
+        start, stop = begin & -run, minimum(begin + run, end)
+        cut = slabs.Cut(records, source, target, start, minimum(start + run, count), minimum(run, BINS))
+        mine, past = part.row(begin, alone), part.row(cut.end - 1, alone) + BINS
+        scatters, sharpens = alone or step == SCATTERING, alone or (step == SHARPENING and begin == start)
+        if alone or step == COUNTING:
+            slabs.count(cut, tallies, mine, begin, stop)
+        if scatters or sharpens:
+            slabs.offsets(cut, tallies, part.row(start, alone), past, where(scatters, mine, past), part.own_row)
+        if scatters:
+            slabs.scatter(cut, tallies, part.own_row, begin, stop)
+        if sharpens:
+            slabs.sharpen(cut, tallies, part.own_row, run >> 2)
+        begin = stop
+
+
 @ti.kernel
 def build_wide(
     triangles: Static,
@@ -104,7 +139,7 @@ def build_wide(
     part_level: Int,
     top_level: Int,
     stages: Int,
-    workers: Int,
+    threads: Int,
 ):
     """A run of level n has 2 lanes 4^n places. Each item has a task for each part in each stage.
 
@@ -113,75 +148,32 @@ def build_wide(
     With a single stage, a task does it all, or with `old_rows` refits. Without `rows` it only orders.
     """
     for task in range(task_count(stages * info.shape[0] * parts)):
-        stage, item = task // (info.shape[0] * parts), task // parts % info.shape[0]
-        part = Part(tallies, info.shape[0], item, task % parts, parts, 2 * lanes << 2 * part_level)
+        part = Part(tallies, info.shape[0], task, parts, 2 * lanes << 2 * part_level, threads)
+        stage, item, half = task // (info.shape[0] * parts), part.item, records.shape[0] >> 1
         tree = View(triangles, rows, info, item, first_leaf, leaves_at, size)
         source = source_of(triangles, verts, faces, lengths, slots, item)
-        end, half = (
-            minimum(part.begin + (2 * lanes << 2 * part_level), source.capacity),
-            records.shape[0] >> 1,
-        )
+        end, last, first = minimum(part.begin + part.size, source.capacity), stage == stages - 1, source.records_at
         while ti.atomic_max(info[item, PROGRESS], 0) < stage * parts:
             pass
-        if old_rows.shape[0] == 0:
-            if stage == 0:
-                _check(part, triangles, source, end)
-            if stage == minimum(stages - 1, 1):
-                _record(part, triangles, source, records, end, (top_level + 1 & 1) * half)
-            if stage >= minimum(stages - 1, 2):
-                count, top, state = _totals(part)
-                # The last stage does every step of every level under it. The others do one step of one.
-                last, step, level = stage == stages - 1, (stage - 2) % 3, top_level - (stage - 2) // 3
-                own = 2 * worker(True, task) * BINS
-                first_row = where(last, own + BINS, (2 * workers + item * parts) * BINS)
-                level, end = where(last, part_level, level), minimum(end, count)
-                while level > 0 and part.begin < end:
-                    run, begin = 2 * lanes << 2 * level, part.begin
-                    read, write = (
-                        source.records_at + (level + 1 & 1) * half,
-                        source.records_at + (level & 1) * half,
-                    )
-                    while begin < end:
-                        start, stop = begin & -run, minimum(begin + run, end)
-                        cut = slabs.Cut(
-                            records, read, write, start, minimum(start + run, count), minimum(run, BINS)
-                        )
-                        sharers = [
-                            where(last, 0, x // (2 * lanes << 2 * part_level))
-                            for x in (start, begin, cut.end - 1)
-                        ]
-                        low, mine, high = [first_row + x * BINS for x in sharers]
-                        if last or step == 0:
-                            slabs.count(cut, tallies, mine, begin, stop)
-                        if last or step == 1 or (step == 2 and begin == start):
-                            slabs.offsets(
-                                cut,
-                                tallies,
-                                low,
-                                high + BINS,
-                                where(last or step == 1, mine, high + BINS),
-                                own,
-                            )
-                        if last or step == 1:
-                            slabs.scatter(cut, tallies, own, begin, stop)
-                        if last or (step == 2 and begin == start):
-                            slabs.sharpen(cut, tallies, own, run >> 2)
-                        begin = stop
-                    level = where(last, level - 1, 0)
-                if last:
-                    for pair in range((end - part.begin + 2 * lanes - 1) // (2 * lanes)):
-                        begin = part.begin + pair * 2 * lanes
-                        slabs.halve(
-                            records,
-                            lanes,
-                            source.records_at + half,
-                            source.records_at,
-                            begin,
-                            minimum(begin + 2 * lanes, end),
-                        )
-                    info[item, COUNT], info[item, STATE] = where(state == 0, count, 0), state
-                    info[item, POWER] = power_to(real().home, power_of_two(top - real().bias))
-        if stage == stages - 1 and rows.shape[0] > 0:
+        if old_rows.shape[0] == 0 and stage == 0:
+            _check(part, triangles, source, end)
+        if old_rows.shape[0] == 0 and stage == minimum(stages - 1, 1):
+            _record(part, triangles, source, records, end, (top_level + 1 & 1) * half)
+        if old_rows.shape[0] == 0 and (last or stage >= 2):
+            count, top, state = _totals(part)
+            level = where(last, part_level, top_level - (stage - 2) // 3)
+            while level > 0:
+                step = where(last, ALL_STEPS, (stage - 2) % 3)
+                _cut_runs(part, records, first, count, 2 * lanes << 2 * level, level, step)
+                level = where(last, level - 1, 0)
+            if last:
+                begin = part.begin
+                while begin < minimum(end, count):
+                    slabs.halve(records, lanes, first + half, first, begin, minimum(begin + 2 * lanes, count))
+                    begin += 2 * lanes
+                info[item, COUNT], info[item, STATE] = where(state == 0, count, 0), state
+                info[item, POWER] = power_to(real().home, power_of_two(top - real().bias))
+        if last and rows.shape[0] > 0:
             for leaf in range(part.begin // lanes, (minimum(end, tree.note(COUNT)) + lanes - 1) // lanes):
                 fill_leaf(tree, source, records, old_rows, leaf)
         if ti.atomic_add(info[item, PROGRESS], 1) == stages * parts - 1 and rows.shape[0] > 0:

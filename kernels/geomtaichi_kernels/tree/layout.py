@@ -5,7 +5,7 @@ Everything is stored in rows of W lanes, one row per coordinate, so that one vec
 all children of a node or all primitives of a leaf. Each batch item has, in this order:
 
 - for each inner node, its children's boxes (low x, y, z, high x, y, z) and their lowest ids;
-- for each leaf, its primitives' fields and their ids;
+- for each leaf, its primitives' fields, for triangles a disc round them (disc.py), and their ids;
 - for triangles, room for what winding numbers need, filled on first use: the edges of the boundary
   (boundary.py) or, if they are many, each inner node's moments (moments.py).
 
@@ -81,7 +81,7 @@ class Layout(NamedTuple):
 
 
 def leaf_rows(triangles: bool) -> int:
-    return (triangle.FIELDS if triangles else 3) + 1
+    return (triangle.FIELDS + 1 if triangles else 3) + 1
 
 
 def inner_nodes(capacity: int, lanes: int) -> int:

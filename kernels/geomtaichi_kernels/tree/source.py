@@ -3,17 +3,21 @@
 from typing import Any
 
 from geomtaichi_kernels.lanes import (
+    NAN,
     V3,
     Bundle,
     at,
     cells,
     exponent,
+    finite,
     id_as_real,
     inline,
     let,
     maximum,
     put,
-    real,
+    real_as_id,
+    residue,
+    split,
     vector,
     where,
 )
@@ -78,5 +82,14 @@ def top_exponent(corners: list[V3], top: Any) -> Any:
 def write_record(source: Bundle, records: Any, place: Any, corners: list[V3], index: Any) -> None:
     low, high = box_of(corners)
     centre = low * 0.5 + high * 0.5 if len(corners) > 1 else low
-    usable = [where(exponent(x) > 2 * real().bias, 0.0, x) for x in centre]  # So that it can be ordered.
-    put(at(records, source.records_at + place), vector([*usable, id_as_real(let(index))]))
+    sound = finite(residue(centre))
+    values = [*(where(sound, x, 0.0) for x in centre), id_as_real(where(sound, index, ~index))]
+    put(at(records, source.records_at + place), vector(values))
+
+
+@inline
+def read_record(records: Any, place: Any) -> tuple[Any, V3]:
+    """The index and the centre. One that is not finite was stored as zero with ~index, to be ordered."""
+    *centre, stored = split(at(records, place))
+    index = real_as_id(stored)
+    return where(index < 0, ~index, index), V3(where(index < 0, NAN, centre[0]), centre[1], centre[2])
