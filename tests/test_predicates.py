@@ -1,13 +1,13 @@
 from fractions import Fraction
 
 import pytest
-import taichi as ti
 import torch
 
 from geomtaichi_kernels import predicates
 from geomtaichi_kernels.lanes import read3
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Ints2, Reals3
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 
 

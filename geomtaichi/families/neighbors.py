@@ -24,7 +24,7 @@ _find_both_ways = constant(
     "find_both_ways",
     lambda batch, xy, _: [t for pair in (xy, xy[::-1]) for t in Euclidean.allocate(Inputs(*pair), batch, 1)],
     lambda backend, _, xy, results, norm: (Manhattan if norm == 1 else Euclidean).run_both_ways(
-        backend, *xy, results
+        backend, xy[0], xy[1], results
     ),
 )
 

@@ -8,8 +8,6 @@ from functools import reduce
 from operator import and_, or_
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels.features import unit
 from geomtaichi_kernels.lanes import (
     INF,
@@ -31,6 +29,7 @@ from geomtaichi_kernels.lanes import (
 )
 from geomtaichi_kernels.predicates import orient3d, orient_along, orientation
 from geomtaichi_kernels.runtime.annotations import Int, Static
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.tree.fill import box_of
 from geomtaichi_kernels.triangle import inverse
 

@@ -7,8 +7,6 @@ smaller feature repeats its first corner. Coordinates arrive scaled to at most 2
 
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels import triangle
 from geomtaichi_kernels.lanes import (
     INF,
@@ -28,6 +26,7 @@ from geomtaichi_kernels.lanes import (
     where,
 )
 from geomtaichi_kernels.runtime.annotations import Static
+from geomtaichi_kernels.runtime.compiler import ti
 
 CORNERS, BITS = 5, 3
 

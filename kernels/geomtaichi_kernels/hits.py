@@ -7,10 +7,9 @@ holds the flags below. A row with no face starts with MISSING or BROKEN.
 
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels import triangle
 from geomtaichi_kernels.lanes import at, cells, inline, let, put, where
+from geomtaichi_kernels.runtime.compiler import ti
 
 MISSING, BROKEN = -1, -2  # Nothing was found; the input was not finite. Neighbour searches use them too.
 

@@ -9,8 +9,6 @@ Every call is inlined and is slow to compile, so call from a loop rather than fr
 
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels.lanes import (
     DOUBLE,
     V3,
@@ -29,6 +27,7 @@ from geomtaichi_kernels.lanes import (
     where,
 )
 from geomtaichi_kernels.runtime.annotations import Int, Static
+from geomtaichi_kernels.runtime.compiler import ti
 
 # A mantissa is three digits, so that the sum of 24 products of three fits int64 digit by digit.
 BITS = 18

@@ -7,8 +7,6 @@ Two faces then cannot both leave it to the other side of their common edge.
 
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels.lanes import (
     V3,
     Bundle,
@@ -26,6 +24,7 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
+from geomtaichi_kernels.runtime.compiler import ti
 
 EDGES = (1, 2), (2, 0), (0, 1)  # The edge opposite each corner.
 

@@ -13,8 +13,6 @@ be moved by (e, e^2, 0) for a vanishing e, as in Edelsbrunner and Muecke's "Simu
 from math import pi
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels import predicates
 from geomtaichi_kernels.lanes import (
     SINGLE,
@@ -34,6 +32,7 @@ from geomtaichi_kernels.lanes import (
     where,
 )
 from geomtaichi_kernels.runtime.annotations import Static, Value
+from geomtaichi_kernels.runtime.compiler import ti
 
 
 @inline

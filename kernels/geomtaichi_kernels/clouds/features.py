@@ -1,6 +1,5 @@
 """Descriptors of local shape, and which matches between them could both be right. All in float32."""
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -8,6 +7,7 @@ from geomtaichi_kernels.lanes import clamp, cross, dot, magnitude, maximum, read
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Int, Longs2, Real, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.batch import empty
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 
 SHELLS, ANGLES, BINS = 2, 3, 8

@@ -5,7 +5,6 @@ With covariance C and its least eigenvalue v, the normal n moves by -(C - v I)^+
 
 from typing import Any
 
-import taichi as ti
 from torch import Tensor
 
 from geomtaichi_kernels.clouds.principal import Neighborhood
@@ -15,6 +14,7 @@ from geomtaichi_kernels.lanes import NAN, V3, dot, inline, let, read3, real, whe
 from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Ints3, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, slots_of, span
+from geomtaichi_kernels.runtime.compiler import ti
 
 SIDE = (1.0, 0.6180339887, 0.2718281828)  # Normals lean this way, along which no usual plane lies.
 

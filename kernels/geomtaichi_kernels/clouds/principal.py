@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import taichi as ti
 from torch import Tensor
 
 from geomtaichi_kernels.lanes import (
@@ -28,6 +27,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Int, Longs3, Reals3
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, span
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 
 COLUMNS = 15  # Three unit axes, thinnest first; the standard deviation along each; and the mean.

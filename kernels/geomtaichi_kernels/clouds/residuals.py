@@ -6,7 +6,6 @@ scan's units, so that shrinking the scan gains nothing.
 
 from typing import Any, NamedTuple
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -28,6 +27,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Int, Longs1, Longs2, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.batch import empty
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 
 # A patch is a row of three axes, along the first RANK of which it measures; how much rougher it is than

@@ -3,7 +3,6 @@
 In torch this is some sixty operations on tiny tensors, which take longer than the search.
 """
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from geomtaichi_kernels.lanes import V3, clamp, cross, dot, maximum, minimum, ro
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Int, Real, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.batch import empty
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 
 # A pose's limits: the lowest and highest robust scale to aim for; a residual that counts as none; and

@@ -10,7 +10,6 @@ shortest r = p0 - q0 + sum(t d). For the dual basis g of d, and u the change in 
 from functools import reduce
 from typing import Any
 
-import taichi as ti
 from torch import Tensor
 
 from geomtaichi_kernels.evaluate.rows import launch_by_row, matters
@@ -39,6 +38,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Reals2, Reals3
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, optional, slots_of, span
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.triangle import inverse
 
 

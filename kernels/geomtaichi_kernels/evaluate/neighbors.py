@@ -3,7 +3,6 @@
 from math import prod
 from typing import Any
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -48,6 +47,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import DoubleRows, Doubles3, Int, Ints2, Ints3, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, optional, slot_table, slots_of, span, tasks
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.triangle import inverse
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels.lanes import (
     NAN,
     V3,
@@ -22,6 +20,7 @@ from geomtaichi_kernels.lanes import (
     where,
 )
 from geomtaichi_kernels.runtime.annotations import Int, Static, Value
+from geomtaichi_kernels.runtime.compiler import ti
 
 
 @inline

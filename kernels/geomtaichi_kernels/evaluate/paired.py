@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import taichi as ti
 from torch import Tensor
 
 from geomtaichi_kernels.evaluate.offset import Pair, add_slopes, measure
@@ -11,6 +10,7 @@ from geomtaichi_kernels.lanes import where
 from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, optional, slots_of, span
+from geomtaichi_kernels.runtime.compiler import ti
 
 
 @ti.kernel

@@ -8,7 +8,6 @@ the ray's point moves against the face by r = d origin + t du - sum(w dv), which
 
 from typing import Any
 
-import taichi as ti
 from torch import Tensor
 
 from geomtaichi_kernels import hits as hit_rows
@@ -39,6 +38,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Ints3, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, optional, slots_of, span
+from geomtaichi_kernels.runtime.compiler import ti
 
 ORIGINS, DIRECTIONS, VERTS = range(3)
 

@@ -9,7 +9,6 @@ import ctypes
 from math import prod
 from typing import Any
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from geomtaichi_kernels.lanes import Bundle, at, cells, flat, inline, let, magni
 from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, grain, slot_table, span, task_count, worker
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 
 LEAST = 512  # Fewer rows are not worth a thread.

@@ -3,8 +3,9 @@
 import inspect
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import taichi as ti
 import torch
+
+from geomtaichi_kernels.runtime.compiler import ti
 
 
 class Array(ti.types.ndarray):

@@ -4,7 +4,6 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import taichi as ti
 import torch
 from einops import rearrange
 from torch import Tensor
@@ -50,6 +49,7 @@ from geomtaichi_kernels.runtime.batch import (
     worker,
     workers,
 )
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import SECOND, in_slices, launch
 from geomtaichi_kernels.search.candidates import Candidates, candidate_rows, keeping, offer, write_neighbors
 from geomtaichi_kernels.search.probe import Inputs

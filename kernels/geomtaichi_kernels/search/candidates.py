@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -24,6 +23,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search import network
 from geomtaichi_kernels.search.network import WIDTH, Block
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels import hits as hit_rows
 from geomtaichi_kernels import triangle
 from geomtaichi_kernels.lanes import (
@@ -29,6 +27,7 @@ from geomtaichi_kernels.lanes import (
     where,
 )
 from geomtaichi_kernels.runtime.annotations import Int, Static
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search.candidates import offer
 from geomtaichi_kernels.search.packets import FacePacket, Packet
 from geomtaichi_kernels.search.probe import Probe

@@ -3,7 +3,6 @@
 from functools import partial
 from math import prod
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from geomtaichi_kernels.lanes import INF, NO_ID, across, maximum, minimum, real,
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs2, RealRows, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, task_count
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import in_slices, launch
 from geomtaichi_kernels.search import farthest_tree
 from geomtaichi_kernels.search.brute import leaf_ids, pack

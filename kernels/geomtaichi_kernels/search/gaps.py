@@ -5,7 +5,6 @@ from math import prod
 from operator import or_
 from typing import Any
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -36,6 +35,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs3, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, slot_table, slots_of, span
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search.candidates import offer
 from geomtaichi_kernels.search.pairs import leaf_corners, load_query

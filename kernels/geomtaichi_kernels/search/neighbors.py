@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -28,6 +27,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import Ints2, Ints3, Longs3, Reals3
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, optional, slot, slot_table, span
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search import brute, scan
 from geomtaichi_kernels.search.candidates import write_neighbors

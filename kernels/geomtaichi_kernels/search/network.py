@@ -8,8 +8,6 @@ lexicographically: distances and ids, or in float32 both packed into one, which 
 
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels.lanes import (
     SINGLE,
     each,
@@ -26,6 +24,7 @@ from geomtaichi_kernels.lanes import (
     vector,
     where,
 )
+from geomtaichi_kernels.runtime.compiler import ti
 
 WIDTH = 4
 _NORMAL = 1 << 20  # Added to a distance's bits, so that no packed entry is a denormal.

@@ -3,7 +3,6 @@
 from math import prod
 from typing import Any
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -30,6 +29,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search.faces import load_face
 from geomtaichi_kernels.search.probe import Inputs, Probe
 from geomtaichi_kernels.tree.fill import corners_of

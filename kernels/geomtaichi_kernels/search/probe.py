@@ -4,7 +4,6 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -45,6 +44,7 @@ from geomtaichi_kernels.runtime.batch import (
     worker,
     workers,
 )
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import in_slices, launch
 from geomtaichi_kernels.search import schedule
 from geomtaichi_kernels.search.candidates import SLACK, Candidates, candidate_rows, keeping, offer

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -33,6 +32,7 @@ from geomtaichi_kernels.lanes import (
 )
 from geomtaichi_kernels.runtime.annotations import Static
 from geomtaichi_kernels.runtime.batch import empty
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search.faces import FaceOfTree
 from geomtaichi_kernels.search.probe import Inputs, Probe
 from geomtaichi_kernels.tree.layout import leaf_corners, plane_rounding

@@ -7,7 +7,6 @@ tile at once, so a load serves them all.
 from math import prod
 from typing import Any
 
-import taichi as ti
 from torch import Tensor
 
 from geomtaichi_kernels.lanes import (
@@ -33,6 +32,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import DoubleRows, Ints2, Ints3, Longs1, Reals3, Static
 from geomtaichi_kernels.runtime.backend import NARROW, Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, slot_table, slots_of, span
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search.brute import check_lengths
 from geomtaichi_kernels.search.candidates import candidate_rows, keeping, offer

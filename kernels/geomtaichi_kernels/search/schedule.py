@@ -8,7 +8,6 @@ so that the threads of a warp read the same cache lines.
 from functools import lru_cache
 from typing import Any
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -31,6 +30,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, RealRows, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, slot_table, slots_of, span
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import SECOND, launch
 from geomtaichi_kernels.search.walk import STACK_ROWS
 from geomtaichi_kernels.tree.layout import POWER, Tree, View

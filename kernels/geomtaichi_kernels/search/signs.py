@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -30,6 +29,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, optional
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search import winding
 from geomtaichi_kernels.search.faces import NearestFace
 from geomtaichi_kernels.search.probe import Inputs, Probe

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels.lanes import (
     NO_ID,
     Bundle,
@@ -20,6 +18,7 @@ from geomtaichi_kernels.lanes import (
     where,
 )
 from geomtaichi_kernels.runtime.annotations import Static
+from geomtaichi_kernels.runtime.compiler import ti
 
 # Rows in a stack: enough for the deepest tree, which has four lanes and 2^29 points.
 STACK_ROWS = 16

@@ -8,7 +8,6 @@ those edges are summed as one. A mesh with very many of them sums distant nodes 
 from math import pi
 from typing import Any
 
-import taichi as ti
 import torch
 
 from geomtaichi_kernels import solid_angle
@@ -33,6 +32,7 @@ from geomtaichi_kernels.lanes import (
 )
 from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search.walk import walk
 from geomtaichi_kernels.tree import boundary, moments
 from geomtaichi_kernels.tree.layout import BOUNDARY, HAS_WINDING, USE_MOMENTS, Tree, View, leaf_corners

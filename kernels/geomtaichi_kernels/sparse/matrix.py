@@ -8,9 +8,7 @@ four lanes, so that an entry is one SIMD multiply-add.
 
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-import taichi as ti
 import torch
-from taichi.lang import impl
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -18,6 +16,7 @@ from geomtaichi_kernels.lanes import Bundle, at, inline, is_vector, let, minimum
 from geomtaichi_kernels.runtime.annotations import Array, Int, Ints2, Longs2, RealRows, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, span
+from geomtaichi_kernels.runtime.compiler import impl, ti
 from geomtaichi_kernels.runtime.launch import launch
 
 if TYPE_CHECKING:

@@ -12,10 +12,9 @@ is in a loop already.
 
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels.lanes import inline, let, maximum, minimum, real, split, spread, vector, where
 from geomtaichi_kernels.runtime.annotations import Int, Static
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.sparse.matrix import gather, lanes_of, total
 from geomtaichi_kernels.sparse.state import RUNNING, SINGULAR, STATUS
 

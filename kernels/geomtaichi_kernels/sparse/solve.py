@@ -7,7 +7,6 @@ iteration, whose loops run in parallel. Both add in the same order, and so give 
 
 from typing import NamedTuple
 
-import taichi as ti
 import torch
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from geomtaichi_kernels.lanes import finite, maximum, minimum, real, spread
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Real, RealRows, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.sparse import state
 from geomtaichi_kernels.sparse.matrix import (

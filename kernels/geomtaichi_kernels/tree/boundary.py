@@ -10,7 +10,6 @@ Edges are stored in blocks of W lanes, in the tree's order. A group of W blocks 
 from math import isqrt
 from typing import Any, NamedTuple
 
-import taichi as ti
 import torch
 
 from geomtaichi_kernels.lanes import (
@@ -35,6 +34,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs2, RealRows, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, grain, span
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.solid_angle import edge
 from geomtaichi_kernels.tree.layout import (

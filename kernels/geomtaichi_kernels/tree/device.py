@@ -8,7 +8,6 @@ into k-d order.
 from math import prod
 from typing import Any
 
-import taichi as ti
 from torch import Tensor
 
 from geomtaichi_kernels.lanes import (
@@ -35,6 +34,7 @@ from geomtaichi_kernels.runtime.annotations import (
 )
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, span
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.tree import order
 from geomtaichi_kernels.tree.fill import corners_of, fill_leaf, finish_node

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels import triangle
 from geomtaichi_kernels.lanes import (
     INF,
@@ -34,6 +32,7 @@ from geomtaichi_kernels.lanes import (
     where,
 )
 from geomtaichi_kernels.runtime.annotations import Int, Static
+from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.tree import disc
 from geomtaichi_kernels.tree.layout import COUNT, ID_SHIFT, POWER, UNFIT, View
 

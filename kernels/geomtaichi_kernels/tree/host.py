@@ -100,7 +100,7 @@ def _totals(part: Static):
 @ti.func
 def _cut_runs(part: Static, records: Static, first: Int, count: Int, run: Int, level: Int, step: Int):
     """One step, or all, of cutting the runs of a level that this part has a share of."""
-    half, alone, tallies = records.shape[0] >> 1, step == ALL_STEPS, ti.static(part.tallies)
+    half, alone = records.shape[0] >> 1, step == ALL_STEPS
     source, target = first + (level + 1 & 1) * half, first + (level & 1) * half
     begin, end = part.begin, minimum(part.begin + part.size, count)
     while begin < end:
@@ -109,13 +109,15 @@ def _cut_runs(part: Static, records: Static, first: Int, count: Int, run: Int, l
         mine, past = part.row(begin, alone), part.row(cut.end - 1, alone) + BINS
         scatters, sharpens = alone or step == SCATTERING, alone or (step == SHARPENING and begin == start)
         if alone or step == COUNTING:
-            slabs.count(cut, tallies, mine, begin, stop)
+            slabs.count(cut, part.tallies, mine, begin, stop)
         if scatters or sharpens:
-            slabs.offsets(cut, tallies, part.row(start, alone), past, where(scatters, mine, past), part.own_row)
+            slabs.offsets(
+                cut, part.tallies, part.row(start, alone), past, where(scatters, mine, past), part.own_row
+            )
         if scatters:
-            slabs.scatter(cut, tallies, part.own_row, begin, stop)
+            slabs.scatter(cut, part.tallies, part.own_row, begin, stop)
         if sharpens:
-            slabs.sharpen(cut, tallies, part.own_row, run >> 2)
+            slabs.sharpen(cut, part.tallies, part.own_row, run >> 2)
         begin = stop
 
 
@@ -152,7 +154,11 @@ def build_wide(
         stage, item, half = task // (info.shape[0] * parts), part.item, records.shape[0] >> 1
         tree = View(triangles, rows, info, item, first_leaf, leaves_at, size)
         source = source_of(triangles, verts, faces, lengths, slots, item)
-        end, last, first = minimum(part.begin + part.size, source.capacity), stage == stages - 1, source.records_at
+        end, last, first = (
+            minimum(part.begin + part.size, source.capacity),
+            stage == stages - 1,
+            source.records_at,
+        )
         while ti.atomic_max(info[item, PROGRESS], 0) < stage * parts:
             pass
         if old_rows.shape[0] == 0 and stage == 0:

@@ -6,8 +6,6 @@ Morton order. Primitives are records (x, y, z of the centre, id).
 
 from typing import Any
 
-import taichi as ti
-
 from geomtaichi_kernels.lanes import (
     INF,
     across,
@@ -19,6 +17,7 @@ from geomtaichi_kernels.lanes import (
     where,
 )
 from geomtaichi_kernels.runtime.annotations import Int, Static, Value
+from geomtaichi_kernels.runtime.compiler import ti
 
 SAMPLE = 16
 
