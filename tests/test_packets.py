@@ -139,7 +139,7 @@ def test_both_gradients_in_one_pass(norm):
     ("kernel", "work"),
     [
         ("search_tree", lambda x: gt.knn(x[:1100], x, 3).index),
-        ("search_tree", lambda x: gt.knn(x[:300], x, 3).index),
+        ("search_tree", lambda x: gt.knn(x[:900], x, 3).index),
         ("search_all", lambda x: gt.knn(x[:99].repeat(1, 2), x.repeat(1, 2), 3).index),
         ("farthest_wide", lambda x: gt.farthest_points(x, 20)),
         ("farthest_pruned", lambda x: gt.farthest_points(x, 90)),

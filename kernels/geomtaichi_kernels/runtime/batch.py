@@ -11,12 +11,13 @@ from geomtaichi_kernels.lanes import inline, let, where
 from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.compiler import impl, ti
-from geomtaichi_kernels.runtime.launch import check_size
+from geomtaichi_kernels.runtime.launch import LIMIT, check_size
 
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """A buffer for a kernel, refused before it is allocated if Taichi could not index it."""
-    check_size(shape)
+    if prod(shape) > LIMIT:
+        check_size(shape)
     return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
 
 

@@ -104,13 +104,13 @@ def in_slices(backend: Backend, tasks: int, cost: int, run: Callable[[int, int],
 
     A launch cannot be interrupted, so on the CPU each is kept under about a second, for Ctrl-C to act.
     """
-    least, first = backend.threads, 0
-    count = tasks if backend.cuda else max(SECOND * least // max(cost, 1), least)
-    while first + count < tasks:
+    threads, first = backend.threads, 0
+    rounds = tasks if backend.cuda else max(SECOND // max(cost, 1), 1)  # Each is a task for every thread.
+    while 2 * (tasks - first) > 3 * rounds * threads:
         start = time.perf_counter()
-        run(first, count)
-        first += count
-        count = max(int(count * min(0.3 / (time.perf_counter() - start), 16)), least)
+        run(first, rounds * threads)
+        first += rounds * threads
+        rounds = max(int(rounds * min(0.3 / (time.perf_counter() - start), 16)), 1)
     run(first, tasks - first)
 
 

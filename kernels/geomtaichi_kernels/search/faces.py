@@ -9,6 +9,7 @@ from geomtaichi_kernels.lanes import (
     NO_ID,
     V3,
     Bundle,
+    across,
     at,
     dot,
     finite,
@@ -16,6 +17,7 @@ from geomtaichi_kernels.lanes import (
     largest,
     let,
     maximum,
+    minimum,
     pairwise,
     power_of_two,
     put,
@@ -32,7 +34,7 @@ from geomtaichi_kernels.search.candidates import offer
 from geomtaichi_kernels.search.packets import FacePacket, Packet
 from geomtaichi_kernels.search.probe import Probe
 from geomtaichi_kernels.tree.fill import box_of, corners_of
-from geomtaichi_kernels.tree.layout import ID_SHIFT, View, box_gap, query_scale
+from geomtaichi_kernels.tree.layout import ID_SHIFT, box_gap, query_scale
 
 
 @inline
@@ -95,10 +97,12 @@ class NearestFace(FaceOfTree):
     def bound(self, low: V3, high: V3) -> Any:
         return self.measure(box_gap(low, high, self.point, self.point))
 
-    @inline
-    def visit_leaf(self, tree: View, node: Any) -> None:
-        low, high, _ = tree.own_box(node)
-        offer(self.best, *self.test(tree.leaf(node)), self.floor(self.bound(low, high), low, high))
+    @ti.func
+    def visit_leaf(self, tree: Static, node: Int):
+        distances, ids = self.test(tree.leaf(node))
+        if across(minimum, distances) <= self.best.distance:
+            low, high, _lowest = tree.own_box(node)
+            offer(self.best, distances, ids, self.floor(self.bound(low, high), low, high))
 
     @inline
     def test(self, leaf: list[Any]) -> tuple[Any, Any]:

@@ -37,7 +37,7 @@ from geomtaichi_kernels.tree.layout import POWER, Tree, View
 
 SHORT_BLOCK, LONGEST_BLOCK = 1 << 12, 1 << 16
 FEW = 256  # So many queries are not worth waking the pool.
-PACKED_BLOCK, LEAST_PACKED, SPARSEST = 256, 1024, 4
+PACKED_BLOCK, LEAST_PACKED, SPARSEST = 256, 1024, 16
 LEAST_SORTED = 1 << 11  # Fewer queries do not repay a sort on a GPU.
 
 

@@ -29,7 +29,7 @@ from geomtaichi_kernels.tree.layout import COUNT, NOT_FINITE, OUT_OF_RANGE, POWE
 from geomtaichi_kernels.tree.slabs import BINS
 from geomtaichi_kernels.tree.source import row_kind, source_of, top_exponent, write_record
 
-LEAST_SHARED = 8192  # Fewer primitives are not worth waking the pool.
+LEAST_SHARED, FACE_COST = 8192, 2  # Fewer points are not worth waking the pool, and a face counts double.
 LEAST_PART, MOST_PARTS = 512, 256
 COUNTING, SCATTERING, SHARPENING, ALL_STEPS = range(4)
 # What a part finds in the survey. The notes of all parts follow the tallies.
@@ -197,7 +197,7 @@ def fill(
     """Build the tree with these `arguments`, or with `old_rows` refit it. A build returns its records."""
     lanes, capacity = backend.variant.lanes(verts.dtype), (verts if faces is None else faces).shape[-2]
     items, threads = prod(arguments[1].shape[:-1]), backend.threads
-    serial = threads == 1 or items * capacity <= LEAST_SHARED
+    serial = threads == 1 or items * capacity * (1 if faces is None else FACE_COST) <= LEAST_SHARED
     level = top = (((max(capacity, 1) - 1) // (2 * lanes)).bit_length() + 1) // 2
     parts = 1
     while (
