@@ -18,6 +18,7 @@ import torch
 import trimesh
 
 import geomtaichi as gt
+from fit_scenes import surface_error
 
 
 def timed(call):
@@ -29,37 +30,11 @@ def timed(call):
     return result, min(seconds[1:])
 
 
-def surface_error(ours, theirs):
-    pairs = (ours, theirs), (theirs, ours)
-    gaps = [gt.point_face_distance(gt.sample_surface(*a, 50_000).points, *b).mean() for a, b in pairs]
-    return float(sum(gaps) / 2 / (theirs[0].amax(0) - theirs[0].amin(0)).norm())
-
-
-def self_intersections(verts, faces):
-    """The number of faces that an edge passes through, by testing every pair whose boxes meet."""
-    verts, edges, count = verts.double(), gt.mesh_edges(faces), 0
-    low, high = verts[edges].amin(1), verts[edges].amax(1)
-
-    def volume(a, b, c, d):
-        return (torch.linalg.cross(b - a, c - a) * (d - a)).sum(-1)
-
-    for some in faces.split(500):
-        corners = verts[some]
-        meet = ((corners.amin(1)[:, None] <= high) & (corners.amax(1)[:, None] >= low)).all(-1)
-        face, edge = meet.nonzero().T
-        apart = (some[face, :, None] != edges[edge, None]).flatten(1).all(1)
-        (a, b, c), (p, q) = corners[face].unbind(1), verts[edges[edge]].unbind(1)
-        sides = torch.stack([volume(p, q, a, b), volume(p, q, b, c), volume(p, q, c, a)]).sign()
-        through = (volume(a, b, c, p) * volume(a, b, c, q) < 0) & (sides.sum(0).abs() == 3)
-        count += len(face[apart & through].unique())
-    return count
-
-
 def report_fit(name, source, target, **options):
     fit, seconds = timed(lambda: gt.fit_mesh(*source, *target, **options))
     print(
-        f"{name}: error {surface_error(fit[:2], target):.1e}, {self_intersections(*fit[:2])} faces "
-        f"intersected, {fit.folded_edges} folded edges, {seconds:.2f} s, {fit.message}"
+        f"{name}: error {surface_error(fit[:2], target):.1e}, {fit.self_intersections} crossing "
+        f"pairs, {fit.folded_edges} folded edges, {seconds:.2f} s, {fit.message}"
     )
 
 

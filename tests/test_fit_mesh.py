@@ -83,7 +83,7 @@ def test_the_targets_winding_does_not_matter(plain, flipped):
 
 def test_cloud_with_outliers():
     target = blob()
-    scattered, clump = 3 * torch.rand(1000, 3) - 1.5, 0.03 * torch.randn(100, 3) + torch.tensor([0, 0, 1.2])
+    scattered, clump = 3 * torch.rand(1000, 3) - 1.5, 0.05 * torch.randn(200, 3) + torch.tensor([0, 0, 0.65])
     cloud = torch.cat([gt.sample_surface(*target, 4000).points, scattered, clump])
     robust, naive = (
         gt.fit_mesh(*gt.ico_sphere(3), cloud, **way) for way in ({"scale": 0.02}, {"robust": None})
@@ -102,7 +102,7 @@ def test_repeated_points_of_a_cloud_count_once():
 
 def test_stiffness_smooths_noise():
     cloud = gt.sample_surface(*blob(), 2000).points + 0.02 * torch.randn(2000, 3)
-    supple, stiff = (gt.fit_mesh(*gt.ico_sphere(3), cloud, stiffness=s, steps=10) for s in (1, 20))
+    supple, stiff = (gt.fit_mesh(*gt.ico_sphere(3), cloud, stiffness=s, steps=10) for s in (1, 10))
     assert surface_error(stiff[:2], blob()) < 0.8 * surface_error(supple[:2], blob())
 
 
@@ -180,7 +180,7 @@ def test_callback_and_progress(capsys):
     assert fit.history == tuple(step for step, _ in seen) and torch.equal(fit.verts, seen[-1][1])
     assert len(seen) == 3 and not fit.converged and "callback" in fit.message
     out, err = capsys.readouterr()
-    assert out == "" and "10%" in err and "error" in err and err.endswith("\n")
+    assert out == "" and "8%" in err and "error" in err and err.endswith("\n")
 
 
 @pytest.mark.filterwarnings("error")
@@ -216,13 +216,21 @@ class Waits(TorchFunctionMode):
 
 @pytest.mark.parametrize("regularizer", ["laplacian", "arap"])
 @pytest.mark.parametrize("cloud", [False, True])
-def test_a_step_waits_for_a_gpu_three_times_at_most(regularizer, cloud, monkeypatch):
+@pytest.mark.parametrize("checked", [False, True])
+def test_a_step_waits_for_a_gpu_three_times_and_twice_for_a_check(regularizer, cloud, checked, monkeypatch):
     monkeypatch.setattr(backend, "forced_variant", backend.NARROW)
     counts, target = [], blob(2)[: 1 if cloud else 2]
-    with Waits() as waits:
-        options = {"regularizer": regularizer, "stiffness": 1e4, "steps": 4}  # So that solves run to the end.
-        gt.fit_mesh(*gt.ico_sphere(2), *target, callback=lambda *_: counts.append(waits.count), **options)
-    assert 1 <= max(b - a for a, b in pairwise(counts)) <= 3
+    options = {"regularizer": regularizer, "allow_intersections": not checked, "align": False, "steps": 4}
+    with Waits() as waits:  # Stiff, so that solves run to the end.
+        gt.fit_mesh(
+            *gt.ico_sphere(2),
+            *target,
+            stiffness=1e4,
+            callback=lambda *_: counts.append(waits.count),
+            **options,
+        )
+    # The step that begins the second stage sets it up too.
+    assert 1 <= sorted(b - a for a, b in pairwise(counts))[-2] <= 3 + 2 * checked
 
 
 def gradient_of(blocks):
@@ -231,7 +239,7 @@ def gradient_of(blocks):
 
 def test_the_bending_gradient_is_that_of_its_energy():
     verts, faces = gt.ico_sphere(1, dtype=torch.float64)
-    (level,) = levels.levels_of(verts, faces)
+    (level,) = levels.levels_of(verts, faces, 100)
     moved = twisted(verts, 1.0).requires_grad_()
     move, (first, second) = moved - verts, level.rings.edges.T
     joined = torch.zeros(42, 42, dtype=torch.float64)
@@ -244,11 +252,11 @@ def test_the_bending_gradient_is_that_of_its_energy():
 
 def test_the_arap_gradient_is_that_of_the_loss():
     verts, faces = gt.ico_sphere(1, dtype=torch.float64)
-    (level,) = levels.levels_of(verts, faces)
+    (level,) = levels.levels_of(verts, faces, 100)
     moved = twisted(verts, 1.0).requires_grad_()
     (expected,) = torch.autograd.grad(gt.arap_loss(moved, verts, faces) * len(level.rings.edges) / 2, moved)
     torch.testing.assert_close(
-        gradient_of(regularizers.Rigid(level).blocks(moved.detach(), None, None, 1.0)), expected
+        gradient_of(regularizers.Rigid(level).blocks(moved.detach(), None, None, 1.0)[:1]), expected
     )
 
 

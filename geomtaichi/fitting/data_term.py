@@ -42,10 +42,11 @@ class Expansion(NamedTuple):
 class DataTerm:
     """The pairs between one level of the mesh and the target."""
 
-    def __init__(self, goal: Goal, level: Level, verts: Tensor) -> None:
+    def __init__(self, goal: Goal, level: Level, verts: Tensor, samples: float) -> None:
         self.goal, self.faces, self.count = goal, level.faces, len(verts)
-        self.samples, self.normals = goal.target.sample(max(2 * self.count, 2000))
-        self.share = min(self.count / len(self.samples), 2)
+        self.samples, self.normals = goal.target.sample(int(samples * max(self.count, 1000)))
+        known = len(goal.target.points) if isinstance(goal.target, CloudSurface) else len(self.samples)
+        self.share = min(self.count, 2 * known) / len(self.samples)
         self.multiple = _CLOUD_SCALE if isinstance(goal.target, CloudSurface) else _MESH_SCALE
         self.index = MeshIndex(verts, level.faces, frozen=True)
         self.pinned = level.owner[goal.landmarks]

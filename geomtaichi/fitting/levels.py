@@ -10,8 +10,6 @@ from geomtaichi.blocks.regularizers import Laplacian
 from geomtaichi.blocks.rings import Rings
 from geomtaichi.mesh.topology import mesh_edges
 
-_SMALL_ENOUGH = 6000
-
 
 class Level(NamedTuple):
     rest: Tensor  # (V, 3)
@@ -21,13 +19,14 @@ class Level(NamedTuple):
     parent: Tensor | None = None  # (V,), the same from here to the next coarser level
 
 
-def levels_of(rest: Tensor, faces: Tensor) -> list[Level]:
-    """The mesh and its coarser copies, finest first. Each has about a quarter of the vertices."""
+def levels_of(rest: Tensor, faces: Tensor, small_enough: float) -> list[Level]:
+    """The mesh and its coarser copies, finest first. Each has about a quarter of the vertices, and the
+    last has `small_enough`."""
     levels: list[Level] = []
     owner = torch.arange(len(rest), device=rest.device)
     while True:
         level = Level(rest, faces, Rings(mesh_edges(faces), len(rest)), owner)
-        if len(rest) <= _SMALL_ENOUGH:
+        if len(rest) <= small_enough:
             return [*levels, level]
         seeds, parent = clusters(level.rings.edges, len(rest)).unique(return_inverse=True)
         coarse = parent[faces]
@@ -36,6 +35,13 @@ def levels_of(rest: Tensor, faces: Tensor) -> list[Level]:
             return [*levels, level]
         levels.append(level._replace(parent=parent))
         rest, faces, owner = rest[seeds], coarse, parent[owner]
+
+
+def finest(levels: list[Level], index: int, verts: Tensor) -> Tensor:
+    """Carry `verts` from level `index` to the whole mesh."""
+    for finer in reversed(range(index)):
+        verts = refine(levels, finer, verts)
+    return verts
 
 
 def refine(levels: list[Level], index: int, verts: Tensor) -> Tensor:

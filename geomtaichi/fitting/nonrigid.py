@@ -1,5 +1,6 @@
 """Non-rigid fitting of a mesh to a mesh or a cloud."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,20 +9,22 @@ from torch import Tensor
 from tqdm import tqdm
 
 from geomtaichi.checks import as_floats, as_long, check_choice, check_count, check_shape
+from geomtaichi.fitting.barrier import Barrier
 from geomtaichi.fitting.data_term import Goal
-from geomtaichi.fitting.descent import AT_REST, Iterate, descend
+from geomtaichi.fitting.descent import AT_REST, descend
 from geomtaichi.fitting.guards import check_positive, finite_rows, solving
-from geomtaichi.fitting.levels import Level, levels_of, refine
-from geomtaichi.fitting.placing import place
-from geomtaichi.fitting.quality import folded_edges, gaps
+from geomtaichi.fitting.levels import finest, levels_of
+from geomtaichi.fitting.pieces import stray_faces
+from geomtaichi.fitting.placing import ALIGNED, place, turn
+from geomtaichi.fitting.quality import distorted, folded_edges, gaps, missed
 from geomtaichi.fitting.regularizers import Rigid, Smooth, SmoothDisplacement
 from geomtaichi.fitting.surface import CloudSurface, MeshSurface, Surface, mesh_frame
-from geomtaichi.ops import knn
+from geomtaichi.ops import knn, self_intersections
 from geomtaichi.ranges import checked_cells
 from geomtaichi.robust import PENALTIES
 
-# A fit has missed if more than this share of a surface is further off than this share of the diagonal.
-_MOST_MISSED, _MISS = 0.05, 0.02
+# How far from the rest, in target radii, a small piece of the target is stray. Shadows cut up a partial scan.
+_GAPS = {"both": 0.02, "target_to_mesh": 0.3, "mesh_to_target": math.inf}
 
 
 class FitStep(NamedTuple):
@@ -45,6 +48,11 @@ class MeshFit(NamedTuple):
     message: str  # "converged", or why not
     history: tuple[FitStep, ...]
 
+    @property
+    def self_intersections(self) -> int:
+        """How many pairs of faces cross or touch. They are counted at each call."""
+        return len(self_intersections(self.verts, self.faces))
+
 
 def fit_mesh(
     verts: Tensor,
@@ -61,6 +69,7 @@ def fit_mesh(
     landmark_weight: float = 1.0,
     robust: str | None = "cauchy",
     scale: float | None = None,
+    allow_intersections: bool = False,
     callback: Callable[[FitStep, Tensor], bool | None] | None = None,
     progress: bool = False,
 ) -> MeshFit:
@@ -80,6 +89,7 @@ def fit_mesh(
         landmark_weight: of all landmarks together, against 1 for each direction of distance.
         robust, scale: "huber", "cauchy", "welsch" or None, and the distance at which outliers begin by the
             last step. By default that follows the mean distance.
+        allow_intersections: do not check for them. Otherwise a mesh that starts without any ends so.
         callback: gets each `FitStep` and the vertices (V, 3) after it. Returning True stops the fit.
         progress: draw a bar on standard error.
     """
@@ -104,49 +114,63 @@ def fit_mesh(
         tqdm(desc="fit", total=100, bar_format=look, disable=not progress) as bar,
     ):
         verts, cells = verts.detach(), checked_cells("faces", faces, 3, verts)
-        target: Surface
-        if target_faces is None:
-            target = CloudSurface("target_verts", target_verts)
-        else:
-            target = MeshSurface(
-                "target_verts", target_verts, checked_cells("target_faces", target_faces, 3, target_verts)
-            )
-        frame, own = target.frame, mesh_frame("verts", verts, cells)[1]
-        radius = float(frame.radius)
-        start, cells, rows = _welded(verts, cells)
+        finite, own = mesh_frame("verts", verts, cells)
+        start, cells, rows = _welded(finite, cells)
         marked, marks = _checked_landmarks(landmarks, verts, rows)
-        start = start.double()
+        # A mesh with loose pieces of its own needs those of the target.
+        gap = math.inf if stray_faces(own.enter(start), cells, _GAPS["both"]).any() else _GAPS[direction]
+        target = _surface(target_verts, target_faces, gap)
+        frame, radius, start, rough = target.frame, float(target.frame.radius), start.double(), True
         if align:
             start = place(start, own, frame, marked, marks, whole=whole, stretch=kind is Smooth)
-        levels = levels_of(frame.enter(start).to(verts.dtype), cells)
+        start = frame.enter(start)
+        if align and kind is Rigid and not len(marks):
+            start, left = turn(start, cells, target, direction)
+            rough = left >= ALIGNED
+        levels = levels_of(start.to(verts.dtype), cells, kind.tuning.coarsest if rough else math.inf)
+        barrier = None if allow_intersections else Barrier(levels[0], frame)
+        if barrier and barrier.crossing(levels[0].rest) is not None:
+            barrier = None
         moves = (frame.enter(marks) - levels[0].rest[marked]).to(verts.dtype)
         goal = Goal(target, direction, robust, scale and scale / radius, marked, moves, landmark_weight)
 
-        def finished(iterate: Iterate) -> Tensor:
-            return torch.where(rows[:, None] < 0, verts, frame.leave(_finest(levels, iterate))[rows])
+        def finished(fitted: Tensor) -> Tensor:
+            return torch.where(rows[:, None] < 0, verts, frame.leave(fitted)[rows])
 
         history: list[FitStep] = []
         message = None
-        for iterate in descend(goal, levels, kind, stiffness, steps):
+        for iterate in descend(goal, levels, kind, stiffness, steps, barrier, rough):
             history.append(
                 FitStep(len(history), iterate.stiffness, iterate.distance * radius, iterate.movement * radius)
             )
             bar.set_postfix_str(f"error {history[-1].error:.2e}", refresh=False)
-            bar.update(int(100 * iterate.done) - bar.n)
-            if callback is not None and callback(history[-1], finished(iterate)):
+            bar.update(max(int(100 * iterate.done) - bar.n, 0))
+            if callback is not None and callback(
+                history[-1], finished(finest(levels, iterate.level, iterate.verts))
+            ):
                 message = "stopped by the callback"
                 break
 
-        fitted = _finest(levels, iterate)
+        fitted = finest(levels, iterate.level, iterate.verts)
+        if barrier and not iterate.clear:
+            fitted = barrier.untangle(fitted)
         found, diagonal = gaps(fitted, cells, target, direction), target.diagonal()
         error = sum(float(gap.mean()) for gap in found.values()) / len(found)
-        if scale is not None:  # The caller expects outliers.
-            found.pop("target", None)
-        message = message or _fault(iterate, found, diagonal)
+        message = message or missed(found, diagonal, clutter=scale is not None)
+        if not message and kind is not Smooth:
+            message = distorted(fitted, levels[0])
+        if not message and iterate.movement >= AT_REST:
+            message = "the mesh was still moving at the last step; try more steps"
         return MeshFit(
-            finished(iterate), faces, error * radius, error / diagonal, folded_edges(fitted, cells),
+            finished(fitted), faces, error * radius, error / diagonal, folded_edges(fitted, cells),
             message is None, message or "converged", tuple(history),
         )  # fmt: skip
+
+
+def _surface(verts: Tensor, faces: Tensor | None, gap: float) -> Surface:
+    if faces is None:
+        return CloudSurface("target_verts", verts, gap)
+    return MeshSurface("target_verts", verts, checked_cells("target_faces", faces, 3, verts), gap)
 
 
 def _welded(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -188,21 +212,3 @@ def _checked_landmarks(
         )
     positions = as_floats(verts=verts, landmarks=positions)[1]
     return rows[indices], finite_rows("landmarks[1]", positions.double(), ~bad)
-
-
-def _finest(levels: list[Level], iterate: Iterate) -> Tensor:
-    verts = iterate.verts
-    for index in reversed(range(iterate.level)):
-        verts = refine(levels, index, verts)
-    return verts
-
-
-def _fault(last: Iterate, found: dict[str, Tensor], diagonal: float) -> str | None:
-    for name, gap in found.items():
-        missed = float((gap > _MISS * diagonal).float().mean())
-        if missed > _MOST_MISSED:
-            return (
-                f"{missed:.0%} of the {name} is still far from the other surface; "
-                "the two may differ in pose or topology, one may be partial, or the mesh too coarse"
-            )
-    return None if last.movement < AT_REST else "the mesh was still moving at the last step; try more steps"

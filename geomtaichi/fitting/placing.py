@@ -4,7 +4,13 @@ import torch
 from torch import Tensor
 
 from geomtaichi.fitting.frame import Frame
+from geomtaichi.fitting.rigid import register
+from geomtaichi.fitting.surface import Surface, sample_evenly
+from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.rotations import best_rotation
+
+_SAMPLES, _STARTS = 500, 24
+ALIGNED = 1e-3  # The mean gap, in target radii, under which a rigid move has left no large ones to make.
 
 
 def place(
@@ -16,23 +22,60 @@ def place(
     their proportions too. Otherwise only landmarks can tell.
     """
     identity = torch.eye(3, dtype=verts.dtype, device=verts.device)
-    turn = identity
+    rotation = identity
     if len(marks) >= 3:
         ours, theirs = verts[marked] - verts[marked].mean(0), marks - marks.mean(0)
         covariance = theirs.T @ ours
         # Landmarks on a line leave the roll open; the identity settles it.
-        turn = best_rotation(covariance + 1e-6 * covariance.norm() * identity)
+        rotation = best_rotation(covariance + 1e-6 * covariance.norm() * identity)
         if not whole and ours.any() and theirs.any():
             return _resized(ours.norm(), theirs.norm()) * (
                 verts - verts[marked].mean(0)
-            ) @ turn.T + marks.mean(0)
+            ) @ rotation.T + marks.mean(0)
     if not whole:
         return verts
     if stretch:
-        linear = _power(target.covariance, 0.5) @ turn @ _power(own.covariance, -0.5)
+        linear = _power(target.covariance, 0.5) @ rotation @ _power(own.covariance, -0.5)
     else:
-        linear = _resized(own.radius, target.radius) * turn
+        linear = _resized(own.radius, target.radius) * rotation
     return (verts - own.center) @ linear.T + target.center
+
+
+def turn(verts: Tensor, faces: Tensor, target: Surface, direction: str) -> tuple[Tensor, float]:
+    """`verts` (V, 3), in the target's frame and in float64, moved rigidly onto it; and the mean gap left.
+
+    Shapes that differ in pose may fit nearly as well back to front, so a large turn must be clearly better.
+    """
+    theirs = target.sample(_SAMPLES)[0]
+    mesh = MeshIndex(verts.to(theirs.dtype), faces, frozen=True)
+    ours = sample_evenly(mesh.verts, faces, _SAMPLES).points
+
+    def moved(points: Tensor, pose: Tensor) -> Tensor:
+        return points @ pose[:3, :3].T.to(points.dtype) + pose[:3, 3].to(points.dtype)
+
+    def gap(pose: Tensor) -> float:
+        gaps = []
+        if direction != "target_to_mesh":
+            gaps.append(target.match(moved(ours, pose)).distance)
+        if direction != "mesh_to_target":
+            gaps.append(mesh.distance(moved(theirs, torch.linalg.inv(pose))))
+        return float(torch.cat(gaps).mean())
+
+    best = torch.eye(4, dtype=verts.dtype, device=verts.device)
+    least = gap(best)
+    # A part fits its whole roughly in many places.
+    for starts, share in (1, 1.0), (_STARTS, 0.7 if direction == "both" else 0.3):
+        if least < ALIGNED and starts > 1:
+            break
+        if direction == "mesh_to_target":
+            found = register(ours, target.index, starts=starts, steps=15)
+            pose = found.transform.double()
+        else:
+            found = register(theirs, mesh, starts=starts, steps=15)
+            pose = torch.linalg.inv(found.transform.double())
+        if (left := gap(pose)) < share * least:
+            best, least = pose, left
+    return moved(verts, best), least
 
 
 def _resized(ours: Tensor, theirs: Tensor) -> Tensor:

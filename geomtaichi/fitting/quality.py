@@ -1,9 +1,12 @@
-"""How good a fitted mesh is."""
+"""How good a fitted mesh is, and whether to trust it."""
 
 import torch
 from torch import Tensor
 
+from geomtaichi.fitting.frame import quantile
+from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.surface import Surface, sample_evenly
+from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.mesh.rows import sum_corners
 from geomtaichi.mesh.topology import MeshTopology
@@ -11,6 +14,9 @@ from geomtaichi.ops import point_face_distance
 
 _SAMPLES = 10_000
 _FOLD = 2 + 3**0.5  # |m + n|^2 for the unit normals of two faces that are 30 degrees from lying shut
+# Shares of the diagonal: a gap that is large for any fit, and one that is large if most gaps are far smaller.
+_FAR, _APART = 0.02, 0.01
+_STRAIN = 1.8  # Poses stretch or squeeze few edges by this factor, and wrong matches many.
 
 
 def gaps(verts: Tensor, faces: Tensor, target: Surface, direction: str) -> dict[str, Tensor]:
@@ -21,6 +27,32 @@ def gaps(verts: Tensor, faces: Tensor, target: Surface, direction: str) -> dict[
     if direction != "mesh_to_target":
         found["target"] = point_face_distance(target.sample(_SAMPLES)[0], verts, faces)
     return found
+
+
+def missed(found: dict[str, Tensor], diagonal: float, clutter: bool) -> str | None:
+    """What is wrong with these `gaps`, if anything. With `clutter`, half of the target may be far."""
+    for name, gap in found.items():
+        limits = [(_FAR * diagonal, 0.05), (max(_APART * diagonal, 8 * float(quantile(gap, 0.5))), 0.02)]
+        for limit, most in [(_FAR * diagonal, 0.5)] if clutter and name == "target" else limits:
+            if (share := float((gap > limit).float().mean())) > most:
+                return (
+                    f"{share:.0%} of the {name} is still far from the other surface; "
+                    "the two may differ in pose or topology, one may be partial, or the mesh too coarse"
+                )
+    return None
+
+
+def distorted(verts: Tensor, level: Level) -> str | None:
+    """A soft template fits any surface. Only its strain shows that its parts went to the wrong places."""
+    now, rest = (edge_vectors(points, level.rings.edges).norm(dim=1) for points in (verts, level.rest))
+    usual = rest * quantile((now / rest)[rest > 0], 0.5)
+    share = float((rest * (now.maximum(usual) > _STRAIN * now.minimum(usual))).sum() / rest.sum())
+    if share <= 0.01:
+        return None
+    return (
+        f"{share:.0%} of the template is badly stretched or squeezed, so parts of it may have gone to the "
+        "wrong places; try landmarks"
+    )
 
 
 def folded_edges(verts: Tensor, faces: Tensor) -> int:

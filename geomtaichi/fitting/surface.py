@@ -6,20 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import batch_shape
 from geomtaichi.families.normals import plane_normal
-from geomtaichi.fitting.frame import Frame, frame_of, spread_evenly
+from geomtaichi.fitting.frame import Frame, frame_of, quantile, spread_evenly
 from geomtaichi.fitting.guards import finite_rows
+from geomtaichi.fitting.pieces import components, stray_faces, strays
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.mesh.normals import area_vectors, face_normals
-from geomtaichi.mesh.rows import leading_rows, sum_corners, take_corners, take_rows
-from geomtaichi.mesh.vectors import length
+from geomtaichi.mesh.rows import sum_corners, take_corners, take_rows
+from geomtaichi.mesh.vectors import divide, length
 from geomtaichi.ops import knn
-from geomtaichi.ranges import checked_cells
 from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
 
 _NEIGHBORS = 12
-_STRAY = 3  # A point whose neighbours are this many times as far as is usual is on no surface.
+_SPARSE = 3  # A point whose neighbours are this many times as far as is usual may be on no surface.
+_FLAT = 0.06  # The most of a neighbourhood's variance that lies across it, if it is a surface.
 _CHUNK = 16_384  # Points whose normals are found at once, which bounds memory.
 
 
@@ -63,12 +63,17 @@ def mesh_frame(name: str, verts: Tensor, faces: Tensor) -> tuple[Tensor, Frame]:
 
 
 class MeshSurface:
-    """`verts` (..., V, 3) and `faces` (..., F, 3), moved into their own `frame`."""
+    """`verts` (V, 3) and `faces` (F, 3), moved into their own `frame`.
 
-    def __init__(self, name: str, verts: Tensor, faces: Tensor) -> None:
-        faces = checked_cells("faces", faces, 3, verts)
-        self.batch = batch_shape(verts=verts.shape[:-2], faces=faces.shape[:-2])
+    Small pieces that are further than `gap` of its radius from the rest are left out.
+    """
+
+    def __init__(self, name: str, verts: Tensor, faces: Tensor, gap: float) -> None:
         verts, self.frame = mesh_frame(name, verts, faces)
+        faces = faces[faces[:, 0] >= 0]
+        if (stray := stray_faces(self.frame.enter(verts), faces, gap)).any():
+            faces = faces[~stray]
+            verts, self.frame = mesh_frame(name, verts, faces)
         self.index = MeshIndex(self.frame.enter(verts), faces, frozen=True)
         self.normals = face_normals(self.index.verts, faces)
 
@@ -85,52 +90,82 @@ class MeshSurface:
     @cached_property
     def oriented(self) -> bool:
         """Whether neighbouring faces are wound alike: then next to no edge is run twice the same way."""
-        faces = self.index.faces[self.index.faces[:, 0] >= 0]
+        faces = self.index.faces
         runs = faces * len(self.index.verts) + faces.roll(1, 1)
         return len(runs.unique()) >= 0.999 * runs.numel()
 
     def diagonal(self) -> float:
-        faces = self.index.faces
-        return box_diagonal(self.index.verts[faces[faces >= 0]])
+        return box_diagonal(self.index.verts[self.index.faces.flatten()])
 
 
-def _distinct(points: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """A padded cloud and its lengths, without the repeats that would crowd out a point's neighbours."""
-    own = torch.arange(points.shape[-2], device=points.device)
-    first = real & (knn(points, points, lengths=real.sum(-1)).index[..., 0] == own)
-    return take_rows(points, (~first).byte().argsort(dim=-1, stable=True)), first.sum(-1)
+def _neighborhoods(points: Tensor) -> list[Tensor]:
+    """Each point's neighbours (N, K), their normal (N, 3), their radius (N,) and their thickness (N,)."""
+    index, parts = PointIndex(points, frozen=True), []
+    for some in points.split(_CHUNK):
+        found = index.knn(some, min(_NEIGHBORS, len(points)))
+        normals, offsets = plane_normal(found.index.int(), points), take_corners(points, found.index)
+        offsets = offsets - offsets.mean(1, keepdim=True)
+        across = divide((offsets @ normals[..., None]).square().sum((1, 2)), offsets.square().sum((1, 2)))
+        parts.append((found.index.int(), normals, found.distance[:, -1], across))
+    return [torch.cat(column) for column in zip(*parts)]
+
+
+def _averaged(values: Tensor, neighbors: Tensor) -> Tensor:
+    for _ in range(2):
+        values = values[neighbors].mean(1)
+    return values
+
+
+def _on_surface(neighbors: Tensor, radii: Tensor, thickness: Tensor) -> Tensor:
+    """Points that are as dense as most, and sparser ones too if they form sheets, as outliers do not."""
+    dense = radii <= _SPARSE * quantile(radii, 0.5)
+    even = ~dense & (radii <= _SPARSE * radii[neighbors].amin(1))
+    flat = even & (_averaged(thickness, neighbors) < _FLAT)
+    if flat.sum() < (0.2 * even.sum()).clamp(min=_NEIGHBORS):
+        return dense
+    widest = 2 * quantile(radii[flat], 0.9)
+    return dense | (radii <= widest)
 
 
 class CloudSurface:
-    """`points` (..., N, 3) in their own `frame`, each a small disc in the plane of its neighbours.
+    """`points` (N, 3) in their own `frame`, each a small disc in the plane of its neighbours.
 
     The discs close the gaps between points, so that a fit is not drawn to the places that were sampled.
+    A point counts by its share of the area. `gap` is as for a mesh.
     """
 
     oriented = False
 
-    def __init__(self, name: str, points: Tensor, lengths: Tensor | None = None) -> None:
-        self.batch = batch_shape(verts=points.shape[:-2], lengths=() if lengths is None else lengths.shape)
-        real = torch.ones_like(points[..., 0], dtype=torch.bool)
-        if lengths is not None:
-            real = leading_rows(lengths, points.shape[-2])
-        points = finite_rows(name, points, real)
-        self.frame = frame_of(name, points, real)
-        points, lengths = _distinct(self.frame.enter(points), real)
-        self.points, self.index = points, PointIndex(points, lengths=lengths, frozen=True)
-        real = leading_rows(lengths, points.shape[-2])
-        normals, reach = zip(*map(self._planes, self.points.split(_CHUNK, -2)))
-        self.normals, self.reach = torch.cat(normals, -2), torch.cat(reach, -2)
-        usual = self.reach.where(real[..., None], torch.inf).sort(-2).values
-        usual = usual.take_along_dim((lengths[..., None, None] - 1) // 2, -2)
-        self.trusted = real & (self.reach[..., 0] <= _STRAY * usual[..., 0])
-        self.reach = 0.6 * self.reach.minimum(2 * usual)
+    def __init__(self, name: str, points: Tensor, gap: float) -> None:
+        everywhere = torch.ones_like(points[:, 0], dtype=torch.bool)
+        points = finite_rows(name, points, everywhere)
+        rough = frame_of(name, points, everywhere)
+        local = rough.enter(points)
+        # Repeats would crowd out a point's neighbours.
+        distinct = knn(local, local).index[:, 0] == torch.arange(len(local), device=local.device)
+        points, local = points[distinct], local[distinct]
+        neighbors, normals, radii, thickness = _neighborhoods(local)
+        usual = _averaged(radii.clamp(min=torch.finfo(radii.dtype).eps).log(), neighbors).exp()
+        trusted = _on_surface(neighbors, radii, thickness)
+        areas = usual.square() * trusted
+        gap *= float(frame_of(name, local, areas).radius)
 
-    def _planes(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The normal (..., P, 3) and the radius (..., P, 1) of each point's neighbourhood."""
-        found = self.index.knn(points, _NEIGHBORS)
-        radius = found.distance.where(found.index >= 0, 0).amax(-1, keepdim=True)
-        return plane_normal(found.index.int(), self.points), radius
+        def near(stray: Tensor) -> Tensor:
+            found = knn(local[stray], local[~stray & trusted])
+            return found.distance[:, 0] <= usual[~stray & trusted][found.index[:, 0]].clamp(min=gap)
+
+        # A link must be short by the standard of both its ends.
+        heads = neighbors[:, 1:6].long()
+        tails = torch.arange(len(heads), device=heads.device)[:, None].expand_as(heads)
+        short = (local[heads] - local[:, None]).norm(dim=-1) <= 1.5 * radii[heads]
+        links = torch.stack([tails, heads], -1)[short & trusted[heads] & trusted[:, None]]
+        kept = ~strays(components(links, len(local)), areas, near)
+
+        self.areas, self.frame = areas[kept], frame_of(name, points[kept], areas[kept])
+        self.points, self.normals = self.frame.enter(points[kept]), normals[kept]
+        self.index = PointIndex(self.points, frozen=True)
+        widest = 2 * usual.where(trusted, quantile(radii, 0.5))
+        self.reach = 0.6 * float(rough.radius / self.frame.radius) * radii.minimum(widest)[kept, None]
 
     def match(self, points: Tensor) -> Match:
         nearest = self.index.knn(points).index[..., 0]
@@ -140,14 +175,12 @@ class CloudSurface:
         return _match(offset - along * torch.where(span > reach, reach / span, 1), normal, span > reach)
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
-        """At most `count` of the points, and their normals, which may point either way."""
-        chosen = self.trusted.nonzero()[:, 0]
-        if count < len(chosen):
-            chosen = spread_evenly(self.trusted, count)
+        """Points (count, 3), repeated where the cloud is sparse, and normals that may point either way."""
+        chosen = spread_evenly(self.areas, count)
         return self.points[chosen], self.normals[chosen]
 
     def diagonal(self) -> float:
-        return box_diagonal(self.points[self.trusted])
+        return box_diagonal(self.points[self.areas > 0])
 
 
 Surface = MeshSurface | CloudSurface
