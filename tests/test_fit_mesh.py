@@ -229,8 +229,9 @@ def test_a_step_waits_for_a_gpu_three_times_and_twice_for_a_check(regularizer, c
             callback=lambda *_: counts.append(waits.count),
             **options,
         )
-    # The step that begins the second stage sets it up too.
-    assert 1 <= sorted(b - a for a, b in pairwise(counts))[-2] <= 3 + 2 * checked
+    # The step that begins the second stage sets it up too, and one whose check finds a crossing repeats it.
+    waited = sorted(b - a for a, b in pairwise(counts))
+    assert 1 <= waited[len(waited) // 2 if checked else -2] <= 3 + 2 * checked
 
 
 def gradient_of(blocks):

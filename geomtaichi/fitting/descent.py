@@ -27,6 +27,7 @@ _LIMITS = Limits(tolerance=0.03, iterations=80, look_every=40)
 # The stiffness falls half as fast while a template moves by more than the first of these in a step, and
 # eight times as fast once it moves by less than the second.
 _MOVING, _STILL = 0.01, 1e-6
+_DRAG = 0.5  # The damping of a vertex that has just been held.
 _PATIENCE = 4  # The most steps between two looks for crossings.
 
 
@@ -53,7 +54,7 @@ class _Guard:
             return verts, move
         self.clear, held = self.barrier.advance(self.clear, verts)
         self.patience = min(self.patience + 1, _PATIENCE) if self.clear is verts else 1
-        self.drag, self.waited = self.drag / 2 + held, 0
+        self.drag, self.waited = self.drag / 2 + _DRAG * held, 0
         return self.clear, move * (1 - held)
 
 

@@ -82,8 +82,8 @@ class Smooth(_Bending):
     """Forgets the starting shape: the surface is to be smooth, with vertices where it needs them."""
 
     tuning = Tuning(
-        first=10, last=0.1, last_on_cloud=0.2, power=2, samples=2, coarsest=6000,
-        rough=Stage(1, 0, 1, momentum=0.7, friction=(1, 0.1), damping=0.002),
+        first=60, last=0.1, last_on_cloud=0.2, power=2, samples=2, coarsest=6000,
+        rough=Stage(1, 0, 1, momentum=0.6, friction=(1, 0.1), damping=0.002),
         fine=Stage(0.5, 30, 1, momentum=0, friction=(0.1, 0.5), damping=0.01),
     )  # fmt: skip
 
