@@ -83,7 +83,7 @@ def test_the_targets_winding_does_not_matter(plain, flipped):
 
 def test_cloud_with_outliers():
     target = blob()
-    scattered, clump = 3 * torch.rand(1000, 3) - 1.5, 0.05 * torch.randn(200, 3) + torch.tensor([0, 0, 0.65])
+    scattered, clump = 3 * torch.rand(1000, 3) - 1.5, 0.07 * torch.randn(300, 3) + torch.tensor([0, 0, 0.65])
     cloud = torch.cat([gt.sample_surface(*target, 4000).points, scattered, clump])
     robust, naive = (
         gt.fit_mesh(*gt.ico_sphere(3), cloud, **way) for way in ({"scale": 0.02}, {"robust": None})

@@ -16,6 +16,7 @@ _SAMPLES = 10_000
 _FOLD = 2 + 3**0.5  # |m + n|^2 for the unit normals of two faces that are 30 degrees from lying shut
 # Shares of the diagonal: a gap that is large for any fit, and one that is large if most gaps are far smaller.
 _FAR, _APART = 0.02, 0.01
+_MOST_APART = {"mesh": 0.02, "target": 0.04}  # Webs show on the mesh. Blunt tips, on the target, are usual.
 _STRAIN = 1.8  # Poses stretch or squeeze few edges by this factor, and wrong matches many.
 
 
@@ -32,7 +33,10 @@ def gaps(verts: Tensor, faces: Tensor, target: Surface, direction: str) -> dict[
 def missed(found: dict[str, Tensor], diagonal: float, clutter: bool) -> str | None:
     """What is wrong with these `gaps`, if anything. With `clutter`, half of the target may be far."""
     for name, gap in found.items():
-        limits = [(_FAR * diagonal, 0.05), (max(_APART * diagonal, 8 * float(quantile(gap, 0.5))), 0.02)]
+        limits = [
+            (_FAR * diagonal, 0.05),
+            (max(_APART * diagonal, 8 * float(quantile(gap, 0.5))), _MOST_APART[name]),
+        ]
         for limit, most in [(_FAR * diagonal, 0.5)] if clutter and name == "target" else limits:
             if (share := float((gap > limit).float().mean())) > most:
                 return (
