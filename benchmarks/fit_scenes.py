@@ -198,7 +198,7 @@ def scenes(half: str, files: tuple[str, ...] = ()) -> Iterator[Scene]:
         yield template("bent, to a cloud", name, figure.bent(35, 4), lambda mesh: (uneven(mesh, 10),))
         yield template("partial", name, figure.bent(10, 4), front, direction="target_to_mesh")
 
-    # These are beyond the method, and test the verdict.
+    # These are at or beyond the method's limits, and test the verdict.
     yield Scene("mismatched", "sphere, torus", gt.ico_sphere(4), torus(), torus(), {})
     yield Scene("mismatched", "person, beast", shapes["person"], shapes["beast"], shapes["beast"], arap)
     for name, figure in figures.items():
