@@ -28,7 +28,7 @@ from geomtaichi_kernels.lanes import (
 )
 from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Ints3, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, optional, slots_of, span
+from geomtaichi_kernels.runtime.batch import count_tasks, optional3, slots_of, span
 from geomtaichi_kernels.runtime.compiler import ti
 
 
@@ -61,11 +61,6 @@ class Group(Bundle):
 @inline
 def _pick(vectors: V3, place: Any) -> V3:
     return V3(*(lane(x, place) for x in vectors))
-
-
-@inline
-def _optional3(array: Any, slot: Any, row: Any) -> V3:
-    return V3(*(optional(array, slot, row, axis, 0.0) for axis in range(3)))
 
 
 @ti.func
@@ -138,7 +133,7 @@ def _cotangents(
     full: bool, of_distance: Any, arrays: list[Any], slots: list[Any], row: Any
 ) -> tuple[list[V3], Any]:
     """A row's cotangents as vectors, and whether any of them is not zero."""
-    more = [_optional3(array, slot, row) for array, slot in zip(arrays, slots) if full]
+    more = [optional3(array, slot, row) for array, slot in zip(arrays, slots) if full]
     total = sum((magnitude(x) for vector in more for x in vector), magnitude(of_distance))
     return [V3(of_distance, 0.0, 0.0), *more], matters(let(total))
 
@@ -201,7 +196,7 @@ def faces_adjoint(
 def _moves(
     d_points: Any, point_slot: Any, row: Any, d_verts: Any, verts_slot: Any, hit: list[Any]
 ) -> list[V3]:
-    return [_optional3(d_points, point_slot, row), *(_optional3(d_verts, verts_slot, i) for i in hit[:3])]
+    return [optional3(d_points, point_slot, row), *(optional3(d_verts, verts_slot, i) for i in hit[:3])]
 
 
 @ti.kernel

@@ -37,7 +37,7 @@ from geomtaichi_kernels.lanes import (
 )
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Reals2, Reals3
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, optional, slots_of, span
+from geomtaichi_kernels.runtime.batch import count_tasks, optional3, slots_of, span
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.triangle import inverse
 
@@ -136,11 +136,6 @@ def gaps_forward(corners: Reals3, distance: Reals2, p: Reals3, q: Reals3, slots:
 
 
 @inline
-def _optional3(array: Any, slot: Any, row: Any) -> V3:
-    return V3(*(optional(array, slot, row, axis, 0.0) for axis in range(3)))
-
-
-@inline
 def _store(gradient: Any, item: Any, row: Any, values: list[V3]) -> None:
     for cell, x in zip(cells(gradient, item, row, 3 * CORNERS), (x for value in values for x in value)):
         put(cell, x)
@@ -160,7 +155,7 @@ def gaps_adjoint(
         item, begin, end = span(task, gradient.shape[1], block)
         slot, distance_slot, p_slot, q_slot = slots_of(slots, item, 4)
         for row in range(begin, end):
-            of_distance, of_p, of_q = 0.0, _optional3(by_p, p_slot, row), _optional3(by_q, q_slot, row)
+            of_distance, of_p, of_q = 0.0, optional3(by_p, p_slot, row), optional3(by_q, q_slot, row)
             if by_distance.shape[0] > 0:
                 of_distance = by_distance[distance_slot, row]
             if matters(_total(of_distance, of_p, of_q)):

@@ -37,7 +37,7 @@ from geomtaichi_kernels.lanes import (
 )
 from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Ints3, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, optional, slots_of, span
+from geomtaichi_kernels.runtime.batch import count_tasks, optional3, slots_of, span
 from geomtaichi_kernels.runtime.compiler import ti
 
 ORIGINS, DIRECTIONS, VERTS = range(3)
@@ -107,11 +107,6 @@ class Crossing(Bundle):
 
 
 @inline
-def _optional3(array: Any, slot: Any, row: Any) -> V3:
-    return V3(*(optional(array, slot, row, axis, 0.0) for axis in range(3)))
-
-
-@inline
 def _write(outputs: list[Any], item: Any, row: Any, distance: Any, point: V3, weights: V3) -> None:
     put(at(outputs[0], item, row), distance)
     write3(outputs[1], item, row, point)
@@ -170,8 +165,8 @@ def rays_adjoint(
                 of_distance = 0.0
                 if by_distance.shape[0] > 0:
                     of_distance = by_distance[distance_slot, row]
-                of_point = _optional3(by_point, point_slot, row)
-                of_weights = _optional3(by_weights, weight_slot, row)
+                of_point = optional3(by_point, point_slot, row)
+                of_weights = optional3(by_weights, weight_slot, row)
                 if _any_matters(of_distance, of_point, of_weights):
                     hit = hit_rows.read(hits, hit_slot, row)
                     ours = (of_rays != 0) | share.owns(hit[0]) | share.owns(hit[1]) | share.owns(hit[2])
@@ -216,11 +211,11 @@ def rays_tangent(
             hit = hit_rows.read(hits, hit_slot, row)
             if hit[0] >= 0:
                 moved = Crossing(hit, row, [origins, directions, verts], [o, d, v]).push(
-                    _optional3(d_origins, do, row),
-                    _optional3(d_directions, dd, row),
-                    _optional3(d_verts, dv, hit[0]),
-                    _optional3(d_verts, dv, hit[1]),
-                    _optional3(d_verts, dv, hit[2]),
+                    optional3(d_origins, do, row),
+                    optional3(d_directions, dd, row),
+                    optional3(d_verts, dv, hit[0]),
+                    optional3(d_verts, dv, hit[1]),
+                    optional3(d_verts, dv, hit[2]),
                 )
                 _write([d_distance, d_point, d_weights], item, row, *moved)
             else:

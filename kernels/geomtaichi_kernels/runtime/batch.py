@@ -7,7 +7,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import inline, let, where
+from geomtaichi_kernels.lanes import V3, inline, let, where
 from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.compiler import impl, ti
@@ -107,6 +107,11 @@ def optional(array: Static, slot: Int, row: Int, axis: Int, default: Value):
     if array.shape[0] > 0:
         value = array[slot, row, axis]
     return value
+
+
+@inline
+def optional3(array: Any, slot: Any, row: Any) -> V3:
+    return V3(*(optional(array, slot, row, axis, 0.0) for axis in range(3)))
 
 
 @inline

@@ -67,6 +67,14 @@ class Inputs(NamedTuple):
     lengths: Any = None  # (...), how many targets count
 
 
+def _records_of(backend: Backend, inputs: Inputs, tree: Tree) -> Any:
+    """The queries in k-d order. If they are the targets too, the build has found it."""
+    queries, targets = ((tensor.data_ptr(), tensor.shape) for tensor in inputs[:2])
+    if tree.records is not None and inputs.lengths is None and queries == targets:
+        return tree.records
+    return in_order(backend, inputs.queries)
+
+
 @inline
 class Probe(Bundle):
     """One query on its way down the tree, nearest child first, within a radius that shrinks.
@@ -115,16 +123,10 @@ class Probe(Bundle):
         """`records` are the queries in k-d order, if that is known already."""
         if not hits.numel():
             return
-        like, arrays, batch, rows, wide = (
-            inputs.queries,
-            inputs[:-1],
-            hits.shape[:-2],
-            hits.shape[-2],
-            backend.variant.wide,
-        )
+        like, batch, rows, wide = inputs.queries, hits.shape[:-2], hits.shape[-2], backend.variant.wide
         items, lanes = prod(batch), tree.rows.shape[-1]
         primitives = (inputs.target_faces if cls.triangles else inputs.targets).shape[-2]
-        packet = cls.packet(k, lanes) if wide and schedule.dense(rows, primitives) else None
+        packet = cls.packet(k, lanes) if wide and schedule.dense(like, primitives) else None
         cost = primitives + 100 * k  # Nanoseconds for a query that has to try everything.
         block, order, stack = schedule.plan(backend, like, items, rows, cost, packet is not None)
         total = tasks(items, rows, block)
@@ -134,31 +136,14 @@ class Probe(Bundle):
                 order = schedule.sort_on_device(backend, tree, like, batch)
         else:
             best = packet.scratch(backend, like, k)
-            if records is None:
-                itself = tree.records is not None and inputs.lengths is None and not cls.triangles
-                itself = itself and (like.data_ptr(), like.shape) == (
-                    inputs.targets.data_ptr(),
-                    inputs.targets.shape,
-                )
-                records = tree.records if itself else in_order(backend, like)
-        values = (
-            *arrays,
-            slot_table(batch, *arrays, tree.info),
-            order,
-            records,
-            stack,
-            best,
-            hits,
-            index,
-            block,
-        )
-        statics, serial = (
-            (cls, keeping(k), wide, packet, lanes if packet else 1),
+            records = _records_of(backend, inputs, tree) if records is None else records
+        statics = cls, keeping(k), wide, packet, lanes if packet else 1
+        arrays = *inputs[:-1], slot_table(batch, *inputs[:-1], tree.info), order, records, stack, best
+        values, serial = (
+            (*arrays, hits, index, block, *tree.arguments()),
             wide and items * rows <= schedule.FEW,
         )
-        run = partial(
-            launch, backend, search_tree, like.dtype, statics, *values, *tree.arguments(), serial=serial
-        )
+        run = partial(launch, backend, search_tree, like.dtype, statics, *values, serial=serial)
         in_slices(backend, total, cost * block, run)
 
     def start(self, task: Bundle, row: Any, finite: Any, limit: Any) -> None:

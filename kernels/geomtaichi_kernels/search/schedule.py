@@ -6,6 +6,7 @@ so that the threads of a warp read the same cache lines.
 """
 
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ from geomtaichi_kernels.runtime.annotations import Int, Ints2, RealRows, Reals3,
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, slot_table, slots_of, span
 from geomtaichi_kernels.runtime.compiler import ti
-from geomtaichi_kernels.runtime.launch import SECOND, launch
+from geomtaichi_kernels.runtime.launch import LIMIT, SECOND, launch
 from geomtaichi_kernels.search.walk import STACK_ROWS
 from geomtaichi_kernels.tree.layout import POWER, Tree, View
 
@@ -41,9 +42,10 @@ PACKED_BLOCK, LEAST_PACKED, SPARSEST = 256, 1024, 16
 LEAST_SORTED = 1 << 11  # Fewer queries do not repay a sort on a GPU.
 
 
-def dense(queries: int, primitives: int) -> bool:
-    """Whether there are queries enough for those of a packet to want the same leaves."""
-    return queries >= LEAST_PACKED and queries * SPARSEST >= primitives
+def dense(queries: Tensor, primitives: int) -> bool:
+    """Whether there are queries enough for a packet to want the same leaves, and room to order them."""
+    count = queries.shape[-2]
+    return count >= LEAST_PACKED and count * SPARSEST >= primitives and 8 * prod(queries.shape[:-1]) <= LIMIT
 
 
 def plan(

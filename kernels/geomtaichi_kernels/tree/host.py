@@ -194,7 +194,7 @@ def build_wide(
 def fill(
     backend: Backend, arguments: Any, verts: Tensor, faces: Any, lengths: Any, slots: Any, old_rows: Any
 ) -> Tensor | None:
-    """Build the tree with these `arguments`, or with `old_rows` refit it. A build returns its records."""
+    """Build the tree with these `arguments`, or with `old_rows` refit it. Points give their records."""
     lanes, capacity = backend.variant.lanes(verts.dtype), (verts if faces is None else faces).shape[-2]
     items, threads = prod(arguments[1].shape[:-1]), backend.threads
     serial = threads == 1 or items * capacity * (1 if faces is None else FACE_COST) <= LEAST_SHARED
@@ -214,20 +214,7 @@ def fill(
         shared = items * parts * BINS if parts > 1 else 0
         tallies = empty(verts, 2 * threads * BINS + shared + items * parts * NOTES, dtype=torch.int32)
     stages = 3 + 3 * (top - level) if parts > 1 and old_rows is None else 1
-    values = (
-        verts,
-        faces,
-        lengths,
-        slots,
-        records,
-        tallies,
-        old_rows,
-        *arguments,
-        parts,
-        level,
-        top,
-        stages,
-        threads,
-    )
+    arrays = verts, faces, lengths, slots, records, tallies, old_rows
+    values = *arrays, *arguments, parts, level, top, stages, threads
     launch(backend, build_wide, verts.dtype, (faces is not None, lanes), *values, serial=serial)
-    return records
+    return records if faces is None else None
