@@ -1,8 +1,7 @@
 """The CPU's paths for large inputs give just what its paths for small ones do."""
 
 import math
-import signal
-import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -153,12 +152,11 @@ def test_a_long_call_is_cut_into_launches_and_can_be_interrupted(kernel, work, m
     launch.launches.clear()
     assert torch.equal(work(points), expected) and launch.launches[kernel] > 1
 
-    def clock(now=time.perf_counter):  # It is read between launches.
-        signal.raise_signal(signal.SIGINT)
-        return now()
+    def clock():  # It is read between launches, where Python would raise this.
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(launch.time, "perf_counter", clock)
+        patch.setattr(launch, "time", SimpleNamespace(perf_counter=clock))
         work(points)
     assert torch.equal(work(points), expected)
 

@@ -187,6 +187,8 @@ def test_ctrl_c_anywhere_in_the_first_call_heals(run):
         import geomtaichi
         from geomtaichi_kernels.runtime.compiler import program
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
+
         def interrupted(when, how):
             def watch(frame, *_):
                 if when(frame):

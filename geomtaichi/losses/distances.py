@@ -1,6 +1,6 @@
 """Losses on the distance between two clouds, or between a cloud and a mesh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -111,10 +111,11 @@ def chamfer_loss(
     )
     targets = [_as_target(y, y_lengths, y_real, y_weights)] if direction != "y_to_x" else []
     targets += [_as_target(x, x_lengths, x_real, x_weights)] if direction != "x_to_y" else []
+    found: Iterable[Neighbors]
     if direction == "both" and x_weights is None and y_weights is None:
         found = nearest_both_ways(x, y, x_lengths, y_lengths, 2, squared)
     else:
-        found = [knn(way[0], points, lengths=n, squared=squared) for way, (points, n) in zip(ways, targets)]
+        found = (knn(way[0], points, lengths=n, squared=squared) for way, (points, n) in zip(ways, targets))
     terms = [
         penalty.reduce(_to_cloud(nearest, queries, points, squared), real, weights)
         for nearest, (queries, real, weights), (points, _) in zip(found, ways, targets)

@@ -171,6 +171,7 @@ def _our_settings(backend: Backend, real: Any, threads: int) -> Iterator[None]:
     config, runtime = backend.program.config(), impl.get_runtime()
     changes: list[tuple[Any, str, Any]] = [
         (config, "fast_math", False),
+        (config, "debug", False),  # Our hashes overflow on purpose. Bounds checks are another setting.
         (config, "default_fp", real),
         (config, "default_ip", ti.i32),
         (runtime, compiler.DEFAULT_FLOAT, real),
