@@ -289,9 +289,9 @@ def test_transform(op, transform, device):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_against_finite_differences(op, device):
+def test_against_finite_differences(op, device, on_cuda):
     inputs = [x.requires_grad_() for x in scene()]
-    options = {"check_batched_grad": True, "nondet_tol": 1e-12 if device.type == "cuda" else 0.0}
+    options = {"check_batched_grad": True, "nondet_tol": 1e-12 if on_cuda else 0.0}
     assert torch.autograd.gradcheck(
         OPS[op][0], inputs, check_forward_ad=True, check_batched_forward_grad=True, **options
     )

@@ -51,7 +51,7 @@ def main() -> None:
         logs = {name: Path(folder, name) for name in ("EMULATOR_LOG", "EMULATOR_KERNELS")}
         environment |= {name: str(path) for name, path in logs.items()}
         for order in emulator.ORDERS:
-            pytest(environment, order, "--numprocesses", "2", "--dist", "loadfile")
+            pytest(environment, order, "--numprocesses", "2", "--dist", "worksteal")
         modules, ran = (set(path.read_text().splitlines()) for path in logs.values())
 
     sources = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))

@@ -174,7 +174,10 @@ def arithmetic(op: Instruction) -> str:
             return op.write(f"{values[0]} * FLUSH(1 / {values[1]})")
         if rough and op.type == "f64" and op.flush:
             return op.write(f"UPPER({FLOAT[op.name].format(f'UPPER({values[0]})')})")
-        return op.write(FLOAT[op.name].format(*values, f="f" * (op.type == "f32")))
+        result = FLOAT[op.name].format(*values, f="f" * (op.type == "f32"))
+        if op.name in ("min", "max") and op.take("NaN"):
+            result = f"isunordered({values[0]}, {values[1]}) ? NAN : {result}"
+        return op.write(result)
     part, double = op.take("lo", "hi", "wide"), f"{op.type[0]}{2 * op.bits}"
     if part == "hi" and op.name == "mul":
         return op.write(f"({double}){values[0]} * {values[1]} >> {op.bits}")
