@@ -208,7 +208,7 @@ def test_ctrl_c_anywhere_in_the_first_call_heals(run):
 
         assert interrupted(lambda _: program() is not None, throw)
         assert interrupted(lambda _: program() is not None, ctrl_c)
-        for name in "box_of", "visit_leaf", "project", "bind":
+        for name in "box_of", "feature", "project", "bind":
             assert interrupted(lambda frame: frame.f_code.co_name == name, ctrl_c), name
         check()
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
