@@ -91,12 +91,15 @@ def test_register_syncs_at_most_three_times_a_step():
     assert many > few and most - least <= 3 * (many - few)
 
 
-def test_fit_mesh_syncs_at_most_three_times_a_step():
+@pytest.mark.parametrize("checked", [False, True])
+def test_fit_mesh_syncs_three_times_a_step_and_twice_for_a_check(checked):
     (verts, faces), totals = gt.ico_sphere(2), []
     for steps in 3, 9:
         with recorded() as recording:
-            fit = gt.fit_mesh(verts, faces, verts * verts.cos(), faces, steps=steps)
+            fit = gt.fit_mesh(
+                verts, faces, verts * verts.cos(), faces, steps=steps, allow_intersections=not checked
+            )
         totals.append((len(fit.history), recording.syncs))
     (few, least), (many, most) = totals
     print(f"\nfit_mesh: {(most - least) / (many - few):.1f} syncs for each step, {least} in {few} steps")
-    assert many > few and most - least <= 3 * (many - few)
+    assert many > few and most - least <= (3 + 2 * checked) * (many - few)
