@@ -46,6 +46,8 @@ ONE_BY_ONE = (
     if FORK
     else {"make_cpu_multithreading_loop": False, "cpu_block_dim_adaptive": False, "default_cpu_block_dim": 1}
 )
+# Our hashes overflow on purpose, which debug mode reports. The fork's mode is fixed at its start.
+WRAP_AROUND: dict[str, Any] = {} if FORK else {"debug": False}
 
 
 def program() -> Any:

@@ -171,7 +171,6 @@ def _our_settings(backend: Backend, real: Any, threads: int) -> Iterator[None]:
     config, runtime = backend.program.config(), impl.get_runtime()
     changes: list[tuple[Any, str, Any]] = [
         (config, "fast_math", False),
-        (config, "debug", False),  # Our hashes overflow on purpose. Bounds checks are another setting.
         (config, "default_fp", real),
         (config, "default_ip", ti.i32),
         (runtime, compiler.DEFAULT_FLOAT, real),
@@ -185,7 +184,7 @@ def _our_settings(backend: Backend, real: Any, threads: int) -> Iterator[None]:
         (config, "cfg_optimization", False),
         (config, "cache_loop_invariant_global_vars", False),
         (config, "make_thread_local", False),
-        *((config, name, value) for name, value in compiler.ONE_BY_ONE.items()),
+        *((config, name, value) for name, value in (compiler.ONE_BY_ONE | compiler.WRAP_AROUND).items()),
         (config, "cpu_max_num_threads", threads),
     ]
     saved = [(owner, name, _copy(getattr(owner, name))) for owner, name, _ in changes]
