@@ -42,7 +42,8 @@ def pytest_sessionfinish():
     if "EMULATOR_KERNELS" in os.environ:
         with backend.lock, open(os.environ["EMULATOR_KERNELS"], "a") as log:
             compiled = backend.active(torch.device("cpu")).compiled
-            log.write("".join(f"{kernel.__name__} {dtype}\n" for kernel, dtype, *_ in compiled))
+            ours = (key for key in compiled if key[0].__module__.startswith("geomtaichi_kernels"))
+            log.write("".join(f"{kernel.__name__} {dtype}\n" for kernel, dtype, *_ in ours))
 
 
 @pytest.fixture(autouse=True)

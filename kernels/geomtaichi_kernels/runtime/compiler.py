@@ -46,7 +46,7 @@ ONE_BY_ONE = (
     if FORK
     else {"make_cpu_multithreading_loop": False, "cpu_block_dim_adaptive": False, "default_cpu_block_dim": 1}
 )
-# Our hashes overflow on purpose, which debug mode reports. The fork's mode is fixed at its start.
+# Our hashes overflow on purpose, which debug mode reports. For the fork, see `_without_debug`.
 WRAP_AROUND: dict[str, Any] = {} if FORK else {"debug": False}
 
 
@@ -80,8 +80,19 @@ def build(kernel: Any, arguments: tuple[Any, ...], types: list[Any]) -> tuple[An
         kernel.raise_on_templated_floats = False
     kernel.materialize(key, arguments, types)
     source = variants(kernel)[key]
-    binary = running.compile_kernel(running.config(), running.get_device_caps(), source)
+    binary = running.compile_kernel(_without_debug(running.config()), running.get_device_caps(), source)
     return source, binary.compiled_kernel_data if FORK else binary
+
+
+def _without_debug(config: Any) -> Any:
+    """The fork's debug mode cannot be turned off, so copy its other settings, bounds checks among them."""
+    if not (FORK and config.debug):
+        return config
+    copy = type(config)()
+    for name, setting in vars(type(config)).items():
+        if isinstance(setting, property) and setting.fset:
+            setattr(copy, name, getattr(config, name))
+    return copy
 
 
 @contextlib.contextmanager
