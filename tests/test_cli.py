@@ -41,6 +41,13 @@ def test_fit(run, source):
     assert gt.point_face_distance(gt.load_points("egg.ply"), *fitted).max() < 0.02
 
 
+def test_fit_crosses_itself_only_if_allowed(run):
+    gt.save_points("sheet.ply", torch.rand(2000, 3) * torch.tensor([1, 1, 0.002]))
+    for flag in "", "--allow-intersections":
+        run(f"fit sphere:2 sheet.ply -o out.ply --steps 10 {flag}")
+        assert (len(gt.self_intersections(*gt.load_mesh("out.ply"))) > 0) == bool(flag)
+
+
 def test_register_and_its_report_as_the_next_start(run):
     status, out, err = run("register -o moved.csv --json", SCAN, DOLPHIN)
     transform = torch.tensor(json.loads(out)["transform"])

@@ -9,6 +9,7 @@ import torch
 import geomtaichi as gt
 from geomtaichi.fitting.barrier import Barrier
 from geomtaichi.fitting.frame import Frame
+from geomtaichi.fitting.growth import Front
 from geomtaichi.fitting.levels import levels_of
 from geomtaichi.fitting.pieces import components
 from recording import recorded
@@ -34,6 +35,23 @@ def test_a_sphere_grows_legs_without_webs_or_thin_faces(beast):
     assert fit.converged and fit.self_intersections == 0 and scenes.thin_share(*fit[:2]) < 0.01
     assert fit.relative_error < 3e-4
     assert gt.point_face_distance(fit.verts, beast.verts, beast.faces).max() < 0.02
+
+
+def test_legs_too_long_to_wrap_are_grown_from_inside():
+    figure = scenes.Figure(scenes.beast(0.7), 0.04)
+    fit = gt.fit_mesh(*gt.ico_sphere(4), figure.verts, figure.faces)
+    assert fit.converged and fit.self_intersections == 0 and scenes.thin_share(*fit[:2]) < 0.01
+    # Wrapping alone leaves a web over 6% of the area.
+    gaps = gt.point_face_distance(gt.sample_surface(*fit[:2], 10_000).points, figure.verts, figure.faces)
+    assert (gaps > 0.02).float().mean() < 0.015
+
+
+def test_the_front_follows_the_surface_and_ends_by_covering_it():
+    along = torch.linspace(0, 1, 200)[:, None]
+    out, back = along * torch.tensor([1.0, 0, 0]), torch.tensor([1, 0.3, 0]) - along * torch.eye(3)[0]
+    front = Front(torch.cat([out, out[-1] + 0.3 * along * torch.eye(3)[1], back]))
+    assert front.weights(0.3)[:200].min() == 1 and front.weights(0.3)[-100:].max() == 0
+    assert front.weights(0.8).min() == 1
 
 
 @pytest.mark.parametrize(("offset", "stop"), [(0, None), (1000, None), (0, 7)])
@@ -71,6 +89,16 @@ def test_a_turned_template_lands_on_itself(degrees):
     truth = scenes.apply(scenes.pose(degrees, 1), verts)
     fit = gt.fit_mesh(verts, faces, truth, faces, regularizer="arap")
     assert fit.converged and (fit.verts - truth).norm(dim=1).max() < 1e-4 and len(fit.history) < 10
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_template_finds_a_half_scan_that_is_turned_far(beast, seed):
+    torch.manual_seed(seed)
+    truth = scenes.apply(scenes.pose(100 + 40 * seed, 0.3), beast.bent(10, 3))
+    scan = scenes.cloud(gt.Mesh(truth, beast.faces), 8000, 0.001)
+    scan = scan[(scan - scan.mean(0)) @ scenes.direction() > 0]
+    fit = gt.fit_mesh(beast.verts, beast.faces, scan, regularizer="arap", direction="target_to_mesh")
+    assert fit.converged and scenes.vertex_error(fit.verts, truth) < 1e-2
 
 
 @pytest.mark.parametrize("kind", ["twisted", "bent"])

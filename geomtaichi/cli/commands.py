@@ -45,6 +45,7 @@ def fit(options: Namespace) -> Report:
         steps=options.steps,
         align=not options.no_align,
         scale=options.scale,
+        allow_intersections=options.allow_intersections,
         progress=_shows_progress(options),
     )
     fitted = Shape(result.verts, result.faces)

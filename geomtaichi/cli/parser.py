@@ -67,6 +67,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--steps", type=int, default=30, metavar="N", help="annealing steps (default: 30)")
     add("--scale", type=float, metavar="D", help=outliers)
     add("--no-align", action="store_true", help="start from the source where it is")
+    add("--allow-intersections", action="store_true", help="do not keep the mesh from crossing itself")
 
     add = command(commands.register, "the scan to move: a cloud or mesh file")
     add("-o", "--output", metavar="FILE", help="where to save the moved scan")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.fitting.growth import Front
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.surface import CloudSurface, Surface
 from geomtaichi.index import MeshIndex
@@ -40,9 +41,9 @@ class Expansion(NamedTuple):
 
 
 class DataTerm:
-    """The pairs between one level of the mesh and the target."""
+    """The pairs between one level of the mesh and the target, or if `growing`, a part of it that spreads."""
 
-    def __init__(self, goal: Goal, level: Level, verts: Tensor, samples: float) -> None:
+    def __init__(self, goal: Goal, level: Level, verts: Tensor, samples: float, growing: bool) -> None:
         self.goal, self.faces, self.count = goal, level.faces, len(verts)
         self.samples, self.normals = goal.target.sample(int(samples * max(self.count, 1000)))
         known = len(goal.target.points) if isinstance(goal.target, CloudSurface) else len(self.samples)
@@ -51,6 +52,7 @@ class DataTerm:
         self.index = MeshIndex(verts, level.faces, frozen=True)
         self.pinned = level.owner[goal.landmarks]
         self.pins = level.rest[self.pinned] + goal.moves
+        self.front = Front(self.samples) if growing else None
         self.sign: Tensor | None = None
 
     def expand(
@@ -70,7 +72,7 @@ class DataTerm:
                 found.distance, self._usual_scale(found.distance, self.multiple, progress), progress
             )
             facing = self._facing(face_normals.index_select(0, found.face), self.normals)
-            weights = self.share * trust * facing
+            weights = self.share * trust * facing * (self.front.weights(progress) if self.front else 1)
             terms = _terms(found.point - self.samples, self.normals, weights, tangential * _SAMPLE_TANGENTIAL)
             shares = (found.barycentric[..., None] * terms[:, None]).flatten(0, 1)
             sums.scatter_add_(0, self.faces.index_select(0, found.face).view(-1, 1).expand_as(shares), shares)

@@ -1,7 +1,7 @@
 """The Gauss-Newton steps of a non-rigid fit, from coarse to fine and with a falling stiffness."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from geomtaichi.blocks.solve import Limits, Method
 from geomtaichi.blocks.system import System, Term
 from geomtaichi.fitting.barrier import Barrier
 from geomtaichi.fitting.data_term import DataTerm, Expansion, Goal
+from geomtaichi.fitting.growth import SEED_SIZE, survey
 from geomtaichi.fitting.levels import Level, finest, refine
 from geomtaichi.fitting.regularizers import USUAL_SIZE, Regularizer, Rigid, Smooth, Stage
 from geomtaichi.fitting.surface import CloudSurface
@@ -67,6 +68,68 @@ def _plan(levels: list[Level], kind: type[Regularizer], rough: bool) -> list[tup
     return [(len(levels) - 1, first), *((index, later) for index in reversed(range(max(len(levels) - 1, 1))))]
 
 
+class _Run(NamedTuple):
+    """One stage on one level."""
+
+    goal: Goal
+    kind: type[Regularizer]
+    stage: Stage
+    level: Level
+    number: int  # of the level
+    length: int  # the planned steps
+    stiffness: tuple[float, float]  # at its start and end
+    done: tuple[float, float]  # the same for the share of the fit's work
+    finishing: bool
+
+    def steps(self, verts: Tensor, barrier: Barrier | None, growing: bool = False) -> Iterator[Iterate]:
+        """From `verts`, which are clear if there is a `barrier`."""
+        kind, stage, level, count = self.kind, self.stage, self.level, self.length
+        data = DataTerm(self.goal, level, verts, kind.tuning.samples, growing)
+        regularizer = kind(level, self.finishing, isinstance(self.goal.target, CloudSurface))
+        guard = _Guard(barrier, verts) if barrier else None
+        method, patterns, move, clock, pace = _method(level, kind), Memo(), torch.zeros_like(verts), 0.0, 1.0
+        # The last stage gets further steps at the last stiffness, if it needs them to settle.
+        while clock < count + self.finishing * (count // 2):
+            clock = min(clock + pace, count) if clock < count else clock + 1
+            progress = min(clock / count, 1)
+            weight, friction = _between(*self.stiffness, progress), _between(*stage.friction, progress)
+            # Nesterov's (1983) momentum, which fades towards the end. Sliding is slow without it.
+            before, verts = verts, verts + stage.momentum * min(5 * (1 - progress), 1) * move
+            face_normals = area_vectors(verts.index_select(0, level.faces.flatten()).view(-1, 3, 3))
+            normals = sum_corners(face_normals[:, None], level.faces, len(verts))
+            expansion = data.expand(verts, face_normals, normals, progress, friction)
+            shape = regularizer.blocks(verts, normals, expansion.outlying, weight)
+            damping = stage.damping + (guard.drag if guard else 0)
+            verts = verts + _solve(expansion, shape, damping, patterns, method)
+            move = verts - before
+            if guard:
+                verts, move = guard.check(verts, move, progress == 1)
+            moved = divide((move * normals).sum(-1).abs().sum(), normals.norm(dim=-1).sum())
+            distance, movement = torch.stack([expansion.distance, moved]).tolist()  # One wait for a GPU.
+            done = (1 - progress) * self.done[0] + progress * self.done[1]
+            clear = bool(guard and self.number == 0 and not guard.waited)
+            yield Iterate(self.number, verts, weight, distance, movement, done, clear)
+            if progress == 1 and movement < AT_REST:
+                break
+            if kind is Rigid:
+                pace = 0.5 if movement > _MOVING else 8 if movement < _STILL else 1
+
+
+def _runs(
+    goal: Goal, levels: list[Level], kind: type[Regularizer], stiffness: float, steps: int, rough: bool
+) -> Iterator[_Run]:
+    tuning, plan = kind.tuning, _plan(levels, kind, rough)
+    counts = [math.ceil(stage.steps * steps) for _, stage in plan]
+    work = [count * len(levels[index].rest) for count, (index, _) in zip(counts, plan)]
+    final = stiffness * (tuning.last_on_cloud if isinstance(goal.target, CloudSurface) else tuning.last)
+    for place, ((index, stage), count) in enumerate(zip(plan, counts)):
+        level, done = levels[index], (sum(work[:place]) / sum(work), sum(work[: place + 1]) / sum(work))
+        first = stage.first * final or tuning.first * (len(level.rest) / USUAL_SIZE) ** tuning.power
+        last = final if stage.last == 1 else max(final, stage.last * tuning.last)
+        first = max(min(first, 4 * tuning.first), last)
+        yield _Run(goal, kind, stage, level, index, count, (first, last), done, place == len(plan) - 1)
+
+
 def descend(
     goal: Goal,
     levels: list[Level],
@@ -82,64 +145,48 @@ def descend(
     The `barrier` guards the last stage, and a plain shape's rough one, where the two sides of a web would
     pass through each other. If a rough stage leaves a tangle, the fit runs `again`, guarded throughout.
     """
-    tuning, plan = kind.tuning, _plan(levels, kind, rough)
-    counts = [math.ceil(stage.steps * steps) for _, stage in plan]
-    work = [count * len(levels[index].rest) for count, (index, _) in zip(counts, plan)]
-    cloud = isinstance(goal.target, CloudSurface)
-    final = stiffness * (tuning.last_on_cloud if cloud else tuning.last)
-    verts = levels[plan[0][0]].rest
-    path: list[Tensor] = []  # The rough stage's meshes, which are the smoother the earlier they are.
-    for place, ((index, stage), count) in enumerate(zip(plan, counts)):
-        level, finishing, guard = levels[index], place == len(plan) - 1, None
-        first = stage.first * final or tuning.first * (len(level.rest) / USUAL_SIZE) ** tuning.power
-        last = final if stage.last == 1 else max(final, stage.last * tuning.last)
-        first = max(min(first, 4 * tuning.first), last)
-        if len(verts) < len(level.rest):
-            verts = refine(levels, index, verts)
-        if barrier and finishing:
-            verts = barrier.untangle(verts, (finest(levels, plan[0][0], old) for old in path[-6::-10]))
-            if rough and verts is level.rest and not again:
+    runs = list(_runs(goal, levels, kind, stiffness, steps, rough))
+    verts = runs[0].level.rest
+    earlier: Iterable[Tensor] = ()
+    if rough:
+        first = runs.pop(0)
+        guarding = barrier.on(first.level) if barrier and (again or kind is Smooth) else None
+        path = yield from _rough_path(first, guarding)
+        # The rough stage's meshes are the smoother the earlier they are.
+        verts, earlier = path[-1], (finest(levels, first.number, old) for old in path[-6::-10])
+    for run in runs:
+        if len(verts) < len(run.level.rest):
+            verts = refine(levels, run.number, verts)
+        if barrier and run.finishing:
+            verts = barrier.untangle(verts, earlier)
+            if rough and verts is run.level.rest and not again:
                 yield from descend(goal, levels[:1], kind, stiffness, steps, barrier, rough, again=True)
                 return
-            guard = _Guard(barrier, verts)
-        elif barrier and place == 0 and (again or kind is Smooth):
-            guard = _Guard(barrier.on(level), verts)
-        data, regularizer = DataTerm(goal, level, verts, tuning.samples), kind(level, finishing, cloud)
-        method, patterns, move, clock, pace = _method(level, kind), Memo(), torch.zeros_like(verts), 0.0, 1.0
-        # The last stage gets further steps at the last stiffness, if it needs them to settle.
-        while clock < count + finishing * (count // 2):
-            clock = min(clock + pace, count) if clock < count else clock + 1
-            progress = min(clock / count, 1)
-            weight, friction = _between(first, last, progress), _between(*stage.friction, progress)
-            # Nesterov's (1983) momentum, which fades towards the end. Sliding is slow without it.
-            before, verts = verts, verts + stage.momentum * min(5 * (1 - progress), 1) * move
-            face_normals = area_vectors(verts.index_select(0, level.faces.flatten()).view(-1, 3, 3))
-            normals = sum_corners(face_normals[:, None], level.faces, len(verts))
-            expansion = data.expand(verts, face_normals, normals, progress, friction)
-            shape = regularizer.blocks(verts, normals, expansion.outlying, weight)
-            damping = stage.damping + (guard.drag if guard else 0)
-            verts = verts + _solve(expansion, shape, damping, patterns, method)
-            move = verts - before
-            if guard:
-                verts, move = guard.check(verts, move, progress == 1)
-            if place == 0 and not finishing:
-                path.append(verts)
-            moved = divide((move * normals).sum(-1).abs().sum(), normals.norm(dim=-1).sum())
-            distance, movement = torch.stack([expansion.distance, moved]).tolist()  # One wait for a GPU.
-            done = (sum(work[:place]) + progress * work[place]) / sum(work)
-            yield Iterate(
-                index,
-                verts,
-                weight,
-                distance,
-                movement,
-                done,
-                bool(guard and index == 0 and not guard.waited),
-            )
-            if progress == 1 and movement < AT_REST:
-                break
-            if kind is Rigid:
-                pace = 0.5 if movement > _MOVING else 8 if movement < _STILL else 1
+        for iterate in run.steps(verts, barrier if run.finishing else None):
+            yield iterate
+        verts = iterate.verts
+
+
+def _rough_path(run: _Run, barrier: Barrier | None) -> Generator[Iterate, None, list[Tensor]]:
+    """The steps of the rough stage, and then its meshes. A plain shape that ends with webs gets a second
+    try, in which it grows, and the closer of the two is kept."""
+
+    def attempt(verts: Tensor, growing: bool) -> Generator[Iterate, None, list[Tensor]]:
+        path = []
+        for iterate in run.steps(verts, barrier, growing):
+            path.append(iterate.verts)
+            yield iterate
+        return path
+
+    wrapped = yield from attempt(run.level.rest, False)
+    if run.kind is not Smooth:
+        return wrapped
+    webbed, distance = survey(wrapped[-1], run.level.faces, run.goal.target)
+    seed = SEED_SIZE * run.level.rest
+    if not webbed or (barrier and barrier.crossing(seed) is not None):  # Rounding can make it cross.
+        return wrapped
+    grown = yield from attempt(seed, True)
+    return grown if survey(grown[-1], run.level.faces, run.goal.target)[1] < distance else wrapped
 
 
 def _method(level: Level, kind: type[Regularizer]) -> Method:

@@ -15,7 +15,7 @@ from geomtaichi.fitting.descent import AT_REST, descend
 from geomtaichi.fitting.guards import check_positive, finite_rows, solving
 from geomtaichi.fitting.levels import finest, levels_of
 from geomtaichi.fitting.pieces import stray_faces
-from geomtaichi.fitting.placing import ALIGNED, place, turn
+from geomtaichi.fitting.placing import place, turn
 from geomtaichi.fitting.quality import distorted, folded_edges, gaps, missed
 from geomtaichi.fitting.regularizers import Rigid, Smooth, SmoothDisplacement
 from geomtaichi.fitting.surface import CloudSurface, MeshSurface, Surface, mesh_frame
@@ -120,14 +120,13 @@ def fit_mesh(
         # A mesh with loose pieces of its own needs those of the target.
         gap = math.inf if stray_faces(own.enter(start), cells, _GAPS["both"]).any() else _GAPS[direction]
         target = _surface(target_verts, target_faces, gap)
-        frame, radius, start, rough = target.frame, float(target.frame.radius), start.double(), True
+        frame, radius, start = target.frame, float(target.frame.radius), start.double()
         if align:
             start = place(start, own, frame, marked, marks, whole=whole, stretch=kind is Smooth)
-        start = frame.enter(start)
+        start, aligned, doubtful = frame.enter(start), False, False
         if align and kind is Rigid and not len(marks):
-            start, left = turn(start, cells, target, direction)
-            rough = left >= ALIGNED
-        levels = levels_of(start.to(verts.dtype), cells, kind.tuning.coarsest if rough else math.inf)
+            start, aligned, doubtful = turn(start, cells, target, direction)
+        levels = levels_of(start.to(verts.dtype), cells, math.inf if aligned else kind.tuning.coarsest)
         barrier = None if allow_intersections else Barrier(levels[0], frame)
         if barrier and barrier.crossing(levels[0].rest) is not None:
             barrier = None
@@ -139,7 +138,7 @@ def fit_mesh(
 
         history: list[FitStep] = []
         message = None
-        for iterate in descend(goal, levels, kind, stiffness, steps, barrier, rough):
+        for iterate in descend(goal, levels, kind, stiffness, steps, barrier, rough=not aligned):
             history.append(
                 FitStep(len(history), iterate.stiffness, iterate.distance * radius, iterate.movement * radius)
             )
@@ -159,6 +158,8 @@ def fit_mesh(
         message = message or missed(found, diagonal, clutter=scale is not None)
         if not message and kind is not Smooth:
             message = distorted(fitted, levels[0])
+        if not message and doubtful:
+            message = "the template was turned far, to a place that it fitted only roughly; try landmarks"
         if not message and iterate.movement >= AT_REST:
             message = "the mesh was still moving at the last step; try more steps"
         return MeshFit(

@@ -1,5 +1,8 @@
 """Where a non-rigid fit starts from."""
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -9,8 +12,16 @@ from geomtaichi.fitting.surface import Surface, sample_evenly
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.rotations import best_rotation
 
-_SAMPLES, _STARTS = 500, 24
-ALIGNED = 1e-3  # The mean gap, in target radii, under which a rigid move has left no large ones to make.
+_SAMPLES, _DENSE_SAMPLES, _STARTS = 500, 5000, 24
+# The mean gap, in target radii, under which a rigid move has left no large ones to make; and that over which
+# it may have put a part in the wrong place.
+_ALIGNED, _ROUGH = 1e-3, 0.05
+
+
+class Turned(NamedTuple):
+    verts: Tensor
+    aligned: bool  # whether only small moves are left
+    doubtful: bool  # whether a part was turned far, to a place that it fits only roughly
 
 
 def place(
@@ -41,8 +52,8 @@ def place(
     return (verts - own.center) @ linear.T + target.center
 
 
-def turn(verts: Tensor, faces: Tensor, target: Surface, direction: str) -> tuple[Tensor, float]:
-    """`verts` (V, 3), in the target's frame and in float64, moved rigidly onto it; and the mean gap left.
+def turn(verts: Tensor, faces: Tensor, target: Surface, direction: str) -> Turned:
+    """`verts` (V, 3), in the target's frame and in float64, moved rigidly onto it.
 
     Shapes that differ in pose may fit nearly as well back to front, so a large turn must be clearly better.
     """
@@ -61,21 +72,28 @@ def turn(verts: Tensor, faces: Tensor, target: Surface, direction: str) -> tuple
             gaps.append(mesh.distance(moved(theirs, torch.linalg.inv(pose))))
         return float(torch.cat(gaps).mean())
 
-    best = torch.eye(4, dtype=verts.dtype, device=verts.device)
-    least = gap(best)
-    # A part fits its whole roughly in many places.
-    for starts, share in (1, 1.0), (_STARTS, 0.7 if direction == "both" else 0.3):
-        if least < ALIGNED and starts > 1:
-            break
+    def registered(starts: int | str, count: int = _SAMPLES) -> Tensor:
         if direction == "mesh_to_target":
-            found = register(ours, target.index, starts=starts, steps=15)
-            pose = found.transform.double()
-        else:
-            found = register(theirs, mesh, starts=starts, steps=15)
-            pose = torch.linalg.inv(found.transform.double())
-        if (left := gap(pose)) < share * least:
-            best, least = pose, left
-    return moved(verts, best), least
+            points = sample_evenly(mesh.verts, faces, count).points
+            return register(points, target.index, starts=starts, steps=15).transform.double()
+        found = register(target.sample(count)[0], mesh, starts=starts, steps=15)
+        return torch.linalg.inv(found.transform.double())
+
+    def closest(*poses: Tensor) -> tuple[Tensor, float]:
+        return min(((pose, gap(pose)) for pose in poses), key=lambda pair: pair[1])
+
+    part = direction != "both"
+    best, least = closest(torch.eye(4, dtype=verts.dtype, device=verts.device), registered(1))
+    if least >= _ALIGNED:
+        # A part's centre is not that of its whole, and it fits roughly in many places.
+        far, left = closest(registered(_STARTS), *([registered("features", _DENSE_SAMPLES)] if part else []))
+        if left < least * (0.7 if not part else 1 if _turned_far(best) else 0.3):
+            best, least = far, left
+    return Turned(moved(verts, best), least < _ALIGNED, part and least > _ROUGH and _turned_far(best))
+
+
+def _turned_far(pose: Tensor) -> bool:
+    return float(pose[:3, :3].trace()) < 1 + 2 * math.cos(math.radians(30))
 
 
 def _resized(ours: Tensor, theirs: Tensor) -> Tensor:
