@@ -42,7 +42,7 @@ def test_fit(run, source):
 
 
 def test_fit_crosses_itself_only_if_allowed(run):
-    gt.save_points("sheet.ply", torch.rand(2000, 3) * torch.tensor([1, 1, 0.002]))
+    gt.save_mesh("sheet.ply", torch.rand(2000, 3) * torch.tensor([1, 1, 0.002]))
     for flag in "", "--allow-intersections":
         run(f"fit sphere:2 sheet.ply -o out.ply --steps 10 {flag}")
         assert (len(gt.self_intersections(*gt.load_mesh("out.ply"))) > 0) == bool(flag)

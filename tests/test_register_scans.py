@@ -171,3 +171,11 @@ def test_the_message_survives_pickling_and_names_items():
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         gt.register(torch.randn(9, 3), torch.randn(9, 3), **options)
+
+
+def test_two_shapes_that_only_touch_are_not_called_converged():
+    """Scans of a machined part that share a fifth: a corner of one block fits a corner of another."""
+    scene = list(scan_scenes.scenes("held-out", 2))[16]
+    torch.manual_seed(16)
+    result, off = run(scene, pose(120, 1.0), starts="features")
+    assert scene.kind == "overlap 20%" and (off < scene.limit or not result.converged)

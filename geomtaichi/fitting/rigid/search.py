@@ -78,6 +78,16 @@ def _point_to_point(problem: Problem, found: Found, initial: Tensor, slides: Ten
     return found.unless(slides & again.evidence.sound & (again.evidence.overlap > 0.7), again)
 
 
+def contradicted(problem: Problem, found: Found, initial: Tensor) -> Tensor:
+    """(B, 1): whether a pose far from `initial` fits a small part, and leaves much beside it unexplained.
+
+    Where two scans of one shape part, one of them ends. Where two shapes only touch, both go on.
+    """
+    overlap, poses = found.evidence.overlap, found.state.poses
+    suspect = found.evidence.sound & (overlap < 0.4) & (separation(initial, poses) > _APART)
+    return suspect & (unexplained(problem, poses) > 0.4 * overlap) if suspect.any() else suspect
+
+
 def beaten(problem: Problem, found: Found, initial: Tensor, suspect: Tensor) -> Tensor:
     """(B, 1): whether a `suspect` pose leaves surfaces unexplained that another pose explains.
 

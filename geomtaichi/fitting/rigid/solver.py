@@ -11,7 +11,7 @@ from geomtaichi.fitting.rigid.descent import Problem, State, descend, gaps_of
 from geomtaichi.fitting.rigid.poses import Freedom, checked_initial, join, moved, size_of
 from geomtaichi.fitting.rigid.result import Registration, with_reasons
 from geomtaichi.fitting.rigid.scan import scans_of
-from geomtaichi.fitting.rigid.search import SAMPLE, Found, beaten, search
+from geomtaichi.fitting.rigid.search import SAMPLE, Found, beaten, contradicted, search
 from geomtaichi.fitting.rigid.target import prepare
 from geomtaichi.fitting.rigid.verdict import reasons
 from geomtaichi.index import MeshIndex, PointIndex
@@ -80,9 +80,8 @@ def register(
         start = join(initial[..., :3] * frame.radius[:, None], moved(initial[:, 0], frame.center))
         found = search(problem, start, starts, steps)
         # A pose close to the user's own guess needs no second opinion, and that keeps tracking quick.
-        rivalled = found.rivalled | beaten(
-            problem, found, start, ~(found.clear & guessed) & (starts != "features")
-        )
+        rivalled = beaten(problem, found, start, ~(found.clear & guessed) & (starts != "features"))
+        rivalled = rivalled | found.rivalled | contradicted(problem, found, start)
         return _result(problem, found, rivalled, points, weights > 0, dtype)
 
 
