@@ -55,14 +55,16 @@ def pair_histograms(points: Reals3, normals: Reals3, neighbors: Longs2, counts: 
 def compatible_matches(ends: Reals3, normals: Reals3, result: Reals2, slack: Real):
     for row in range(result.shape[0]):
         a, b, m, n = read3(ends, 0, row), read3(ends, 1, row), read3(normals, 0, row), read3(normals, 1, row)
-        tolerance = float(slack)
+        square = float(slack) * float(slack)
         for other in range(result.shape[1]):
             u, v = read3(ends, 0, other) - a, read3(ends, 1, other) - b
-            first, second, value = root(dot(u, u)), root(dot(v, v)), 0.0
-            if magnitude(first - second) < tolerance and first > 2.0 * tolerance:
+            first, second, value = dot(u, u), dot(v, v), 0.0
+            # Whether the two lengths differ by less than the slack, with no root.
+            excess = first - second + square
+            if (excess * excess < 4.0 * square * first) & (first > 4.0 * square):
                 p, q = read3(normals, 0, other), read3(normals, 1, other)
-                u.set(u * (1.0 / first))
-                v.set(v * (1.0 / second))
+                u.set(u * (1.0 / root(first)))
+                v.set(v * (1.0 / root(second)))
                 here = magnitude(magnitude(dot(m, u)) - magnitude(dot(n, v)))
                 there = magnitude(magnitude(dot(p, u)) - magnitude(dot(q, v)))
                 between = magnitude(magnitude(dot(m, p)) - magnitude(dot(n, q)))

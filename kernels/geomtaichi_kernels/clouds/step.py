@@ -17,7 +17,7 @@ from geomtaichi_kernels.runtime.launch import launch
 # A pose's limits: the lowest and highest robust scale to aim for; a residual that counts as none; and
 # whether the pose has come to rest.
 LOWEST, HIGHEST, NEGLIGIBLE, SETTLED = range(4)
-_SHRINK = 0.7  # The most that the scale narrows in a step.
+_SHRINK, _QUICK_SHRINK = 0.7, 0.4  # The most that the scale narrows in a step, and in one that hardly moves.
 SCALE_PER_MEAN = 4.0  # With this, the scale settles near three deviations of Gaussian noise.
 
 
@@ -84,7 +84,8 @@ def pose_step(
                 asked = where(
                     sums[pose, WEIGHT] > 0.0, SCALE_PER_MEAN * scale * sums[pose, RATIO] * share, scale
                 )
-                narrowed = maximum(clamp(asked, limits[pose, LOWEST], limits[pose, HIGHEST]), _SHRINK * scale)
+                least = scale * where(gain < 0.1 * variance, _QUICK_SHRINK, _SHRINK)
+                narrowed = maximum(clamp(asked, limits[pose, LOWEST], limits[pose, HIGHEST]), least)
                 still = gain * sums[pose, COUNT] <= variance + limits[pose, NEGLIGIBLE] ** 2
                 settings[pose, SCALE] = narrowed
                 limits[pose, SETTLED] = where(still and narrowed > 0.9 * scale, 1.0, 0.0)
