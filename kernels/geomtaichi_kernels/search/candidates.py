@@ -27,14 +27,17 @@ from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search import network
 from geomtaichi_kernels.search.network import WIDTH, Block
 
-ONE, LISTED, BUFFERED = range(3)  # How the candidates are kept.
+ONE, LISTED, BUFFERED, EITHER = range(
+    4
+)  # How the candidates are kept. With the last, k decides in the kernel.
+_LONGEST_LIST = 512
 SLACK = 32  # In units of the last place, for the rounding in a triangle's distance.
 SPACING = 2  # Spare blocks between the lists of CPU threads, which would otherwise fight over cache lines.
 
 
 def keeping(k: int) -> int:
     """A sorted list takes time in k for each leaf, so a long one is buffered and sorted now and then."""
-    return ONE if k == 1 else LISTED if k <= 512 else BUFFERED
+    return ONE if k == 1 else LISTED if k <= _LONGEST_LIST else BUFFERED
 
 
 def candidate_rows(backend: Backend, like: Tensor, lists: int, k: int) -> Tensor | None:
@@ -58,7 +61,8 @@ class Candidates(Bundle):
             self.rows, self.limit, self.filled = rows, let(limit), let(0)
             self.registers, self.parts = lanes // WIDTH, network.parts()
             self.blocks = let(((k - 1) >> self.shift) + 1)
-            self.first = let(own * (self.blocks * (4 if many == BUFFERED else 1) + SPACING * wide))
+            self.buffered = let(k > _LONGEST_LIST)
+            self.first = let(own * (self.blocks * where(self.buffered, 4, 1) + SPACING * wide))
             self.other = let(2 * self.blocks)  # From the buffer to its twin, which merging fills.
 
     @inline
@@ -148,6 +152,14 @@ def _sort_buffer(best: Static):
 
 
 @ti.func
+def _append(best: Static, distances: Value, ids: Value):
+    network.copy(network.sort(network.pack(distances, ids)), best.block(best.filled))
+    best.filled += 1
+    if best.filled == 2 * best.blocks:
+        _sort_buffer(best)
+
+
+@ti.func
 def offer(best: Static, distances: Value, ids: Value, floor: Value = -1.0):
     """Take the lanes that beat the k-th best. For k = 1, the least distance counts as at least `floor`."""
     least = across(minimum, distances)
@@ -156,10 +168,12 @@ def offer(best: Static, distances: Value, ids: Value, floor: Value = -1.0):
         if ti.static(best.many == LISTED):
             _merge(best, distances, ids)
         elif ti.static(best.many == BUFFERED):
-            network.copy(network.sort(network.pack(distances, ids)), best.block(best.filled))
-            best.filled += 1
-            if best.filled == 2 * best.blocks:
-                _sort_buffer(best)
+            _append(best, distances, ids)
+        elif ti.static(best.many == EITHER):
+            if best.buffered:
+                _append(best, distances, ids)
+            else:
+                _merge(best, distances, ids)
         else:
             index = across(minimum, where(distances == least, ids, NO_ID))
             best.tighten(distance, where(distance < best.distance, index, minimum(index, best.id)))
@@ -168,8 +182,9 @@ def offer(best: Static, distances: Value, ids: Value, floor: Value = -1.0):
 @ti.func
 def write_neighbors(best: Static, why: Int, hits: Static, index: Static, item: Int, row: Int):
     """`why` goes into `hits` where there is no neighbour."""
-    if ti.static(best.many == BUFFERED):
-        _sort_buffer(best)
+    if ti.static(best.many in (BUFFERED, EITHER)):
+        if best.buffered:
+            _sort_buffer(best)
     first = (item * hits.shape[1] + row) * best.k
     for rank in range(best.k):
         found = best.neighbor(rank)

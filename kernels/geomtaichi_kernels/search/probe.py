@@ -47,7 +47,7 @@ from geomtaichi_kernels.runtime.batch import (
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import in_slices, launch
 from geomtaichi_kernels.search import schedule
-from geomtaichi_kernels.search.candidates import SLACK, Candidates, candidate_rows, keeping, offer
+from geomtaichi_kernels.search.candidates import EITHER, SLACK, Candidates, candidate_rows, keeping, offer
 from geomtaichi_kernels.search.packets import Ordered, Packet
 from geomtaichi_kernels.search.walk import Stack, walk
 from geomtaichi_kernels.tree import reuse
@@ -137,7 +137,8 @@ class Probe(Bundle):
         else:
             best = packet.scratch(backend, like, k)
             records = _records_of(backend, inputs, tree) if records is None else records
-        statics = cls, keeping(k), wide, packet, lanes if packet else 1
+        many = EITHER if k > 1 and wide and not packet else keeping(k)  # So that a larger k need not compile.
+        statics = cls, many, wide, packet, lanes if packet else 1
         arrays = *inputs[:-1], slot_table(batch, *inputs[:-1], tree.info), order, records, stack, best
         values, serial = (
             (*arrays, hits, index, block, *tree.arguments()),
