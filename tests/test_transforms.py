@@ -333,6 +333,7 @@ def test_recorded_derivatives_have_derivatives_too(op):
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_jit_trace_is_right_or_refused_by_name(op):
     if op in PLAIN_TORCH:
         traced = torch.jit.trace(lambda p, v: OPS[op][0](p, v), scene())

@@ -11,7 +11,9 @@ from run_notebooks import NOTEBOOKS, run
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebook(path):
+def test_notebook(path, monkeypatch):
+    # Newer versions of torch warn about their own forward-mode code.
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore:`torch.jit.script` is")
     outputs = [output for cell in run(path).cells for output in cell.get("outputs", [])]
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     assert any("image/png" in output.get("data", {}) for output in outputs)
