@@ -343,8 +343,21 @@ def test_jit_trace_is_right_or_refused_by_name(op):
         torch.jit.trace(lambda p, v: OPS[op][0](p, v), scene())
 
 
+def torch_compiles_jvp_through_data_dependent_sizes():
+    def work(x):
+        return func.jvp(lambda x: x[(x > 0).nonzero()].sum(), (x,), (x,))
+
+    try:
+        torch.compile(work, fullgraph=True, backend="aot_eager")(torch.ones(3))
+    except AssertionError:  # As in torch 2.10.
+        return False
+    return True
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_jvp_inside_compile(op):
+    if "collision" in op and not torch_compiles_jvp_through_data_dependent_sizes():
+        pytest.skip("this torch fails on its own `nonzero` there")
     ours, reference = (partial(TRANSFORMS["jvp"], f) for f in OPS[op])
     torch.compiler.reset()
     assert_same(torch.compile(ours, fullgraph=True, backend="aot_eager")(*scene()), reference(*scene()))

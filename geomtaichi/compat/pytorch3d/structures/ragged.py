@@ -1,6 +1,5 @@
 """Batches of tensors of unequal length, and what `Meshes` and `Pointclouds` have in common."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -98,7 +97,7 @@ class Ragged:
 
     def holding(self, data: Tensor | list[Tensor]) -> "Ragged":
         """Other values with the same sizes."""
-        other = copy.copy(self)
+        other = object.__new__(Ragged)  # torch 2.10 cannot compile `copy.copy`.
         other.data = data if self.shape[0] else self.data
         other.sizes = self.sizes if isinstance(data, Tensor) else self.rows
         return other
