@@ -18,10 +18,13 @@ DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
 
 def assert_same_alone(monkeypatch, work):
-    monkeypatch.setattr(schedule, "dense", lambda *_: True)
-    packed = work()
     monkeypatch.setattr(schedule, "dense", lambda *_: False)
-    torch.testing.assert_close(tuple(packed), tuple(work()), rtol=0, atol=0, equal_nan=True)
+    alone = work()
+    monkeypatch.setattr(schedule, "dense", lambda *_: True)
+    for fits in False, True:  # Whichever processor this is.
+        monkeypatch.setattr(schedule, "ROW_FITS_REGISTER", fits)
+        packed = work()
+        torch.testing.assert_close(tuple(packed), tuple(alone), rtol=0, atol=0, equal_nan=True)
     return packed
 
 

@@ -127,18 +127,24 @@ class Probe(Bundle):
         items, lanes = prod(batch), tree.rows.shape[-1]
         primitives = (inputs.target_faces if cls.triangles else inputs.targets).shape[-2]
         packet = cls.packet(k, lanes) if wide and schedule.dense(like, primitives) else None
+        in_records = packet is not None
+        if k > 1 and not schedule.ROW_FITS_REGISTER:  # The queries go one by one, but in the same order.
+            packet = None
         cost = primitives + 100 * k  # Nanoseconds for a query that has to try everything.
-        block, order, stack = schedule.plan(backend, like, items, rows, cost, packet is not None)
+        block, order, stack = schedule.plan(backend, like, items, rows, cost, in_records)
         total = tasks(items, rows, block)
         if packet is None:
-            records, best = None, candidate_rows(backend, like, workers(backend, total), k)
-            if cls.point_queries and not wide:
-                order = schedule.sort_on_device(backend, tree, like, batch)
+            best = candidate_rows(backend, like, workers(backend, total), k)
         else:
             best = packet.scratch(backend, like, k)
-            records = _records_of(backend, inputs, tree) if records is None else records
-        many = EITHER if k > 1 and wide and not packet else keeping(k)  # So that a larger k need not compile.
-        statics = cls, many, wide, packet, lanes if packet else 1
+        if not in_records:
+            records = None
+        elif records is None:
+            records = _records_of(backend, inputs, tree)
+        if cls.point_queries and not wide:
+            order = schedule.sort_on_device(backend, tree, like, batch)
+        many = EITHER if k > 1 and wide and not in_records else keeping(k)  # A larger k need not compile.
+        statics = cls, many, wide, in_records, packet, lanes if packet else 1
         arrays = *inputs[:-1], slot_table(batch, *inputs[:-1], tree.info), order, records, stack, best
         values, serial = (
             (*arrays, hits, index, block, *tree.arguments()),
@@ -190,6 +196,7 @@ def search_tree(
     kind: Static,
     many: Static,
     wide: Static,
+    in_records: Static,
     packet: Static,
     step: Static,
     queries: Reals3,
@@ -231,7 +238,7 @@ def search_tree(
             targets=Bundle(verts=targets, verts_slot=t, faces=target_faces, cells_slot=tf),
             directions=Bundle(array=directions, slot=direction_slot),
             limits=Bundle(array=limits, slot=limit_slot),
-            queue=Ordered(records, q * queries.shape[1] + begin) if ti.static(step > 1)
+            queue=Ordered(records, q * queries.shape[1] + begin) if ti.static(in_records)
             else schedule.Queue(ordered, tree, queries, q, begin, end, order, own),
             tree=tree, power=let(tree.note(POWER)), sound=let(tree.note(STATE) == SOUND),
             wide=wide, worker=own, stack=Stack(wide, stack_rows, own, tree.lanes),

@@ -38,7 +38,10 @@ from geomtaichi_kernels.tree.layout import POWER, Tree, View
 
 SHORT_BLOCK, LONGEST_BLOCK = 1 << 12, 1 << 16
 FEW = 256  # So many queries are not worth waking the pool.
-PACKED_BLOCK, LEAST_PACKED, SPARSEST = 256, 1024, 16
+# Without AVX-512 a row takes several registers, and there are half as many. Packets then repay putting the
+# queries in order only for many of them, and a packet's lists of neighbours not at all.
+ROW_FITS_REGISTER = torch.backends.cpu.get_cpu_capability() == "AVX512"
+PACKED_BLOCK, LEAST_PACKED, SPARSEST = 256, 1024 if ROW_FITS_REGISTER else 16_384, 16
 LEAST_SORTED = 1 << 11  # Fewer queries do not repay a sort on a GPU.
 
 
