@@ -345,7 +345,7 @@ def test_jit_trace_is_right_or_refused_by_name(op):
 
 def torch_compiles_jvp_through_data_dependent_sizes():
     def work(x):
-        return func.jvp(lambda x: x[(x > 0).nonzero()].sum(), (x,), (x,))
+        return func.jvp(lambda x: x * x.nonzero().sum(), (x,), (x,))
 
     try:
         torch.compile(work, fullgraph=True, backend="aot_eager")(torch.ones(3))
