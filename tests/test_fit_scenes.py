@@ -41,7 +41,6 @@ def test_legs_too_long_to_wrap_are_grown_from_inside():
     figure = scenes.Figure(scenes.beast(0.7), 0.04)
     fit = gt.fit_mesh(*gt.ico_sphere(4), figure.verts, figure.faces)
     assert fit.converged and fit.self_intersections == 0 and scenes.thin_share(*fit[:2]) < 0.01
-    # Wrapping alone leaves a web over 6% of the area.
     gaps = gt.point_face_distance(gt.sample_surface(*fit[:2], 10_000).points, figure.verts, figure.faces)
     assert (gaps > 0.02).float().mean() < 0.015
 

@@ -85,9 +85,12 @@ def turn(verts: Tensor, faces: Tensor, target: Surface, direction: str) -> Turne
     part = direction != "both"
     best, least = closest(torch.eye(4, dtype=verts.dtype, device=verts.device), registered(1))
     if least >= _ALIGNED:
-        # A part's centre is not that of its whole, and it fits roughly in many places.
-        far, left = closest(registered(_STARTS), *([registered("features", _DENSE_SAMPLES)] if part else []))
-        if left < least * (0.7 if not part else 1 if _turned_far(best) else 0.3):
+        rivals, share = [registered(_STARTS)], 0.7
+        if part:  # Its centre is not that of its whole, and it fits roughly in many places.
+            rivals.append(registered("features", _DENSE_SAMPLES))
+            share = 1 if _turned_far(best) else 0.3  # A pose far from the given one has no claim to stay.
+        far, left = closest(*rivals)
+        if left < share * least:
             best, least = far, left
     return Turned(moved(verts, best), least < _ALIGNED, part and least > _ROUGH and _turned_far(best))
 

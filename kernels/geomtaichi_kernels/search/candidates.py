@@ -27,9 +27,8 @@ from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search import network
 from geomtaichi_kernels.search.network import WIDTH, Block
 
-ONE, LISTED, BUFFERED, EITHER = range(
-    4
-)  # How the candidates are kept. With the last, k decides in the kernel.
+# How the candidates are kept. With the last, k decides in the kernel.
+ONE, LISTED, BUFFERED, EITHER = range(4)
 _LONGEST_LIST = 512
 SLACK = 32  # In units of the last place, for the rounding in a triangle's distance.
 SPACING = 2  # Spare blocks between the lists of CPU threads, which would otherwise fight over cache lines.
