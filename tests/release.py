@@ -1,6 +1,7 @@
 """What a release promises: its public signatures, its command's flags, and its pickles.
 
 To record a release, run this file with that release's code: `python tests/release.py tests/data/COMMIT`.
+A stored object's name is that of its class, and after a hyphen anything that tells two of a class apart.
 """
 
 import argparse
@@ -109,6 +110,67 @@ def objects(folder):
         "RigidMeshCost": gt.theseus.RigidMeshCost(pose, points, mesh_index, robust="cauchy", scale=0.3),
         "RigidCloudCost": gt.theseus.RigidCloudCost(pose, points, point_index, normals=verts),
         "PointMeshCost": gt.theseus.PointMeshCost(points, mesh_index, weights=torch.rand(7)),
+        "MeshIndex-frozen": gt.MeshIndex(verts, faces, frozen=True),
+        "PointIndex-frozen": gt.PointIndex(points, frozen=True),
+        "MeshTopology-padded": gt.MeshTopology(torch.stack([faces, faces % 5]), len(verts), compact=False),
+        "RayHit": gt.raycast(points, -points, verts, faces),
+        "MeshDistance": gt.mesh_distance(verts, faces, verts + 3, faces),
+        "Voxels": gt.voxel_downsample(points, 2.0),
+        "Registration-failed": gt.register(torch.randn(2, 30, 3), verts, faces),
+        "SimilarityTransform": pytorch3d.ops.corresponding_points_alignment(points[None], points[None] + 1),
+        "ICPSolution": pytorch3d.ops.iterative_closest_point(points[None], points[None] + 0.1),
+        **costs(points, verts, faces),
+    }
+
+
+# Pickles name these functions as `release.NAME`.
+def stretch(corners, length):
+    return (corners[0] - corners[1]).norm() - length
+
+
+def shifted(offset):
+    return gt.ico_sphere(0).verts + offset[:, None]
+
+
+def squares(optim_vars, aux_vars):
+    return optim_vars[0].tensor.square() - aux_vars[0].tensor
+
+
+def carried(optim_vars, aux_vars):
+    return optim_vars[0].transform_from(aux_vars[0].tensor).tensor
+
+
+def costs(points, verts, faces):
+    import theseus as th
+
+    def free():
+        return th.Vector(tensor=(verts + 0.1 * torch.randn_like(verts)).view(1, -1))
+
+    ours, edges, shift = gt.theseus, gt.mesh_edges(faces), th.Vector(tensor=torch.rand(1, 3))
+    tangled = torch.cat([verts, verts + 0.4]), torch.cat([faces, faces + len(verts)])
+    robust = th.RobustCostFunction(
+        ours.ScanMeshCost(free(), faces, points), th.HuberLoss, th.Variable(-torch.ones(1, 1))
+    )
+    objective = th.Objective()
+    objective.add(robust)
+    th.LevenbergMarquardt(objective, ours.SparseSolver)
+    on_a_group = ours.ForwardAutoDiffCost([th.SE3.rand(1)], carried, 3, aux_vars=[points[:1]])
+    on_a_group.jacobians()  # Finds that it has no forward mode, and remembers that.
+    return {
+        "ScanMeshCost": ours.ScanMeshCost(free(), faces, points, normals=points, max_distance=1.0),
+        "ScanMeshCost-model": ours.ScanMeshCost([shift], faces, points, model=shifted),
+        "PointMeshCost-faces": ours.PointMeshCost(free(), gt.MeshIndex(verts, faces), faces=faces),
+        "LaplacianCost": ours.LaplacianCost(free(), faces, verts, robust="huber", scale=0.1),
+        "ArapCost": ours.ArapCost(free(), faces, verts, weights=torch.rand(len(verts))),
+        "ArapCost-fixed": ours.ArapCost(free(), faces, verts, rotations="fixed"),
+        "LandmarkCost": ours.LandmarkCost(free(), torch.tensor([3, -1, 5]), points[:3], cost_weight=2),
+        "ElementCost": ours.ElementCost(free(), edges, stretch, data=[torch.rand(len(edges))]),
+        "DepthCost": ours.DepthCost(free(), faces, torch.zeros(3), points, torch.rand(len(points))),
+        "CollisionCost": ours.CollisionCost(free(), faces, verts + 0.9, faces),
+        "SelfCollisionCost": ours.SelfCollisionCost(*tangled),
+        "ForwardAutoDiffCost": ours.ForwardAutoDiffCost([shift], squares, 3, aux_vars=[points[:1]]),
+        "ForwardAutoDiffCost-group": on_a_group,
+        "RobustCostFunction": robust,
     }
 
 
@@ -119,6 +181,8 @@ def values(thing):
         return {"dtype": str(thing.dtype), "values": thing.tolist()}
     if isinstance(thing, gt.DistanceJacobian):
         return values([*thing, thing.sparse().to_dense()])
+    if isinstance(thing, gt.Registration) and not thing.converged.all():
+        return values([*thing, thing.message])
     if hasattr(thing, "_fields"):
         return {field: values(value) for field, value in zip(thing._fields, thing)}
     if isinstance(thing, list | tuple):
@@ -134,7 +198,8 @@ def values(thing):
     if isinstance(thing, pytorch3d.structures.Pointclouds):
         return values([thing.points_list(), thing.normals_list(), thing.points_padded()])
     if hasattr(thing, "jacobians"):
-        return values([thing.weighted_jacobians_error(), thing.copy().error()])
+        jacobians, error = thing.weighted_jacobians_error()
+        return values([[list(jacobians), error], thing.copy().error()])
     return thing
 
 
@@ -155,4 +220,4 @@ def record(folder):
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]))
+    importlib.import_module("release").record(Path(sys.argv[1]))  # So that no pickle names `__main__`.

@@ -9,16 +9,29 @@ import pytest
 
 import release
 
-FOLDER = Path(__file__).parent / "data" / "dde128a"
-NAMES, FIELDS, FLAGS, VALUES = (
-    json.loads((FOLDER / f"{name}.json").read_text()) for name in ("names", "fields", "flags", "values")
-)
+DATA = Path(__file__).parent / "data"
+RELEASES = "dde128a", "ec9d794"
 
 
-def stored(name):
-    if name.endswith("Cost"):
+def recorded(kind):
+    return {
+        (commit, name): facts
+        for commit in RELEASES
+        for name, facts in json.loads((DATA / commit / f"{kind}.json").read_text()).items()
+    }
+
+
+def each(facts):
+    return pytest.mark.parametrize(("commit", "name"), facts)
+
+
+NAMES, FIELDS, FLAGS, VALUES = map(recorded, ("names", "fields", "flags", "values"))
+
+
+def stored(commit, name):
+    if "Cost" in name:
         pytest.importorskip("theseus")
-    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+    return pickle.loads((DATA / commit / f"{name}.pickle").read_bytes())
 
 
 def assert_accepts(name, now, then):
@@ -44,15 +57,15 @@ def assert_values(got, expected):
         assert got == (pytest.approx(expected, abs=1e-6) if isinstance(expected, float) else expected)
 
 
-@pytest.mark.parametrize("module", NAMES)
-def test_names_parameters_and_defaults(module):
-    if module.endswith("theseus"):
+@each(NAMES)
+def test_names_parameters_and_defaults(commit, name):
+    if name.endswith("theseus"):
         pytest.importorskip("theseus")
-    now = release.surface(module)
-    assert not NAMES[module].keys() - now.keys()
-    for name, then in NAMES[module].items():
+    now = release.surface(name)
+    assert not NAMES[commit, name].keys() - now.keys()
+    for member, then in NAMES[commit, name].items():
         if then is not None:
-            assert_accepts(name, now[name], then)
+            assert_accepts(member, now[member], then)
 
 
 @pytest.mark.parametrize(
@@ -64,29 +77,42 @@ def test_a_changed_signature_is_noticed(changed):
         assert_accepts("f", release.parameters(changed), release.parameters(lambda a, b=1, *, c=2: 0))
 
 
-@pytest.mark.parametrize("command", FLAGS)
-def test_flags(command):
-    now = release.flags()[command]
-    for flag, then in FLAGS[command].items():
+@each(FLAGS)
+def test_flags(commit, name):
+    now = release.flags()[name]
+    for flag, then in FLAGS[commit, name].items():
         rule = now.pop(flag)
         assert {**rule, "choices": then["choices"]} == then, flag
         assert not rule["choices"] or (then["choices"] and {*then["choices"]} <= {*rule["choices"]}), flag
     assert not any(rule["required"] for rule in now.values())
 
 
-@pytest.mark.parametrize("name", VALUES)
-def test_a_released_pickle_opens_whole(name):
-    thing = stored(name)
-    assert type(thing).__name__ == name
-    assert list(getattr(thing, "_fields", ())) == FIELDS.get(name, [])
-    assert_values(release.values(thing), VALUES[name])
-    assert_values(release.values(pickle.loads(pickle.dumps(thing))), VALUES[name])
+@each(VALUES)
+def test_a_released_pickle_opens_whole(commit, name):
+    thing = stored(commit, name)
+    assert type(thing).__name__ == name.partition("-")[0]
+    assert list(getattr(thing, "_fields", ())) == FIELDS.get((commit, name), [])
+    assert_values(release.values(thing), VALUES[commit, name])
+    assert_values(release.values(pickle.loads(pickle.dumps(thing))), VALUES[commit, name])
 
 
-@pytest.mark.parametrize("name", VALUES)
-def test_a_new_pickle_names_public_modules_alone(name):
-    strings = [
-        text for code, text, _ in pickletools.genops(pickle.dumps(stored(name), 2)) if code.name == "GLOBAL"
-    ]
-    ours = {text.split()[0] for text in strings if text.startswith("geomtaichi")}
-    assert ours and ours <= set(release.MODULES)
+@pytest.mark.parametrize(("name", "held"), [("MeshIndex-frozen", "verts"), ("PointIndex-frozen", "points")])
+def test_a_frozen_index_opens_frozen(name, held):
+    index = stored("ec9d794", name)
+    getattr(index, held).zero_()
+    assert_values(release.values(index), VALUES["ec9d794", name])
+
+
+# Released pickles hold these private paths, which therefore have to stay.
+PINNED = {
+    "geomtaichi.theseus.hooks _robust_blocks",
+    "geomtaichi.theseus.autodiff _forward_mode",
+    "geomtaichi.theseus.autodiff _reverse_twice",
+}
+
+
+@each(VALUES)
+def test_a_new_pickle_names_no_more_private_paths(commit, name):
+    codes = pickletools.genops(pickle.dumps(stored(commit, name), 2))
+    ours = {text for code, text, _ in codes if code.name == "GLOBAL" and text.startswith("geomtaichi")}
+    assert ours and {text.split()[0] for text in ours - PINNED} <= set(release.MODULES)
