@@ -1,4 +1,7 @@
-"""Every private name of torch that the package uses. None has a public equivalent."""
+"""Every private name of torch that the package uses. None has a public equivalent.
+
+If torch drops one, only the feature that needs it fails. Those that every call uses have a stand-in.
+"""
 
 import functools
 from typing import Any
@@ -6,37 +9,50 @@ from typing import Any
 import torch
 
 
-def _private(path: str) -> Any:
+def _private(path: str, stand_in: Any = None) -> Any:
+    def missing(*args: Any) -> Any:
+        raise RuntimeError(
+            f"this needs torch.{path}, which torch {torch.__version__} does not have; "
+            "upgrade geomtaichi, or install an older torch"
+        )
+
     try:
         return functools.reduce(getattr, path.split("."), torch)
     except AttributeError:
-        raise ImportError(
-            f"geomtaichi needs torch.{path}, which torch {torch.__version__} does not have; "
-            "upgrade geomtaichi, or install an older torch"
-        ) from None
+        return stand_in or missing
 
 
-# torch.func
-transforms_active = _private("_C._are_functorch_transforms_active")
-is_wrapped = _private("_C._functorch.is_functorch_wrapped_tensor")
-unwrap_if_dead = _private("_C._functorch.unwrap_if_dead")
+# torch.func. Where a wrong "no" would give a wrong result, ask `maybe_transformed`.
+transforms_active = _private("_C._are_functorch_transforms_active", lambda: False)
+maybe_transformed = _private("_C._are_functorch_transforms_active", lambda: True)
+is_wrapped = _private("_C._functorch.is_functorch_wrapped_tensor", lambda tensor: True)
+unwrap_if_dead = _private("_C._functorch.unwrap_if_dead", lambda tensor: tensor)
 
 # The older vmap behind `vectorize=True`
-is_legacy_batched = _private("_C._functorch.is_legacy_batchedtensor")
+is_legacy_batched = _private("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
 add_batch_dim, remove_batch_dim = _private("_add_batch_dim"), _private("_remove_batch_dim")
 
-# The dispatcher
-dispatch_modes = _private("_C._len_torch_dispatch_stack")
+# The dispatcher. Where a wrong "no" would give a wrong result, ask `maybe_watched`.
+dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: False)
+maybe_watched = _private("_C._len_torch_dispatch_stack", lambda: True)
 below_autograd = _private("_C._AutoDispatchBelowAutograd")
-is_zero_tensor = _private("Tensor._is_zerotensor")
+is_zero_tensor = _private("Tensor._is_zerotensor", lambda tensor: not tensor.data_ptr())
+has_kernel = _private("_C._dispatch_has_kernel_for_dispatch_key", lambda name, key: True)
 
 forward_mode = _private("autograd.forward_ad._set_fwd_grad_enabled")
-pytree = _private("utils._pytree")
-_private("autograd.forward_ad._current_level")
+tree_map = _private("utils._pytree.tree_map")
+_tree_leaves = _private("utils._pytree.tree_leaves", list)
+_register_node = _private("utils._pytree.register_pytree_node", lambda *arguments: None)
 
 
 def dual_level_open() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def register_named_tuple(kind: Any) -> None:
+    """Before 2.8, torch does not see a named tuple in a subclass of one, so vmap could not return it."""
+    if len(_tree_leaves(kind(*kind._fields))) == 1:
+        _register_node(kind, lambda fields: (list(fields), None), lambda fields, _: kind(*fields))
 
 
 def run_while_tracing(function: Any) -> Any:

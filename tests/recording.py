@@ -71,7 +71,7 @@ def recorded():
         return mock.patch.object(torch.Tensor, name, lambda x: recording.ops.update([name]) or method(x))
 
     with (
-        mock.patch.object(internals, "dispatch_modes", int),
+        mock.patch.multiple(internals, dispatch_modes=int, maybe_watched=int),
         counting("tolist"),
         counting("numpy"),
         recording,

@@ -21,7 +21,7 @@ def apply(function: Any, settings: Any, *tensors: Any) -> tuple[Tensor, ...]:
             if is_legacy_batched(tensor):
                 return _apply_legacy(function, settings, tensors)
             recorded = recorded or tensor.requires_grad
-    if internals.transforms_active():
+    if internals.maybe_transformed():
         return function.apply(settings, *tensors)
     # A tensor can outlive the transform that wrapped it, as those saved by torch.func.vjp do.
     tensors = tuple([t if t is None else internals.unwrap_if_dead(t) for t in tensors])

@@ -53,7 +53,7 @@ class Operator:
         return results
 
     def __call__(self, options: Sequence[Any], *tensors: Any) -> tuple[Tensor, ...]:
-        watched = internals.dispatch_modes() or torch.jit.is_tracing()
+        watched = internals.maybe_watched() or torch.jit.is_tracing()
         if watched or not _ORDINARY.issuperset(map(type, tensors)) or tensors[0].is_meta:
             return tuple(self.traceable(tensors, options))
         return tuple(self.run(tensors, options))  # The dispatcher costs as much as a small kernel.

@@ -47,7 +47,7 @@ def constant(
 
     def entry(options: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
         # Under torch.compile, a tensor can carry a tangent while no dual level seems to be open.
-        dual = internals.dual_level_open() or internals.transforms_active()
+        dual = internals.dual_level_open() or internals.maybe_transformed()
         constants = [t.detach() if t is not None and (dual or t.requires_grad) else t for t in tensors]
         return apply(Constant, partial(operator, options), *constants)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from geomtaichi.checks import check_choice
 from geomtaichi.families.faces import distance_gradient
-from geomtaichi.internals import pytree
+from geomtaichi.internals import register_named_tuple
 from geomtaichi.mesh.rows import take_rows
 from geomtaichi.ops.faces import FaceHits, find_faces
 
@@ -52,11 +52,7 @@ class DistanceJacobian(_Blocks):
         ).coalesce()
 
 
-if len(pytree.tree_leaves(DistanceJacobian(*[torch.empty(0)] * 4))) == 1:
-    # Older torch does not see a named tuple in a subclass of one, so vmap could not return it.
-    pytree.registerpytree_node(
-        DistanceJacobian, lambda blocks: (list(blocks), None), lambda blocks, _: DistanceJacobian(*blocks)
-    )
+register_named_tuple(DistanceJacobian)
 
 
 def point_face_jacobian(

@@ -93,7 +93,7 @@ class ElementCost(BlockCost):
         over_elements = vmap(function, (0,) * len(by_element) + (None,) * len(shared))
         tensors = [*(tensor[:, :count] for tensor in by_element), *shared]
         if batch == 1:
-            return internals.pytree.tree_map(lambda x: x[None], over_elements(*(x[0] for x in tensors)))
+            return internals.tree_map(lambda x: x[None], over_elements(*(x[0] for x in tensors)))
         dims = tuple(0 if len(x) > 1 else None for x in tensors[1:])
         others = (x[0] if dim is None else x for x, dim in zip(tensors[1:], dims))
         return vmap(over_elements, (0, *dims))(tensors[0].expand(batch, -1, -1, -1), *others)

@@ -46,7 +46,7 @@ class DistanceCost(BlockCost):
         search serves both, if its `inputs` still hold the same values and no derivative is wanted."""
         last, self._last = self._last, None
         recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        if recorded or internals.transforms_active() or internals.dual_level_open():
+        if recorded or internals.maybe_transformed() or internals.dual_level_open():
             return search()
         if linearize and last is not None and all(map(_same, last[0], inputs)):
             return last[1]

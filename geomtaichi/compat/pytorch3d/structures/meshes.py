@@ -9,7 +9,7 @@ from torch import Tensor
 
 from geomtaichi.compat.pytorch3d.structures.pointclouds import Rows
 from geomtaichi.compat.pytorch3d.structures.ragged import Batch, Ragged, first_rows
-from geomtaichi.internals import dispatch_modes, transforms_active
+from geomtaichi.internals import maybe_transformed, maybe_watched
 from geomtaichi.mesh import MeshTopology, face_normals, vertex_normals
 from geomtaichi.mesh.normals import area_vectors
 from geomtaichi.mesh.vectors import length
@@ -56,7 +56,7 @@ class Meshes(Batch):
     def _topology(self) -> MeshTopology:
         known = self._topologies.get(self.device)
         count = self._coords.shape[1]
-        if torch.compiler.is_compiling() or transforms_active() or dispatch_modes():
+        if torch.compiler.is_compiling() or maybe_transformed() or maybe_watched():
             # Tensors made inside a transform must not outlive it, and a tracer cannot read their values.
             return known or MeshTopology(self._faces, count, compact=False)
         if known is None or not torch.equal(known.faces, self._faces):
