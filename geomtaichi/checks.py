@@ -7,11 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from geomtaichi_kernels.runtime.launch import LIMIT, check_size
+
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def check_shape(name: str, value: Any, *axes: int | str, batched: bool = True) -> None:
-    """Require a tensor of shape (..., *axes). A string names an axis of any size."""
+    """Require a tensor of shape (..., *axes). A string names an axis of any size.
+
+    Every tensor argument comes through here first, so this also refuses one that is too large to index.
+    """
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
     shape = value.shape
@@ -22,6 +27,10 @@ def check_shape(name: str, value: Any, *axes: int | str, batched: bool = True) -
     if not fits:
         expected = ", ".join(["..."] * batched + [str(axis) for axis in axes])
         raise ValueError(f"{name} must have shape ({expected}), got {tuple(shape)}")
+    # A compiler would turn this into a bound on its free sizes. The operators look again when they run.
+    if not torch.compiler.is_compiling() and value.numel() > LIMIT:
+        stored = [size if stride else 1 for size, stride in zip(shape[:-2], value.stride())]
+        check_size((*stored, *shape[-2:]))  # An expanded batch axis is read, not copied.
 
 
 def check_count(name: str, value: Any, least: int = 0) -> int:

@@ -48,8 +48,9 @@ class _Index:
         return self
 
     def _refit(self: _Self, name: str, coordinates: Tensor | None) -> _Self:
+        if coordinates is not None:
+            check_shape(name, coordinates, *self._coordinates.shape, batched=False)
         coordinates = self._coordinates if coordinates is None else self._shielded(coordinates)
-        check_shape(name, coordinates, *self._coordinates.shape, batched=False)
         # A tree made inside a torch.func transform cannot be read once that has ended.
         wrapped = not torch.compiler.is_compiling() and any(map(is_wrapped, self._kept))
         reusable = coordinates.device == self.device and not wrapped
@@ -100,6 +101,7 @@ class MeshIndex(_Index):
 
     def __init__(self, verts: Tensor, faces: Tensor, *, frozen: bool = False) -> None:
         self._frozen = bool(frozen)
+        long_faces(verts, faces)
         self._set(self._shielded(verts), self._shielded(faces))
 
     def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -191,6 +193,7 @@ class PointIndex(_Index):
 
     def __init__(self, points: Tensor, *, lengths: Tensor | None = None, frozen: bool = False) -> None:
         self._frozen = bool(frozen)
+        check_cloud(points)
         self._set(self._shielded(points), self._shielded(lengths))
 
     def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

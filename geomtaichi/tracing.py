@@ -60,3 +60,13 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], entry
             return operator(*args)
 
     return call
+
+
+def _map_sizes() -> None:
+    """An exported graph reads a size that depends on the data with this op, for which vmap has no rule."""
+    if not internals.has_kernel("aten::sym_size.int", "FuncTorchBatched"):
+        _ATEN.impl("sym_size.int", lambda tensor, axis: tensor.shape[axis], "FuncTorchBatched")
+
+
+_ATEN = torch.library.Library("aten", "IMPL")
+_map_sizes()

@@ -174,3 +174,15 @@ def test_the_sparse_solver_parts_two_balls(kind):
     moved = verts.tensor.view(-1, 3)
     assert not len(intersections(moved[: len(a)], faces, b if kind == "between" else moved[len(a) :], faces))
     assert (moved - start).norm(dim=-1).max() < 0.6
+
+
+def test_vmap_of_an_exported_loss():
+    verts, faces = gt.ico_sphere(0)
+
+    class Loss(torch.nn.Module):
+        def forward(self, moved):
+            return gt.collision_loss(moved, faces, verts, faces)
+
+    batch = verts + torch.tensor([[1.5, 0.1, 0.2], [1.2, 0.3, 0.1]])[:, None]
+    exported = torch.export.export(Loss(), (batch[0],)).module()
+    torch.testing.assert_close(torch.vmap(exported)(batch), torch.stack([Loss()(moved) for moved in batch]))
