@@ -6,6 +6,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from check_python import advice
+from geomtaichi_kernels.runtime import compiler
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,7 @@ from check_python import advice
     ],
 )
 def test_the_compiler_is_chosen_by_marker(version, machine, expected):
-    platform = {"python_version": version, "platform_machine": machine}
+    platform = {"python_version": version, "platform_machine": machine, "extra": ""}
     compilers = [
         Requirement(r) for r in importlib.metadata.requires("geomtaichi") if r[:4] in ("taic", "quad")
     ]
@@ -31,3 +32,17 @@ def test_advice_for_a_python_that_cannot_be_used():
     assert "PYTHON=" in advice((3, 9), "Linux", "x86_64") and "3.15" in advice((3, 15), "Linux", "x86_64")
     assert "3.12 to 3.14" in advice((3, 11), "Linux", "aarch64")
     assert "Intel Mac" in advice((3, 12), "Darwin", "x86_64")
+
+
+def test_the_user_can_choose_the_compiler(monkeypatch):
+    def chosen(wanted, *installed):
+        monkeypatch.setenv("GEOMTAICHI_COMPILER", wanted)
+        monkeypatch.setattr(compiler.importlib.util, "find_spec", installed.__contains__)
+        return compiler.chosen()
+
+    assert chosen("", "taichi", "quadrants") == chosen("taichi", "taichi") == "taichi"
+    assert chosen("", "quadrants") == chosen("quadrants", "taichi", "quadrants") == "quadrants"
+    with pytest.raises(ImportError, match=r"pip install 'geomtaichi\[quadrants\]'"):
+        chosen("quadrants", "taichi")
+    with pytest.raises(ValueError, match="must be taichi or quadrants; got 'warp'"):
+        chosen("warp", "taichi")

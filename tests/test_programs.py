@@ -147,7 +147,73 @@ def test_many_threads_make_the_first_call(run):
 
 @pytest.mark.parametrize("home", [None, "/proc/nowhere"])
 def test_without_a_usable_home(run, home):
-    run("check()", HOME=home, XDG_CACHE_HOME=None, **{CACHE: home})
+    program = """
+        import pwd
+        pwd.getpwuid = {}.__getitem__  # As for a container's made-up user.
+        import os, geomtaichi as gt
+        assert gt.point_distance(torch.ones(4), torch.zeros(4)) == 2 and os.listdir() == ["program.py"]
+    """
+    run(program, HOME=home, XDG_CACHE_HOME=None, **{CACHE: home})
+
+
+def test_the_cache_is_in_the_platforms_folder(run, tmp_path):
+    """Windows sets neither HOME nor XDG_CACHE_HOME."""
+    program = f"""
+        import pathlib, platformdirs
+        platformdirs.user_cache_path = lambda: pathlib.Path({str(tmp_path / "Local")!r})
+        import geomtaichi as gt
+        gt.point_distance(torch.ones(4), torch.zeros(4))
+    """
+    run(program, HOME=None, XDG_CACHE_HOME=None, **{CACHE: None})
+    assert list((tmp_path / "Local" / NAME / "geomtaichi").rglob(f"*.{KERNEL_SUFFIX}"))
+
+
+def test_a_missing_private_name_of_torch_fails_only_its_feature(run):
+    run("""
+        import torch.utils._pytree as pytree
+        hidden = {
+            torch: ["_add_batch_dim"],
+            torch._C: ["_are_functorch_transforms_active", "_AutoDispatchBelowAutograd"],
+            torch._C._functorch: ["is_functorch_wrapped_tensor", "unwrap_if_dead"],
+            torch.autograd.forward_ad: ["_set_fwd_grad_enabled"],
+            pytree: ["tree_leaves", "register_pytree_node"],
+        }
+        saved = [(owner, name, vars(owner).pop(name)) for owner, names in hidden.items() for name in names]
+        import geomtaichi as gt
+        for owner, name, value in saved:  # torch itself still needs them.
+            setattr(owner, name, value)
+        check()
+        x, y = torch.tensor([3.0, 4]), torch.zeros(2)
+        assert torch.func.jacrev(gt.point_distance)(x, y).allclose(x / 5)
+        try:
+            torch.autograd.functional.jacobian(gt.point_distance, (x, y), vectorize=True)
+            raise SystemExit("this needs a hidden name")
+        except RuntimeError as error:
+            assert "torch._add_batch_dim" in str(error)
+    """)
+
+
+def test_input_past_the_limit_is_refused_before_it_is_allocated(run):
+    run("""
+        import resource
+        import geomtaichi as gt
+        mesh, one = gt.ico_sphere(0), torch.ones(3)
+        huge = one.expand(2**30, 3)
+        calls = [
+            (gt.raycast, one, huge, *mesh), (gt.visible, huge, one, *mesh), (gt.contains, huge, *mesh),
+            (gt.winding_number, huge, *mesh), (gt.voxel_downsample, huge, 0.1), (gt.register, huge, *mesh),
+            (lambda: gt.PointIndex(huge, frozen=True),), (gt.fit_mesh, *mesh, huge),
+            (lambda: gt.MeshIndex(huge, mesh.faces, frozen=True),),
+            (gt.chamfer_loss, huge, mesh.verts), (gt.edge_loss, huge, mesh.faces),
+        ]
+        resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
+        for function, *arguments in calls:
+            try:
+                function(*arguments)
+                raise SystemExit(f"{function} took it")
+            except ValueError as error:
+                assert "2^31" in str(error)
+    """)
 
 
 def test_kernels_are_cached_on_disk_despite_a_lock(run, tmp_path):

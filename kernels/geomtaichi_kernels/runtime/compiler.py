@@ -1,4 +1,4 @@
-"""Taichi, or where that has no wheel its fork Quadrants. All that differs between the two is here.
+"""Taichi, or its fork Quadrants. All that differs between the two is here.
 
 It is imported without its banner, its version check or its need for a home folder.
 """
@@ -14,8 +14,23 @@ from typing import Any
 
 from geomtaichi_kernels.runtime import process
 
-FORK = importlib.util.find_spec("taichi") is None and importlib.util.find_spec("quadrants") is not None
-NAME, PREFIX = ("quadrants", "QD") if FORK else ("taichi", "TI")
+
+def chosen() -> str:
+    """The compiler that GEOMTAICHI_COMPILER names, or else the first that is installed."""
+    known, wanted = ("taichi", "quadrants"), os.environ.get("GEOMTAICHI_COMPILER")
+    if not wanted:
+        return next(filter(importlib.util.find_spec, known), known[0])
+    if wanted not in known:
+        raise ValueError(f"GEOMTAICHI_COMPILER must be taichi or quadrants; got {wanted!r}")
+    if not importlib.util.find_spec(wanted):
+        package = "taichi" if wanted == "taichi" else "'geomtaichi[quadrants]', on Python 3.12 or later"
+        raise ImportError(f"GEOMTAICHI_COMPILER is {wanted}, which is not installed; pip install {package}")
+    return wanted
+
+
+NAME = chosen()
+FORK = NAME == "quadrants"
+PREFIX = "QD" if FORK else "TI"
 # In the cache's folder: the listing of its kernels, and the suffix of their files.
 LISTING, KERNEL_SUFFIX = ("kernel_compilation_manager/qdcache.qdb", "qdc") if FORK else ("ticache.tcb", "tic")
 

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+import platformdirs
+
 
 @contextlib.contextmanager
 def environment(**values: str | None) -> Iterator[None]:
@@ -53,9 +55,8 @@ def writable(folder: Path) -> bool:
 
 def cache_home(name: str) -> str:
     """Taichi aborts if it finds no such folder, and crashes at exit if it cannot write there."""
-    home = os.environ.get("HOME")
-    folder = os.environ.get("XDG_CACHE_HOME") or (home and os.path.join(home, ".cache"))
-    return folder if folder and writable(Path(folder, name)) else spare_folder()
+    folder = platformdirs.user_cache_path()  # Relative, for a user who has no home.
+    return str(folder) if folder.is_absolute() and writable(folder / name) else spare_folder()
 
 
 @contextlib.contextmanager
