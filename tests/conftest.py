@@ -18,6 +18,7 @@ if emulator.running():
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every case on every back end")
     parser.addoption(
         "--time-limit", type=float, help="skip the tests that have not begun after so many seconds"
     )
@@ -29,7 +30,16 @@ def pytest_runtest_setup(item, start=time.monotonic()):  # noqa: B008
         pytest.skip("out of time")
 
 
+def repeats_another(item):
+    place = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    stand_in = place in ("cpu-gpu-shape", "emulated")
+    return item.get_closest_marker("exhaustive") or (stand_in and item.get_closest_marker("one_back_end"))
+
+
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=list(filter(repeats_another, items)))
+        items[:] = [item for item in items if not repeats_another(item)]
     if config.getoption("--time-limit"):  # The many rows of the transform table would crowd out the rest.
         items.sort(key=lambda item: item.path.name == "test_transforms.py")
     for item in items:
@@ -49,6 +59,13 @@ def pytest_sessionfinish():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_races():
+    """On the emulator, a conflict between threads fails the test, unless it is listed with its reason."""
+    yield
+    assert not emulator.races.take_unlisted()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The PTX emulator refuses what it does not know, and really reorders threads."""
+"""The PTX emulator refuses what it does not know, really reorders threads, and finds races."""
 
 import subprocess
 import sys
@@ -9,6 +9,10 @@ import torch
 import emulator
 import geomtaichi as gt
 from emulator.translate import Unknown, statement
+from geomtaichi_kernels.runtime import backend
+from geomtaichi_kernels.runtime.annotations import Ints1, Static
+from geomtaichi_kernels.runtime.compiler import ti
+from geomtaichi_kernels.runtime.launch import launch
 
 
 @pytest.mark.parametrize(
@@ -40,6 +44,39 @@ def test_shuffled_threads_change_an_atomic_sum_but_not_a_search():
     (index, gradient), (_, again), (shuffled_index, shuffled_gradient) = results
     assert torch.equal(index, shuffled_index) and torch.equal(gradient, again)
     assert not torch.equal(gradient, shuffled_gradient)
+
+
+@ti.kernel
+def racy(kind: Static, values: Ints1):
+    for i in range(values.shape[0] - 1):
+        if ti.static(kind == "own"):
+            values[i] = values[i] + 1
+        elif ti.static(kind == "neighbour"):
+            values[i] = values[i + 1]
+        elif ti.static(kind == "same"):
+            values[0] = i
+        elif ti.static(kind == "sum"):
+            ti.atomic_add(values[0], i)
+        else:
+            ti.atomic_add(values[i], values[i + 1])
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("own", []),
+        ("sum", []),
+        ("neighbour", [("read", "write")]),
+        ("same", [("write", "write")]),
+        ("peek", [("read", "atomic")]),
+    ],
+)
+def test_races_are_found(kind, expected):
+    values = torch.zeros(100, dtype=torch.int32)
+    with backend.lock:
+        launch(backend.active(values.device), racy, torch.float32, (kind,), values)
+    assert emulator.races.take_unlisted() == {("racy", *pair) for pair in expected}
 
 
 @pytest.mark.emulated

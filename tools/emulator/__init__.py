@@ -1,7 +1,8 @@
 """Runs the PTX that Taichi emits on the host, behind Taichi's real CUDA launcher. It is not a GPU.
 
 `driver.c` stands in for libcuda.so. It has `translate.py` turn each module into C, and runs a launch's
-threads one after another. Host memory plays the part of device memory.
+threads one after another. Host memory plays the part of device memory. `races.h` finds the accesses
+that would conflict if they ran at once.
 """
 
 import ctypes
@@ -11,6 +12,8 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+
+from emulator import races
 
 HERE = Path(__file__).resolve().parent
 ORDERS = "ascending", "shuffled"
@@ -49,3 +52,4 @@ def attach(order: str = "shuffled") -> None:
 
     backend.GPU_MEMORY = "cpu"
     variable("shuffled").value = order == "shuffled"
+    variable("on_conflict").value = ctypes.cast(races.note, ctypes.c_void_p).value

@@ -6,14 +6,17 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "races.h"
+
 /* Counters. */
 long emulator_launches, emulator_syncs, emulator_downloads, emulator_lines, emulator_warps;
+long emulator_longest; /* The most global accesses that one traced thread has made. */
 /* Settings: the order of threads; and a number of threads for which to count each warp's cache lines. */
 long emulator_shuffled, emulator_traced_threads;
 
-enum { WARP = 32, LINE_BYTES = 128, LINE_SLOTS = 1 << 16, FAILED = 1 };
+enum { WARP = 32, LINE_BYTES = 128, LINE_SLOTS = 1 << 16, STACK_BYTES = 1 << 20, FAILED = 1 };
 typedef void Kernel(void *parameter, unsigned thread, unsigned threads, unsigned block, unsigned blocks);
-typedef struct { Kernel *run; void (**on_access)(uint64_t); } Function;
+typedef struct { Kernel *run; void (**on_access)(uint64_t, int, int); char name[256]; } Function;
 
 /* Taichi's own runtime module is not run. Kernels read only its pointer to their temporaries. */
 static char handle;
@@ -89,6 +92,7 @@ int cuModuleGetFunction(Function **function, void *module, const char *name) {
     }
     static Function found; /* Taichi looks a function up again for each launch. */
     found = (Function){dlsym(module, name), dlsym(module, "on_access")};
+    snprintf(found.name, sizeof found.name, "%s", name);
     *function = &found;
     return found.run ? 0 : FAILED;
 }
@@ -97,17 +101,27 @@ static uint64_t lines[LINE_SLOTS];
 static long line_owners[LINE_SLOTS];
 
 /* Counts the different cache lines of the running warp, in a hash set. */
-static void note_access(uint64_t address) {
+static void count_line(uint64_t address) {
     uint64_t line = address / LINE_BYTES, slot = line * 0x9E3779B97F4A7C15 >> 48;
     while (line_owners[slot] == emulator_warps && lines[slot] != line) slot = (slot + 1) % LINE_SLOTS;
     emulator_lines += line_owners[slot] != emulator_warps;
     line_owners[slot] = emulator_warps, lines[slot] = line;
 }
 
+static struct { unsigned number; long accesses; int traced; uint64_t stack; } thread;
+
+static void on_access(uint64_t address, int bytes, int kind) {
+    if (thread.stack - address < STACK_BYTES) return; /* Local memory, through a generic pointer. */
+    if (thread.traced) count_line(address);
+    thread.accesses++;
+    watch(emulator_launches, thread.number, address, bytes, kind);
+}
+
 static void run(Function *function, void *parameter, unsigned blocks, unsigned threads) {
-    int traced = emulator_traced_threads && threads > 1;
+    int traced = thread.traced = emulator_traced_threads && threads > 1;
     if (traced) blocks = (emulator_traced_threads - 1) / threads + 1;
-    *function->on_access = traced ? note_access : NULL;
+    *function->on_access = on_access;
+    thread.stack = (uint64_t)__builtin_frame_address(0);
     unsigned count = blocks * threads, *order = malloc(count * sizeof *order), seed = emulator_launches;
     for (unsigned i = 0; i < count; i++) { /* Fisher and Yates's shuffle, from the inside out. */
         unsigned j = emulator_shuffled && !traced ? rand_r(&seed) % (i + 1) : i;
@@ -115,9 +129,12 @@ static void run(Function *function, void *parameter, unsigned blocks, unsigned t
     }
     for (unsigned i = 0; i < count; i++) {
         emulator_warps += traced && i % WARP == 0;
+        thread.number = order[i], thread.accesses = 0;
         function->run(parameter, order[i] % threads, threads, order[i] / threads, blocks);
+        if (emulator_traced_threads && thread.accesses > emulator_longest) emulator_longest = thread.accesses;
     }
     free(order);
+    report_conflicts(function->name);
 }
 
 int cuLaunchKernel(Function *function, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,

@@ -20,5 +20,7 @@ typedef union { u8 u8; u16 u16; u32 u32; u64 u64; s8 s8; s16 s16; s32 s32; s64 s
 /* A GPU faults on a misaligned access. */
 #define ALIGNED(address, size) ({ u64 at = (address); if (at & (size - 1)) __builtin_trap(); at; })
 
-void (*on_access)(u64 address); /* Set by the driver while it counts cache lines. */
-#define GLOBAL(address, size) ({ u64 seen = ALIGNED(address, size); if (on_access) on_access(seen); seen; })
+/* The driver sees every access that may be to global memory. */
+enum { ld, st, atom };
+void (*on_access)(u64 address, int bytes, int kind);
+#define GLOBAL(address, size, kind) ({ u64 seen = ALIGNED(address, size); on_access(seen, size, kind); seen; })

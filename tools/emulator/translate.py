@@ -88,10 +88,10 @@ class Instruction:
 
     def pointer(self, place: int, kind: str, count: int = 1) -> str:
         base, _, offset = self.operands[place].strip("[]").partition("+")
-        check = "ALIGNED" if self.take("global", "local", "param") in ("local", "param") else "GLOBAL"
-        return (
-            f"{kind} *p = ({kind} *){check}({register(base)}.u64 + ({offset or 0}), {count * self.bits // 8})"
-        )
+        access = f"{register(base)}.u64 + ({offset or 0}), {count * self.bits // 8}"
+        private = self.take("global", "local", "param") in ("local", "param")
+        address = f"ALIGNED({access})" if private else f"GLOBAL({access}, {self.name})"
+        return f"{kind} *p = ({kind} *){address}"
 
 
 def transfer(op: Instruction) -> str:

@@ -1,0 +1,27 @@
+"""The conflicts between a launch's threads that the driver has seen, and those that do no harm."""
+
+import ctypes
+import re
+
+KINDS = "read", "write", "atomic"
+
+# (kernel, one access, the other access): why no order of the two can change a result.
+HARMLESS = {
+    ("farthest_step", "read", "atomic"): "an old maximum is lower, and costs only a needless atomic",
+    ("farthest_step", "write", "write"): "every thread clears the next pick to the same value",
+    ("search_tree", "read", "atomic"): "an old count of pairs only delays the end of a call that will raise",
+}
+
+_seen: set[tuple[str, str, str]] = set()
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int, ctypes.c_int)
+def note(entry: bytes, first: int, second: int) -> None:
+    _seen.add((re.sub(r"_c\d+_\d+_kernel.*", "", entry.decode()), KINDS[first], KINDS[second]))
+
+
+def take_unlisted() -> set[tuple[str, str, str]]:
+    """The conflicts since the last call that HARMLESS does not explain."""
+    unlisted = _seen - HARMLESS.keys()
+    _seen.clear()
+    return unlisted
