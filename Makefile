@@ -5,9 +5,10 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-warn-conflicts
 CORE_TESTS := $(patsubst %,tests/test_%.py,faces neighbors signed index wrapping programs rays intersections)
+OLDEST := $(shell sed -n '/^dependencies/,/^]/p' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+"' | grep -v torch | sed 's/>=/==/')
 export TI_SKIP_VERSION_CHECK := ON
 
-.PHONY: test demo lint check-cuda check-wheel check-3.14 gpu-report bench notebooks clean
+.PHONY: test test-all demo lint check-cuda check-wheel check-oldest check-3.14 gpu-report bench notebooks clean
 
 $(VENV)/.core: pyproject.toml
 	@$(PYTHON) tools/check_python.py
@@ -35,7 +36,11 @@ $(VENV)/.peers: $(VENV)/.core
 # torch's threads would otherwise spin against the other test process.
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -m cuda
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m "not cuda" --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m "not cuda" --numprocesses 2 --dist loadfile $(ARGS)
+
+# Every case on every back end.
+test-all:
+	$(MAKE) test check-cuda ARGS=--all
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py $(if $(MESH),"$(MESH)") $(ARGS)
@@ -47,17 +52,26 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 check-cuda: $(VENV)/.dev $(VENV)/.ptxas
-	$(BIN)/python tools/check_cuda.py
+	$(BIN)/python tools/check_cuda.py $(ARGS)
 
 check-wheel: $(VENV)/.dev
 	$(BIN)/python tools/check_wheel.py
 
-# The core of the suite on Python 3.14, where the kernels compile with Taichi's fork.
+# The core of the suite at the lower bounds of pyproject.toml.
+check-oldest:
+	$(call core_tests,3.10,pytorch-cpu=2.6,$(OLDEST),tests/test_io*.py)
+
+# The same on Python 3.14, where the kernels compile with Taichi's fork.
 check-3.14:
-	test -d build/python-3.14 || micromamba create -qy -p ./build/python-3.14 -c conda-forge python=3.14 pytorch-cpu pip
-	build/python-3.14/bin/python -m pip install --quiet --editable . pytest pytest-xdist
-	OMP_WAIT_POLICY=PASSIVE build/python-3.14/bin/python -m pytest -q -m "not cuda" -k "not gpu-shape" \
-		--numprocesses 2 --dist loadfile $(CORE_TESTS)
+	$(call core_tests,3.14,pytorch-cpu)
+
+# Arguments: the Python, conda-forge's torch, pip's requirements, and more tests.
+define core_tests
+	test -d build/python-$1 || micromamba create -qy -p ./build/python-$1 -c conda-forge python=$1 $2 pip
+	build/python-$1/bin/python -m pip install --quiet --editable ".[scans]" pytest pytest-xdist $3
+	OMP_WAIT_POLICY=PASSIVE build/python-$1/bin/python -m pytest -q -m "not cuda" -k "not gpu-shape" \
+		--numprocesses 2 --dist loadfile $(CORE_TESTS) $4
+endef
 
 gpu-report: $(VENV)/.dev
 	$(PIP) warp-lang || echo "no Warp here"

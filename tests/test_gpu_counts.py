@@ -77,7 +77,7 @@ def test_a_kept_index_keeps_what_signs_need():
     assert counted("signed_distance on an index", lambda: index.signed_distance(points))[1] <= 6
 
 
-def test_register_syncs_at_most_three_times_a_step():
+def test_register_syncs_once_a_step():
     scan, index = gt.samples.dolphin_scan()[:300], gt.MeshIndex(*gt.samples.dolphin())
     totals = []
     for steps in 1, 4:
@@ -88,7 +88,7 @@ def test_register_syncs_at_most_three_times_a_step():
         totals.append((launch.launches["pose_step"] / 2, syncs))
     (few, least), (many, most) = totals
     print(f"register: {(most - least) / (many - few):.1f} syncs for each step")
-    assert many > few and most - least <= 3 * (many - few)
+    assert many > few and most - least <= many - few
 
 
 @pytest.mark.parametrize("checked", [False, True])

@@ -51,9 +51,12 @@ def test_the_pose_is_kept_or_found(scenes, kind, degrees, shift, starts):
 
 @pytest.mark.parametrize("scale", [None, 0.002, 0.5])
 @pytest.mark.parametrize("kind", ["overlap 30%", "dominant floor", "markers", "another shape"])
-def test_no_scale_gets_a_wrong_pose_called_converged(scenes, kind, scale):
-    result, off = run(scenes[kind], pose(150, 0.2), scale=scale)
-    assert off < scenes[kind].limit or not (result.converged or result.message == "converged")
+def test_at_any_scale_the_verdict_tells_a_right_pose_from_a_wrong_one(scenes, kind, scale):
+    for away in pose(150, 0.2), pose(3, 0.01):
+        result, off = run(scenes[kind], away, scale=scale)
+        assert result.converged == (result.message == "converged") == (off < scenes[kind].limit)
+    # So wide a scale gives weight to the points that a small overlap leaves without a partner.
+    assert result.converged or kind == "another shape" or (kind, scale) == ("overlap 30%", 0.5)
 
 
 def test_a_given_scale_holds_a_small_overlap(scenes):
@@ -178,4 +181,7 @@ def test_two_shapes_that_only_touch_are_not_called_converged():
     scene = list(scan_scenes.scenes("held-out", 2))[16]
     torch.manual_seed(16)
     result, off = run(scene, pose(120, 1.0), starts="features")
-    assert scene.kind == "overlap 20%" and (off < scene.limit or not result.converged)
+    assert scene.kind == "overlap 20%" and off > scene.limit, (
+        "this scene no longer gives a wrong pose to judge"
+    )
+    assert not result.converged and "wider than the noise" in result.message

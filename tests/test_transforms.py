@@ -275,7 +275,17 @@ def test_the_scene_has_every_region():
     assert (weights > 0).sum(-1).tolist() == [1, 2, 3, 3, 3]
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
+# These reach every kernel. The other transforms differ from them only in torch.
+FIRST_ORDER = {"value", "backward", "jvp", "jacrev", "jacfwd", "nested_vmap", "grad_vmap"}
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        name if name in FIRST_ORDER else pytest.param(name, marks=pytest.mark.one_back_end)
+        for name in TRANSFORMS
+    ],
+)
 @pytest.mark.parametrize("op", OPS)
 def test_transform(op, transform, device):
     ours, reference = OPS[op]
@@ -288,6 +298,7 @@ def test_transform(op, transform, device):
     assert_same(TRANSFORMS[transform](ours, *scene()), expected)
 
 
+@pytest.mark.one_back_end
 @pytest.mark.parametrize("op", OPS)
 def test_against_finite_differences(op, device, on_cuda):
     inputs = [x.requires_grad_() for x in scene()]
@@ -300,16 +311,29 @@ def test_against_finite_differences(op, device, on_cuda):
     )
 
 
-@pytest.mark.parametrize(
-    ("op", "compiler"), [*((op, "aot_eager") for op in OPS), ("closest_point", "inductor")]
-)
-def test_compile(op, compiler, device):
-    if compiler == "inductor" and not shutil.which("g++"):
-        pytest.skip("inductor needs a C++ compiler")
+@pytest.mark.one_back_end
+@pytest.mark.parametrize("op", OPS)
+def test_compile(op, device):
     ours, reference = OPS[op]
     torch.compiler.reset()
-    compiled = torch.compile(ours, fullgraph=True, backend=compiler)
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     assert_same(compiled(*scene()), reference(*scene()))
+    assert_same(backward(compiled, *scene()), backward(reference, *scene()))
+
+
+@pytest.mark.one_back_end
+@pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
+@pytest.mark.parametrize("part", range(3))
+def test_inductor(part, device):
+    """Many ops in each graph, since most of inductor's time is the start of the C++ compiler."""
+    chosen = list(OPS.values())[part::3]
+    ours, reference = (
+        lambda p, v, side=side: torch.cat([op[side](p, v).flatten() for op in chosen]) for side in (0, 1)
+    )
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True)
+    p, v = (x.requires_grad_() for x in scene())
+    assert_same(compiled(p, v), reference(p, v))
     assert_same(backward(compiled, *scene()), backward(reference, *scene()))
 
 
@@ -375,6 +399,7 @@ def test_new_options_and_index_sizes_stay_under_the_recompile_limit():
         assert_same(compiled(points, k, radius), expected.where(expected <= radius, torch.inf))
 
 
+@pytest.mark.one_back_end
 def test_compile_with_changing_sizes_and_an_outside_index(device):
     verts, cells = gt.ico_sphere(1, dtype=torch.float64, device=device)
     index = gt.MeshIndex(verts, cells)
@@ -409,6 +434,7 @@ def test_ops_without_derivatives_map_too(device):
         assert torch.equal(torch.compile(op, fullgraph=True, backend="aot_eager")(p), op(p))
 
 
+@pytest.mark.one_back_end
 @pytest.mark.parametrize("transform", [func.jacrev, func.jacfwd, func.hessian])
 def test_transforms_inside_compile(transform, device):
     ours, reference = (transform(scalar(f)) for f in OPS["point_face_distance"])

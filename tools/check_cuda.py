@@ -1,6 +1,7 @@
-"""Run the tests on emulated PTX, in both orders of threads, and assemble every kernel that they used.
+"""Run the tests on emulated PTX, with threads shuffled, and assemble every kernel that they used.
 
-This needs Linux and a C compiler, but no GPU. With arguments, it passes them to one shuffled run of pytest.
+This needs Linux and a C compiler, but no GPU. `--all` runs every case, in both orders of threads. Any other
+arguments go to one shuffled run of pytest.
 """
 
 import importlib.metadata
@@ -44,14 +45,15 @@ def assemble(module: str) -> list[tuple[str, int, int]]:
 
 def main() -> None:
     environment = emulator.environment(ROOT / "build" / "emulator")
-    if sys.argv[1:]:
+    everything = sys.argv[1:] == ["--all"]
+    if sys.argv[1:] and not everything:
         pytest(environment, "shuffled", *sys.argv[1:])
         return
     with tempfile.TemporaryDirectory() as folder:
         logs = {name: Path(folder, name) for name in ("EMULATOR_LOG", "EMULATOR_KERNELS")}
         environment |= {name: str(path) for name, path in logs.items()}
-        for order in emulator.ORDERS:
-            pytest(environment, order, "--numprocesses", "2", "--dist", "worksteal")
+        for order in emulator.ORDERS if everything else ["shuffled"]:
+            pytest(environment, order, "--numprocesses", "2", "--dist", "worksteal", *sys.argv[1:])
         modules, ran = (set(path.read_text().splitlines()) for path in logs.values())
 
     sources = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
