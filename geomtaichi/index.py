@@ -228,7 +228,8 @@ class PointIndex(_Index):
         squared: bool = False,
     ) -> Neighbors:
         """`knn` for `queries` (..., P, D)."""
-        return find_neighbors(queries, self._coordinates, k, self._cells, radius, norm, squared, self._kept)
+        found = find_neighbors(queries, self._coordinates, k, self._cells, radius, norm, self._kept)
+        return found.neighbors(squared)
 
     def __repr__(self) -> str:
         return f"PointIndex(points={tuple(self._coordinates.shape)})"

@@ -10,7 +10,8 @@ from geomtaichi.tracing import TAGS
 
 
 def _check(values: Tensor, name: str, top: int, padded: bool) -> Tensor:
-    if values.numel() == 0 or (values.min() >= 0) & (values.max() <= top):
+    least, most = torch.stack(values.aminmax()).tolist() if values.numel() else (0, top)
+    if least >= 0 and most <= top:
         return values.clone()
     bad = (values < 0) | (values > top)
     if padded:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from geomtaichi.checks import check_count
-from geomtaichi.mesh.normals import area_vectors, checked_mesh, unit_corners
-from geomtaichi.mesh.rows import take_corners, take_rows
-from geomtaichi.mesh.vectors import length
+from geomtaichi.families.mesh_terms import BLEND, ROOT_AREA
+from geomtaichi.families.samples import draw, pick_places, running_odds
+from geomtaichi.mesh.normals import checked_mesh
 
 
 class SurfaceSamples(NamedTuple):
@@ -21,28 +21,15 @@ class SurfaceSamples(NamedTuple):
 
 def face_odds(verts: Tensor, faces: Tensor) -> Tensor:
     """The relative chance (..., F) of each face: by area, or equal in a mesh that has no area at all."""
-    corners, scale = unit_corners(verts.detach(), faces)
-    areas = length(area_vectors(corners)) * (scale / scale.amax(-3, keepdim=True))[..., 0, 0].square()
-    return torch.where(areas.sum(-1, keepdim=True) == 0, faces[..., 0] >= 0, areas)
-
-
-def pick_faces(odds: Tensor, uniform: Tensor) -> Tensor:
-    """Map `uniform` (..., S) in [0, 1) to faces with the chances `odds` (..., F); -1 if there are none."""
-    # The running sum is in integers, because CUDA's deterministic mode refuses one in floats.
-    running = (odds / odds.sum(-1, keepdim=True) * 2.0**62).nan_to_num(0).long().cumsum(-1)
-    total = running[..., -1:]
-    face = torch.searchsorted(running, (uniform * total).long().minimum(total - 1), right=True)
-    return torch.where(total > 0, face, -1)
+    roots = ROOT_AREA.rows(faces, verts.detach()).squeeze(-1)
+    return (roots / roots.amax(-1, keepdim=True)).square()
 
 
 def place_on_faces(verts: Tensor, faces: Tensor, face: Tensor, u: Tensor, v: Tensor) -> SurfaceSamples:
     """Map `u` and `v` (..., S), uniform in [0, 1), to uniform points on the faces numbered `face`."""
-    root = u.sqrt()
-    barycentric = torch.stack([1 - root, root * (1 - v), root * v], -1).to(verts.dtype)
-    a, b, c = take_corners(verts, take_rows(faces + 1, face) - 1, shared=True).unbind(-2)
-    # Offsets from a corner keep the points on the face far from the origin.
-    points = a + (barycentric[..., 1:2] * (b - a) + barycentric[..., 2:] * (c - a))
-    return SurfaceSamples(points, face, barycentric)
+    corners, barycentric = pick_places(faces, face, u, v)
+    barycentric = barycentric.to(verts.dtype)
+    return SurfaceSamples(BLEND.rows(corners, verts, barycentric), face, barycentric)
 
 
 def sample_surface(
@@ -64,5 +51,5 @@ def sample_surface(
     if generator is not None:  # Even None here makes torch.compile fix the sizes.
         options["generator"] = generator
     pick, u, v = (torch.rand(*odds.shape[:-1], count, **options) for _ in range(3))
-    face = pick_faces(odds, pick)
-    return place_on_faces(verts, faces, face, torch.where(face < 0, torch.nan, u), v)
+    face, corners, barycentric = draw(faces, running_odds(odds), pick, u, v, verts.dtype == torch.float64)
+    return SurfaceSamples(BLEND.rows(corners, verts, barycentric), face, barycentric)

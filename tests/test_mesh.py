@@ -6,8 +6,8 @@ import trimesh
 from torch.func import jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
+from geomtaichi.families.rotations import best_rotation
 from geomtaichi.mesh import MeshTopology, face_normals, mesh_edges, vertex_normals
-from geomtaichi.mesh.rotations import best_rotation
 from geomtaichi.shapes import ico_sphere
 
 NORMALS = [face_normals, vertex_normals, lambda v, f: vertex_normals(v, f, weighting="angle")]

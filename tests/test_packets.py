@@ -179,7 +179,7 @@ def test_both_ways_orders_each_cloud_once(norm):
     x, y = spoil(torch.randn(2, 1, 1500, 3))[:, 0], torch.randn(2000, 3)
     x[1] = torch.randn(1500, 3)
     launch.launches.clear()
-    got = nearest_both_ways(x, y, None, None, norm, False)
+    got = [way.neighbors(False) for way in nearest_both_ways(x, y, None, None, norm)]
     assert launch.launches["build_wide"] == 2
     expected = gt.knn(x, y, norm=norm), gt.knn(y, x, norm=norm)
     torch.testing.assert_close(got, list(expected), rtol=0, atol=0, equal_nan=True)

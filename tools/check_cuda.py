@@ -16,7 +16,14 @@ from pathlib import Path
 import emulator
 
 ROOT = Path(__file__).resolve().parent.parent
-CPU_ONLY = {"build_wide", "farthest_wide", "farthest_pruned", "neighbors_adjoints", "sparse_sort"}
+CPU_ONLY = {
+    "build_wide",
+    "farthest_wide",
+    "farthest_pruned",
+    "neighbors_adjoints",
+    "sort_edges",
+    "sparse_sort",
+}
 # Registration finds features in float32, and poses in float64.
 ONE_PRECISION = {
     **dict.fromkeys(["neighborhood_axes", "pair_histograms", "compatible_matches"], (32,)),

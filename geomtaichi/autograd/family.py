@@ -1,4 +1,4 @@
-"""A family's three kernels and its torch formula, joined up for its Function to call."""
+"""A family's three kernels and its torch formula, joined up in a Function."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi.autograd.batching import apply
-from geomtaichi.autograd.derivatives import Derivative, Formula, Rule, adjoint_of, tangent_of
+from geomtaichi.autograd.batching import apply, vmap_rule
+from geomtaichi.autograd.derivatives import Derivative, Formula, Recording, Rule, adjoint_of, tangent_of
 from geomtaichi.autograd.operator import Operator
 from geomtaichi_kernels.evaluate import repeatable
 from geomtaichi_kernels.runtime.backend import Backend
@@ -18,12 +18,13 @@ from geomtaichi_kernels.runtime.batch import empty
 class Family:
     """Its inputs are a search's hits, if it has a search, and then any number of sets of coordinates.
 
+    Call it with a tuple of options and the inputs.
+
     Args:
-        function: the Function, whose first argument is a tuple of options.
         kernels: a module with `forward`, `adjoint` and `tangent`, which take those options last. It may
             have `adjoints` too, which fills all gradients at once where it can, and says whether it has.
         formula: `formula(*inputs, *options)` in plain torch, for second and higher derivatives.
-        outputs: `outputs(first input, *options)` gives the results' shapes after the batch axes.
+        outputs: `outputs(inputs, *options)` gives the results' shapes after the batch axes.
         columns: for each set of coordinates, the columns of the hits that index it, or None if it has a
             row for each row of the results.
     """
@@ -31,7 +32,6 @@ class Family:
     def __init__(
         self,
         name: str,
-        function: Any,
         kernels: ModuleType,
         formula: Formula,
         outputs: Callable[..., list[tuple[int, ...]]],
@@ -42,9 +42,21 @@ class Family:
         self.first = int(any(columns))
         self.count = self.first + len(columns)
         forward, tangent = (partial(_unless_empty, fill) for fill in (kernels.forward, kernels.tangent))
-        self.forward = Operator(f"{name}_forward", self._like_outputs, forward, partial(apply, function))
+        self.forward = Operator(f"{name}_forward", self._like_outputs, forward, self)
         self.tangent = Operator(f"{name}_tangent", self._like_outputs, tangent, self.push)
         self.adjoint = Operator(f"{name}_adjoint", self._like_inputs, self._fill_gradients, self.pull)
+        methods = {
+            "forward": lambda options, *inputs: self.forward(options, *inputs),
+            "backward": lambda ctx, *cotangents: self.backward(ctx, cotangents),
+            "jvp": lambda ctx, *tangents: self.jvp(ctx, tangents),
+            "vmap": lambda info, dims, *args: vmap_rule(self.function, info.batch_size, dims, *args),
+        }
+        self.function: Any = type(
+            name.title(), (Recording,), {k: staticmethod(f) for k, f in methods.items()}
+        )
+
+    def __call__(self, options: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, ...]:
+        return apply(self.function, options, *inputs)
 
     def pull(self, options: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
         """Gradients from inputs and cotangents. The first option has a bit for each gradient wanted."""
@@ -74,7 +86,7 @@ class Family:
         return [self.first + wrt for wrt in range(len(self.columns)) if wanted >> wrt & 1]
 
     def _like_outputs(self, batch: tuple[int, ...], tensors: Sequence[Any], *options: Any) -> list[Tensor]:
-        return [empty(tensors[self.first], *batch, *shape) for shape in self.outputs(tensors[0], *options)]
+        return [empty(tensors[self.first], *batch, *shape) for shape in self.outputs(tensors, *options)]
 
     def _like_inputs(
         self, batch: tuple[int, ...], tensors: Sequence[Any], wanted: int, *_: Any
@@ -94,7 +106,7 @@ class Family:
             self.kernels.adjoint(backend, batch, inputs, gradient, wrt, *options)
 
         gradients = dict(zip(self._places(wanted), results))
-        if self.together and inputs[0].numel():
+        if self.together:
             listed = [gradients.get(place) for place in range(self.first, self.count)]
             if self.together(backend, batch, inputs, listed, *options):
                 return

@@ -6,8 +6,8 @@ from torch import Tensor
 from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.blocks.rings import Rings, spans
 from geomtaichi.blocks.sparse import Sparse
-from geomtaichi.mesh.rotations import best_rotation
-from geomtaichi.mesh.vectors import divide
+from geomtaichi.families.rotations import vertex_rotations
+from geomtaichi.vectors import divide
 
 
 class Laplacian:
@@ -67,12 +67,12 @@ class Arap:
     def __call__(self, verts: Tensor, rest: Tensor, linearize: bool = True) -> Blocks:
         rings = self.rings
         now, before = rings.vectors(verts), rings.vectors(rest)
-        covariance = rings.sum(now[..., None] * before[..., None, :])
-        rotations = best_rotation(covariance)
+        rotations = vertex_rotations(verts, rest, rings.edges)
         turned = (rotations.index_select(1, rings.tails) * before[..., None, :]).sum(-1)
         if not linearize:
             return Blocks(now - turned)
-        return Blocks(now - turned, (self._fixed or self._exact(covariance @ rotations.mT, turned),))
+        slopes = self._fixed or self._exact(rings.sum(now[..., None] * turned[..., None, :]), turned)
+        return Blocks(now - turned, (slopes,))
 
     def _exact(self, stretch: Tensor, turned: Tensor) -> Slopes:
         """When a vertex's edges e_b change, its rotation turns by w with (tr(C) I - C) w = sum of u_b x de_b,

@@ -13,7 +13,7 @@ from geomtaichi import internals
 from geomtaichi.autograd.batching import apply, vmap_rule
 from geomtaichi.autograd.derivatives import Recording
 from geomtaichi.blocks.memo import Memo
-from geomtaichi.mesh.rows import take_rows
+from geomtaichi.rows import take_rows
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.batch import leading
 from geomtaichi_kernels.sparse import matrix as kernels

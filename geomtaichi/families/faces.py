@@ -1,17 +1,13 @@
 """A point against a face: the distance, the nearest point and its barycentric weights."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from geomtaichi.autograd.batching import apply, vmap_rule
-from geomtaichi.autograd.derivatives import Recording
 from geomtaichi.autograd.family import Family
 from geomtaichi.autograd.searches import search_with
-from geomtaichi.mesh.rows import take_corners
-from geomtaichi.mesh.vectors import cross, length, unit
+from geomtaichi.rows import take_corners
 from geomtaichi.tracing import graph_leaf
+from geomtaichi.vectors import cross, length, unit
 from geomtaichi_kernels import hits as flags
 from geomtaichi_kernels.evaluate import faces as kernels
 from geomtaichi_kernels.search.faces import NearestFace, NearestToFace
@@ -31,12 +27,16 @@ def _polar(vector: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def formula(hits: Tensor, points: Tensor, verts: Tensor, squared: bool, full: bool) -> tuple[Tensor, ...]:
+    corners = take_corners(verts, hits[..., :3].long(), shared=True)
+    return project(hits[..., 3:], points.where(hits[..., :1] >= 0, 0), corners, squared, full)
+
+
+def project(code: Tensor, points: Tensor, corners: Tensor, squared: bool, full: bool) -> tuple[Tensor, ...]:
     """Projects onto the nearest vertex, edge or plane again. Freezing the barycentric weights instead
     would give the right gradient and a wrong Hessian."""
-    code, found = hits[..., 3:], hits[..., :1] >= 0
     inside, on_vertex = code & flags.DIMENSION == 2, code & flags.DIMENSION == 0
-    a, b, c = take_corners(verts, hits[..., :3].long(), shared=True).unbind(-2)
-    from_first, side = points.where(found, 0) - a, c - a
+    a, b, c = corners.unbind(-2)
+    from_first, side = points - a, c - a
 
     base, along = _polar(b - a)
     reach = _dot(side, along)
@@ -53,7 +53,7 @@ def formula(hits: Tensor, points: Tensor, verts: Tensor, squared: bool, full: bo
     else:
         gap = _polar(offset)[0]
         noise = torch.maximum((b - a).abs(), side.abs()).amax(-1, keepdim=True) * (
-            4 * torch.finfo(verts.dtype).eps
+            4 * torch.finfo(points.dtype).eps
         )
         on_face = inside | ((gap <= noise) & (height > 0))
         distance = torch.where(on_face, torch.where(above < 0, -above, above), gap)
@@ -71,32 +71,12 @@ def formula(hits: Tensor, points: Tensor, verts: Tensor, squared: bool, full: bo
     return distance[..., 0], a + along * x + up * y, weights
 
 
-class PointFaceDistance(Recording):
-    @staticmethod
-    def forward(
-        options: tuple[bool, bool], hits: Tensor, points: Tensor, verts: Tensor
-    ) -> tuple[Tensor, ...]:
-        return FAMILY.forward(options, hits, points, verts)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        return FAMILY.backward(ctx, cotangents)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        return FAMILY.jvp(ctx, tangents)
-
-    @staticmethod
-    def vmap(info: Any, dims: Any, *args: Any) -> Any:
-        return vmap_rule(PointFaceDistance, info.batch_size, dims, *args)
-
-
-def _outputs(hits: Tensor, squared: bool, full: bool) -> list[tuple[int, ...]]:
-    count = hits.shape[-2]
+def _outputs(inputs: list[Tensor], squared: bool, full: bool) -> list[tuple[int, ...]]:
+    count = inputs[0].shape[-2]
     return [(count,), (count, 3), (count, 3)] if full else [(count,)]
 
 
-FAMILY = Family("faces", PointFaceDistance, kernels, formula, _outputs, [None, slice(3)])
+FAMILY = Family("faces", kernels, formula, _outputs, [None, slice(3)])
 
 
 @graph_leaf
@@ -105,7 +85,7 @@ def face_values(
 ) -> tuple[Tensor, ...]:
     """Hits (..., P, 4), points (..., P, 3) and verts (..., V, 3) give the distance (..., P) and, if
     `full`, the nearest points and their barycentric weights (..., P, 3)."""
-    return apply(PointFaceDistance, (squared, full), hits, points, verts)
+    return FAMILY((squared, full), hits, points, verts)
 
 
 @graph_leaf

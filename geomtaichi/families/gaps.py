@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi.autograd.batching import apply, vmap_rule
-from geomtaichi.autograd.derivatives import Recording
 from geomtaichi.autograd.family import Family
 from geomtaichi.autograd.searches import constant, search_with
-from geomtaichi.mesh.vectors import divide, length, unit
 from geomtaichi.tracing import graph_leaf
+from geomtaichi.vectors import divide, length, unit
 from geomtaichi_kernels.evaluate import gaps as kernels
 from geomtaichi_kernels.features import CORNERS
 from geomtaichi_kernels.runtime.backend import Backend
@@ -75,37 +73,19 @@ def formula(corners: Tensor) -> tuple[Tensor, ...]:
     return length(gap.masked_fill(pierces, 0)), p0 - steps[1] - steps[2], q0 + steps[0]
 
 
-class FeatureGap(Recording):
-    @staticmethod
-    def forward(options: tuple[()], corners: Tensor) -> tuple[Tensor, ...]:
-        return FAMILY.forward(options, corners)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        return FAMILY.backward(ctx, cotangents)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        return FAMILY.jvp(ctx, tangents)
-
-    @staticmethod
-    def vmap(info: Any, dims: Any, *args: Any) -> Any:
-        return vmap_rule(FeatureGap, info.batch_size, dims, *args)
-
-
-def _outputs(corners: Tensor) -> list[tuple[int, ...]]:
-    count = corners.shape[-2]
+def _outputs(inputs: list[Tensor]) -> list[tuple[int, ...]]:
+    count = inputs[0].shape[-2]
     return [(count,), (count, 3), (count, 3)]
 
 
-FAMILY = Family("gaps", FeatureGap, kernels, formula, _outputs, [None])
+FAMILY = Family("gaps", kernels, formula, _outputs, [None])
 
 
 @graph_leaf
 def gap_values(corners: Tensor) -> tuple[Tensor, ...]:
     """Corners (..., N, 5, 3) give the distance (..., N), and the nearest points (..., N, 3) of the first
     three and of the last two."""
-    return apply(FeatureGap, (), corners.flatten(-2))
+    return FAMILY((), corners.flatten(-2))
 
 
 @graph_leaf

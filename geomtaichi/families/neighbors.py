@@ -1,17 +1,13 @@
 """Each query against its k nearest points."""
 
-from typing import Any
-
 from einops import rearrange
 from torch import Tensor
 
-from geomtaichi.autograd.batching import apply, vmap_rule
-from geomtaichi.autograd.derivatives import Recording
 from geomtaichi.autograd.family import Family
 from geomtaichi.autograd.searches import constant, search_with
-from geomtaichi.mesh.rows import take_corners
-from geomtaichi.mesh.vectors import length
+from geomtaichi.rows import take_corners
 from geomtaichi.tracing import graph_leaf
+from geomtaichi.vectors import length
 from geomtaichi_kernels.evaluate import neighbors as kernels
 from geomtaichi_kernels.search.neighbors import Euclidean, Manhattan, Within
 from geomtaichi_kernels.search.probe import Inputs
@@ -43,32 +39,10 @@ def formula(hits: Tensor, queries: Tensor, points: Tensor, squared: bool, norm: 
     return ((offset * offset).sum(-1) if squared else length(offset),)
 
 
-class NeighborDistance(Recording):
-    @staticmethod
-    def forward(
-        options: tuple[bool, int], hits: Tensor, queries: Tensor, points: Tensor
-    ) -> tuple[Tensor, ...]:
-        return FAMILY.forward(options, hits, queries, points)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        return FAMILY.backward(ctx, cotangents)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        return FAMILY.jvp(ctx, tangents)
-
-    @staticmethod
-    def vmap(info: Any, dims: Any, *args: Any) -> Any:
-        return vmap_rule(NeighborDistance, info.batch_size, dims, *args)
-
-
-FAMILY = Family(
-    "neighbors", NeighborDistance, kernels, formula, lambda hits, *_: [hits.shape[-2:]], [None, slice(None)]
-)
+FAMILY = Family("neighbors", kernels, formula, lambda inputs, *_: [inputs[0].shape[-2:]], [None, slice(None)])
 
 
 @graph_leaf
 def neighbor_distance(hits: Tensor, queries: Tensor, points: Tensor, *, squared: bool, norm: int) -> Tensor:
     """Hits (..., P, K), queries (..., P, D) and points (..., N, D) give (..., P, K)."""
-    return apply(NeighborDistance, (squared, norm), hits, queries, points)[0]
+    return FAMILY((squared, norm), hits, queries, points)[0]

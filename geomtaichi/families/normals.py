@@ -1,17 +1,13 @@
 """The normal of each point's neighbours."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from geomtaichi.autograd.batching import apply, vmap_rule
-from geomtaichi.autograd.derivatives import Recording
 from geomtaichi.autograd.family import Family
-from geomtaichi.mesh.rotations import best_rotation
-from geomtaichi.mesh.rows import take_corners
-from geomtaichi.mesh.vectors import divide, unit
+from geomtaichi.families.rotations import best_rotation
+from geomtaichi.rows import take_corners
 from geomtaichi.tracing import graph_leaf
+from geomtaichi.vectors import divide, unit
 from geomtaichi_kernels.clouds import normals as kernels
 
 
@@ -31,28 +27,10 @@ def formula(hits: Tensor, points: Tensor) -> tuple[Tensor, ...]:
     return (torch.where(lean < 0, -normal, normal) * found[..., 0, :],)
 
 
-class PlaneNormal(Recording):
-    @staticmethod
-    def forward(options: tuple[()], hits: Tensor, points: Tensor) -> tuple[Tensor, ...]:
-        return FAMILY.forward(options, hits, points)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        return FAMILY.backward(ctx, cotangents)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        return FAMILY.jvp(ctx, tangents)
-
-    @staticmethod
-    def vmap(info: Any, dims: Any, *args: Any) -> Any:
-        return vmap_rule(PlaneNormal, info.batch_size, dims, *args)
-
-
-FAMILY = Family("normals", PlaneNormal, kernels, formula, lambda hits: [(hits.shape[-2], 3)], [slice(None)])
+FAMILY = Family("normals", kernels, formula, lambda inputs: [(inputs[0].shape[-2], 3)], [slice(None)])
 
 
 @graph_leaf
 def plane_normal(hits: Tensor, points: Tensor) -> Tensor:
     """Hits (..., P, K) and points (..., N, 3) give unit normals (..., P, 3), or zero for a row with none."""
-    return apply(PlaneNormal, (), hits, points)[0]
+    return FAMILY((), hits, points)[0]

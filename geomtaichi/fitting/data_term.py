@@ -9,8 +9,8 @@ from geomtaichi.fitting.growth import Front
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.surface import CloudSurface, Surface
 from geomtaichi.index import MeshIndex
-from geomtaichi.mesh.vectors import divide
 from geomtaichi.robust import robust_weight
+from geomtaichi.vectors import divide
 
 # A pair's point-to-point weight, against 1 for point-to-plane.
 _VERTEX_TANGENTIAL, _SAMPLE_TANGENTIAL = 0.03, 0.1

@@ -18,9 +18,8 @@ from geomtaichi.fitting.growth import SEED_SIZE, survey
 from geomtaichi.fitting.levels import Level, finest, refine
 from geomtaichi.fitting.regularizers import USUAL_SIZE, Regularizer, Rigid, Smooth, Stage
 from geomtaichi.fitting.surface import CloudSurface
-from geomtaichi.mesh.normals import area_vectors
-from geomtaichi.mesh.rows import sum_corners
-from geomtaichi.mesh.vectors import divide
+from geomtaichi.rows import sum_corners
+from geomtaichi.vectors import area_vectors, divide
 
 AT_REST = 1e-3  # The mean move across the surface, in target radii, under which a fit has settled.
 # The pairs change after every step, so a rough solution serves as well as an exact one.

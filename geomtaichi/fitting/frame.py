@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.mesh.rows import take_rows
+from geomtaichi.rows import take_rows
 
 _PICKS = 2048
 _GOLDEN = (5**0.5 - 1) / 2

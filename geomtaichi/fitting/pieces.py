@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from geomtaichi.mesh.normals import area_vectors
 from geomtaichi.ops import knn, point_face_distance, self_intersections
+from geomtaichi.vectors import area_vectors
 
 # Shares of the whole area: the most for a small piece, and for all stray ones together.
 _SMALL, _ALL_STRAYS = 0.05, 0.25

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.families.rotations import best_rotation
 from geomtaichi.fitting.frame import Frame
 from geomtaichi.fitting.rigid import register
 from geomtaichi.fitting.surface import Surface, sample_evenly
 from geomtaichi.index import MeshIndex
-from geomtaichi.mesh.rotations import best_rotation
 
 _SAMPLES, _DENSE_SAMPLES, _STARTS = 500, 5000, 24
 # The mean gap, in target radii, under which a rigid move has left no large ones to make; and that over which

@@ -8,9 +8,9 @@ from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.surface import Surface, sample_evenly
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.mesh.normals import face_normals
-from geomtaichi.mesh.rows import sum_corners
 from geomtaichi.mesh.topology import MeshTopology
 from geomtaichi.ops import point_face_distance
+from geomtaichi.rows import sum_corners
 
 _SAMPLES = 10_000
 _FOLD = 2 + 3**0.5  # |m + n|^2 for the unit normals of two faces that are 30 degrees from lying shut

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from geomtaichi.blocks.regularizers import Laplacian, difference_slopes
 from geomtaichi.blocks.residuals import Blocks
+from geomtaichi.families.rotations import vertex_rotations
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.slivers import Slivers
 from geomtaichi.mesh.laplacian import edge_vectors
-from geomtaichi.mesh.rotations import vertex_rotations
-from geomtaichi.mesh.vectors import divide
+from geomtaichi.vectors import divide
 
 _MEMBRANE = 0.03  # The weight of the squared edges, against 1 for bending.
 _LAST_TAUT = 0.3  # The pull on a web in the last stage, against 1 before. More of it makes thin faces.
@@ -153,7 +153,7 @@ class Rigid:
 
     def __init__(self, level: Level, finishing: bool = True, cloud: bool = False) -> None:
         self.edges, rest = level.rings.edges, level.rest
-        self.rest_edges, self.weights = edge_vectors(rest, self.edges), rest.new_ones(len(self.edges))
+        self.rest, self.rest_edges = rest, edge_vectors(rest, self.edges)
         self.slopes = difference_slopes(self.edges[:, 0], self.edges[:, 1], rest.dtype)
         self.laplacian = Laplacian(level.rings, rest.dtype)
         self.details = self.laplacian(rest[None], linearize=False).errors[0]
@@ -161,7 +161,7 @@ class Rigid:
 
     def blocks(self, verts: Tensor, area_normals: Tensor, outlying: Tensor, stiffness: float) -> list[Blocks]:
         now = edge_vectors(verts, self.edges)
-        rotations = vertex_rotations(now, self.rest_edges, self.edges, self.weights, len(verts))
+        rotations = vertex_rotations(verts, self.rest, self.edges)
         # With fixed rotations, an edge's rows from its two ends act as one row with their mean.
         mean = rotations.index_select(0, self.edges[:, 0]).lerp(
             rotations.index_select(0, self.edges[:, 1]), 0.5

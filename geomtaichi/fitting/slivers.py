@@ -5,7 +5,7 @@ from torch import Tensor
 
 from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.fitting.levels import Level
-from geomtaichi.mesh.vectors import divide
+from geomtaichi.vectors import divide
 
 _SINE = 0.24  # A face is thin if its least angle has a smaller sine: 14 degrees.
 

@@ -11,11 +11,11 @@ from geomtaichi.fitting.frame import Frame, frame_of, quantile, spread_evenly
 from geomtaichi.fitting.guards import finite_rows
 from geomtaichi.fitting.pieces import components, stray_faces, strays
 from geomtaichi.index import MeshIndex, PointIndex
-from geomtaichi.mesh.normals import area_vectors, face_normals
-from geomtaichi.mesh.rows import sum_corners, take_corners, take_rows
-from geomtaichi.mesh.vectors import divide, length
+from geomtaichi.mesh.normals import face_normals
 from geomtaichi.ops import knn
+from geomtaichi.rows import sum_corners, take_corners, take_rows
 from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
+from geomtaichi.vectors import area_vectors, divide, length
 
 _NEIGHBORS = 12
 _SPARSE = 3  # A point whose neighbours are this many times as far as is usual may be on no surface.

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from geomtaichi.losses.reductions import reduce_batch
 from geomtaichi.mesh.normals import vertex_normals
-from geomtaichi.mesh.rows import sum_corners, take_corners
 from geomtaichi.ops import contains, point_distance
 from geomtaichi.ops.contact import Contact, any_at, contact_between, contact_within
+from geomtaichi.rows import sum_corners, take_corners
 
 # The weights of buried faces' perimeters. Without that term, free vertices crumple round a deep crossing.
 TENSION, SELF_TENSION = 0.5, 0.1

@@ -1,19 +1,21 @@
 """Losses on the distance between two clouds, or between a cloud and a mesh."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from geomtaichi.checks import as_floats, batch_shape, check_choice, check_shape
+from geomtaichi.families.distance_terms import FROM_FACE, TO_FACE, TO_POINT
+from geomtaichi.families.terms import Term
 from geomtaichi.losses.penalty import Penalty
 from geomtaichi.losses.reductions import reduce_batch
 from geomtaichi.mesh.normals import checked_mesh
-from geomtaichi.mesh.rows import leading_rows, take_corners, take_rows
-from geomtaichi.ops import knn, point_distance
 from geomtaichi.ops.faces import find_faces, find_from_faces
-from geomtaichi.ops.neighbors import Neighbors, nearest_both_ways
+from geomtaichi.ops.neighbors import NeighborHits, find_neighbors, nearest_both_ways
 from geomtaichi.ranges import checked_lengths, require
+from geomtaichi.rows import leading_rows, take_corners, take_rows
+from geomtaichi_kernels.hits import PADDING
 
 
 def without_padding(name: str, lengths: Tensor | None, points: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -52,17 +54,10 @@ def _as_target(
     return take_rows(points, (~kept).byte().argsort(dim=-1, stable=True)), kept.sum(-1)
 
 
-def _to_cloud(nearest: Neighbors, queries: Tensor, points: Tensor, squared: bool) -> Callable[[bool], Tensor]:
-    """The distance to the nearest point as a function of `squared`, from one search."""
-    found, index = (column.squeeze(-1) for column in nearest)
-
-    def distance(wanted: bool) -> Tensor:
-        if wanted == squared:
-            return found
-        nearest = take_rows(points, index, shared=True)
-        return torch.where(index < 0, found, point_distance(queries, nearest, squared=wanted))
-
-    return distance
+def _total(terms: list[Term], penalty: Penalty, hits: Tensor, real: Tensor | None, *inputs: Tensor) -> Tensor:
+    """One direction of a loss with a `plain` penalty, in one launch."""
+    cells = hits if real is None else hits.where(real[..., None], PADDING)
+    return terms[bool(penalty.squared)].total(cells, *inputs, mean=penalty.point_reduction == "mean")
 
 
 def chamfer_loss(
@@ -111,14 +106,16 @@ def chamfer_loss(
     )
     targets = [_as_target(y, y_lengths, y_real, y_weights)] if direction != "y_to_x" else []
     targets += [_as_target(x, x_lengths, x_real, x_weights)] if direction != "x_to_y" else []
-    found: Iterable[Neighbors]
+    found: Iterable[NeighborHits]
     if direction == "both" and x_weights is None and y_weights is None:
-        found = nearest_both_ways(x, y, x_lengths, y_lengths, 2, squared)
+        found = nearest_both_ways(x, y, x_lengths, y_lengths, 2)
     else:
-        found = (knn(way[0], points, lengths=n, squared=squared) for way, (points, n) in zip(ways, targets))
+        found = (find_neighbors(way[0], points, lengths=n) for way, (points, n) in zip(ways, targets))
     terms = [
-        penalty.reduce(_to_cloud(nearest, queries, points, squared), real, weights)
-        for nearest, (queries, real, weights), (points, _) in zip(found, ways, targets)
+        _total(TO_POINT, penalty, nearest.hits, real, nearest.queries, nearest.points)
+        if penalty.plain and weights is None and x.shape[-1] == 3
+        else penalty.reduce(nearest.nearest, real, weights)
+        for nearest, (_, real, weights) in zip(found, ways)
     ]
     return reduce_batch(penalty.combine(terms), reduction)
 
@@ -164,10 +161,18 @@ def point_mesh_loss(
         faces = torch.where(((face_weights != 0) | corners.isfinite().all(-1))[..., None], faces, -1)
     terms = []
     if direction != "mesh_to_points":
-        terms.append(penalty.reduce(find_faces(points, verts, faces).distance, real, weights))
+        found = find_faces(points, verts, faces)
+        if penalty.plain and weights is None:
+            terms.append(_total(TO_FACE, penalty, found.hits, real, found.points, found.verts))
+        else:
+            terms.append(penalty.reduce(found.distance, real, weights))
     if direction != "points_to_mesh":
         points, lengths = _as_target(points, lengths, real, weights)
-        distance = find_from_faces(points, verts, faces, lengths).distance
-        # Faces may be unsigned, and then hold no padding.
-        terms.append(penalty.reduce(distance, faces[..., 0].long() >= 0, face_weights))
+        found = find_from_faces(points, verts, faces, lengths)
+        real = found.faces[..., 0] >= 0
+        if penalty.plain and face_weights is None:
+            hits = torch.cat([found.hits, found.face[..., None].int()], -1)
+            terms.append(_total(FROM_FACE, penalty, hits, real, found.points, found.verts))
+        else:
+            terms.append(penalty.reduce(found.from_faces().distance, real, face_weights))
     return reduce_batch(penalty.combine(terms), reduction)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from geomtaichi.checks import batch_shape, check_choice
-from geomtaichi.losses.reductions import mean_by, set_aside, weigh
+from geomtaichi.losses.reductions import mean_by, weigh
 from geomtaichi.robust import PENALTIES
+from geomtaichi.rows import set_aside
 
 # s^2 rho((d / s)^2) for d far above s, without the squares of d and d / s.
 _TAILS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -40,6 +41,11 @@ class Penalty:
             raise ValueError(f"scale must be positive and finite, got {self.scale}")
         if not 0 <= self.trim < 1:
             raise ValueError(f"trim must lie in [0, 1), got {self.trim}")
+
+    @property
+    def plain(self) -> bool:
+        """Whether the loss is just the sum or the mean of the distances."""
+        return self.robust is None and self.trim == 0 and self.point_reduction != "max"
 
     def reduce(
         self, distance: Callable[[bool], Tensor], real: Tensor | None, weights: Tensor | None

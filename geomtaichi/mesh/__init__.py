@@ -1,4 +1,4 @@
-"""Normals and connectivity of triangle meshes, in plain torch."""
+"""Normals and connectivity of triangle meshes."""
 
 from geomtaichi.mesh.normals import face_normals, vertex_normals
 from geomtaichi.mesh.topology import MeshTopology, mesh_edges

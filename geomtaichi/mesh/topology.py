@@ -4,12 +4,10 @@ import copy
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from geomtaichi.checks import as_floats, batch_shape, check_count, check_shape
+from geomtaichi.families.edges import MAX_VERTS, find_edges
 from geomtaichi.ranges import checked_cells
-
-_MAX_VERTS = 2**31  # So that an edge's two ends fit in one int64 key.
 
 
 class MeshTopology:
@@ -28,21 +26,13 @@ class MeshTopology:
     def __init__(self, faces: Tensor, num_verts: int, *, compact: bool = True) -> None:
         check_shape("faces", faces, "F", 3)
         self.num_verts = check_count("num_verts", num_verts)
-        if num_verts > _MAX_VERTS:
-            raise ValueError(f"num_verts must be at most {_MAX_VERTS}, got {num_verts}")
+        if num_verts > MAX_VERTS:
+            raise ValueError(f"num_verts must be at most {MAX_VERTS}, got {num_verts}")
         self.faces = checked_cells("faces", faces, 3, faces.new_empty(num_verts, 0))
-
-        a, b = self.faces.roll(-1, -1).flatten(-2), self.faces.roll(1, -1).flatten(-2)
-        none = _MAX_VERTS**2
-        keys, order = torch.where(a == b, none, a.minimum(b) * _MAX_VERTS + a.maximum(b)).sort()
-        real = keys != none
-        rank = (keys != pad(keys, (1, 0), value=-1)[..., :-1]).cumsum(-1) - 1
-        self.face_edges = order.scatter(-1, order, torch.where(real, rank, -1)).reshape(faces.shape)
-        keys = torch.full_like(keys, none).scatter(-1, rank, keys)
-        if compact and keys.numel():
-            keys = keys[..., : int(self.face_edges.max()) + 1]
-        ends = torch.stack([keys // _MAX_VERTS, keys % _MAX_VERTS], -1)
-        self.edges = ends.masked_fill((keys == none)[..., None], -1)
+        self.edges, self.face_edges = find_edges(self.faces)
+        if compact and faces.numel():
+            count = int(self.face_edges.max()) + 1
+            self.edges = self.edges[..., :count, :].clone(memory_format=torch.contiguous_format)
 
     def to(self, device: torch.device | str) -> "MeshTopology":
         """The same topology on another device."""
@@ -57,7 +47,7 @@ def mesh_edges(faces: Tensor) -> Tensor:
 
     In a batch, meshes with fewer edges are padded with rows of -1.
     """
-    return MeshTopology(faces, _MAX_VERTS).edges
+    return MeshTopology(faces, MAX_VERTS).edges
 
 
 def checked_topology(verts: Tensor, faces: Tensor | MeshTopology) -> tuple[Tensor, MeshTopology]:

@@ -11,8 +11,8 @@ from geomtaichi.checks import as_floats, check_count, check_shape
 from geomtaichi.families.neighbors import find_euclidean
 from geomtaichi.families.normals import plane_normal
 from geomtaichi.families.voxels import number_voxels, rows_for
-from geomtaichi.mesh.rows import leading_rows, sum_corners
 from geomtaichi.ops.alignment import align, optional_long
+from geomtaichi.rows import leading_rows, sum_corners
 from geomtaichi_kernels.hits import MISSING
 
 

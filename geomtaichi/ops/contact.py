@@ -9,11 +9,11 @@ from torch import Tensor
 from geomtaichi.families.gaps import find_facing_face, find_features, find_near_face, gap_values
 from geomtaichi.families.paired import paired_distance
 from geomtaichi.families.pairs import find_crossings, find_self_crossings
-from geomtaichi.mesh.rows import sum_corners, take_corners
 from geomtaichi.ops.alignment import as_limit
 from geomtaichi.ops.faces import FaceHits, find_faces
 from geomtaichi.ops.intersections import MAX_PAIRS, one_mesh, two_meshes
 from geomtaichi.ops.mesh_distance import corners_in, spoil
+from geomtaichi.rows import sum_corners, take_corners
 
 
 class Contact(NamedTuple):

@@ -8,9 +8,9 @@ from torch import Tensor
 from geomtaichi.checks import as_floats, as_long, check_shape
 from geomtaichi.families.faces import face_values, find_face, find_from_face, find_signed_face
 from geomtaichi.families.winding import depending_on, find_inside
-from geomtaichi.mesh.rows import take_rows
 from geomtaichi.ops.alignment import align, align_kept, as_limit, optional_long
 from geomtaichi.ranges import checked_cells
+from geomtaichi.rows import take_rows
 from geomtaichi_kernels.tree.layout import MAX_FACES
 
 
@@ -34,6 +34,12 @@ class FaceHits(NamedTuple):
 
     def distance(self, squared: bool = False) -> Tensor:
         return face_values(self.hits, self.points, self.verts, squared=bool(squared))[0]
+
+    def from_faces(self) -> "FaceHits":
+        """After `find_from_faces`: with the nearest point in each face's row."""
+        return FaceHits(
+            self.hits, self.face, take_rows(self.points, self.face, shared=True), self.verts, self.faces
+        )
 
     def closest_point(self) -> ClosestPoint:
         distance, point, barycentric = face_values(self.hits, self.points, self.verts, full=True)
@@ -126,15 +132,15 @@ def face_point_distance(
     `lengths` (...) says how many leading points of each cloud count. A padding face, or any face
     against an empty cloud, has distance inf.
     """
-    return find_from_faces(points, verts, faces, lengths).distance(squared)
+    return find_from_faces(points, verts, faces, lengths).from_faces().distance(squared)
 
 
 def find_from_faces(points: Tensor, verts: Tensor, faces: Tensor, lengths: Tensor | None) -> FaceHits:
-    """A row for each face. Its point is the nearest one, whose index is in `face`."""
+    """A row for each face. The index of its nearest point is in `face`."""
     check_shape("points", points, "P", 3)
     faces = checked_cells("faces", long_faces(verts, faces), 3, verts)
     points, verts = as_floats(points=points, verts=verts)
     lengths = optional_long("lengths", lengths, points)
     points, verts, faces, lengths = align(points=points, verts=verts, faces=faces, lengths=lengths)
     hits, index = find_from_face(verts, points, query_faces=faces, lengths=lengths)
-    return FaceHits(hits, index, take_rows(points, index, shared=True), verts, faces)
+    return FaceHits(hits, index, points, verts, faces)

@@ -8,8 +8,8 @@ from torch import Tensor
 from geomtaichi.checks import check_choice
 from geomtaichi.families.faces import distance_gradient
 from geomtaichi.internals import register_named_tuple
-from geomtaichi.mesh.rows import take_rows
 from geomtaichi.ops.faces import FaceHits, find_faces
+from geomtaichi.rows import take_rows
 
 
 class _Blocks(NamedTuple):

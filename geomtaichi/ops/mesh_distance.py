@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from geomtaichi.families.gaps import find_closest_pair, find_features, gap_values
-from geomtaichi.mesh.rows import take_corners
 from geomtaichi.ops.alignment import align_kept
 from geomtaichi.ops.intersections import two_meshes
+from geomtaichi.rows import take_corners
 from geomtaichi_kernels.hits import BROKEN
 
 

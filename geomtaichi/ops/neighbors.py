@@ -23,6 +23,25 @@ class Neighbors(NamedTuple):
     index: Tensor  # type: ignore[assignment]  # (..., P, k) int64
 
 
+class NeighborHits(NamedTuple):
+    """A finished search, and its arguments in the form that the Functions take."""
+
+    hits: Tensor
+    found: Tensor
+    queries: Tensor
+    points: Tensor
+    norm: int
+
+    def neighbors(self, squared: bool) -> Neighbors:
+        distance = neighbor_distance(
+            self.hits, self.queries, self.points, squared=bool(squared), norm=self.norm
+        )
+        return Neighbors(distance, self.found)
+
+    def nearest(self, squared: bool) -> Tensor:
+        return self.neighbors(squared).distance.squeeze(-1)
+
+
 def knn(
     queries: Tensor,
     points: Tensor,
@@ -44,33 +63,29 @@ def knn(
     Among equal distances the lowest index comes first. Up to three dimensions the search is on a
     tree; above that it is brute force.
     """
-    return find_neighbors(queries, points, k, lengths, radius, norm, squared)
+    return find_neighbors(queries, points, k, lengths, radius, norm).neighbors(squared)
 
 
 def first_within(
     queries: Tensor, points: Tensor, k: int, radius: float, *, lengths: Tensor | None = None
 ) -> Neighbors:
     """The `k` lowest indices strictly within `radius`, with squared distances."""
-    return find_neighbors(queries, points, k, lengths, radius, 2, True, find=find_within)
+    return find_neighbors(queries, points, k, lengths, radius, find=find_within).neighbors(True)
 
 
 def nearest_both_ways(
-    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, norm: int, squared: bool
-) -> list[Neighbors]:
-    """`knn(x, y)` and `knn(y, x)`. Without lengths, that is faster than the two calls."""
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, norm: int
+) -> list[NeighborHits]:
+    """From x to y, and from y to x. Without lengths, that is faster than two searches."""
     if x_lengths is not None or y_lengths is not None:
         return [
-            knn(a, b, lengths=n, norm=norm, squared=squared)
-            for a, b, n in ((x, y, y_lengths), (y, x, x_lengths))
+            find_neighbors(a, b, lengths=n, norm=norm) for a, b, n in ((x, y, y_lengths), (y, x, x_lengths))
         ]
     check_cloud(x)
     x, y = as_floats(x=x, y=y)
     x, y = align(x=x, y=y)
     found = find_both_ways(x, y, norm=norm)
-    return [
-        Neighbors(neighbor_distance(found[i], a, b, squared=bool(squared), norm=norm), found[i + 1])
-        for i, a, b in ((0, x, y), (2, y, x))
-    ]
+    return [NeighborHits(found[0], found[1], x, y, norm), NeighborHits(found[2], found[3], y, x, norm)]
 
 
 def check_cloud(points: Tensor) -> None:
@@ -82,14 +97,13 @@ def check_cloud(points: Tensor) -> None:
 def find_neighbors(
     queries: Tensor,
     points: Tensor,
-    k: int,
-    lengths: Tensor | None,
-    radius: float | None,
-    norm: int,
-    squared: bool,
+    k: int = 1,
+    lengths: Tensor | None = None,
+    radius: float | None = None,
+    norm: int = 2,
     kept: Sequence[Tensor] = (),
     find: Callable[..., tuple[Tensor, Tensor]] | None = None,
-) -> Neighbors:
+) -> NeighborHits:
     check_cloud(points)
     check_shape("queries", queries, "P", points.shape[-1])
     check_choice("norm", norm, 1, 2)
@@ -100,4 +114,4 @@ def find_neighbors(
     )
     limits = None if radius is None else as_limit("radius", radius, queries)
     hits, index = find(queries, points, k=k, limits=limits, lengths=lengths, kept=align_kept(kept, points))
-    return Neighbors(neighbor_distance(hits, queries, points, squared=bool(squared), norm=int(norm)), index)
+    return NeighborHits(hits, index, queries, points, int(norm))

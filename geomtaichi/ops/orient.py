@@ -9,12 +9,12 @@ from torch import Tensor
 from geomtaichi.autograd.searches import constant
 from geomtaichi.checks import as_floats
 from geomtaichi.families.trees import keep_tree
-from geomtaichi.mesh.vectors import cross, length, unit
 from geomtaichi.ops.alignment import align
 from geomtaichi.ops.faces import long_faces, winding_at
 from geomtaichi.ops.rays import cast_rays
 from geomtaichi.ranges import checked_cells
 from geomtaichi.tracing import graph_leaf
+from geomtaichi.vectors import cross, length, unit
 from geomtaichi_kernels.runtime.batch import empty
 
 STEP = 1e-10  # Off a surface, in float64, with the mesh scaled to 1.

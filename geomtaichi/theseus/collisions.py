@@ -7,12 +7,12 @@ from torch import Tensor
 
 from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.families.gaps import gap_gradient
-from geomtaichi.mesh.vectors import unit
 from geomtaichi.ops.alignment import as_limit
 from geomtaichi.ops.contact import Contact, contact_between, contact_within
 from geomtaichi.ops.jacobian import jacobian_at
 from geomtaichi.theseus.base import Aux, BlockCost
 from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, points_of
+from geomtaichi.vectors import unit
 
 
 def _entries(rows: Tensor, vertices: Tensor, slopes: Tensor) -> Slopes:

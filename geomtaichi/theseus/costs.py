@@ -11,12 +11,12 @@ from torch import Tensor
 from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.mesh.normals import vertex_normals
-from geomtaichi.mesh.rows import take_rows
-from geomtaichi.mesh.vectors import cross, length, unit
+from geomtaichi.rows import take_rows
 from geomtaichi.theseus.base import Aux
 from geomtaichi.theseus.pairs import DistanceCost, without_padding
 from geomtaichi.theseus.target import Index, batch_of, cells_of, check_index, coordinates_of, follow
 from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, as_pose, points_of, tensor_of
+from geomtaichi.vectors import cross, length, unit
 
 
 class _ToIndex(DistanceCost):

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from geomtaichi.blocks.residuals import Blocks
 from geomtaichi.checks import check_shape
-from geomtaichi.mesh.normals import area_vectors
-from geomtaichi.mesh.rows import take_corners, take_rows
-from geomtaichi.mesh.vectors import divide, unit
 from geomtaichi.ops import DistanceJacobian, raycast
+from geomtaichi.rows import take_corners, take_rows
 from geomtaichi.theseus.base import Aux
 from geomtaichi.theseus.scan import ScanMeshCost
 from geomtaichi.theseus.variables import as_aux
+from geomtaichi.vectors import area_vectors, divide, unit
 
 
 class DepthCost(ScanMeshCost):

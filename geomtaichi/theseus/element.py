@@ -12,7 +12,7 @@ from torch.func import jacrev, vmap
 from geomtaichi import internals
 from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.checks import check_shape
-from geomtaichi.mesh.rows import take_corners
+from geomtaichi.rows import take_corners
 from geomtaichi.theseus.base import Aux, BlockCost
 from geomtaichi.theseus.model import tangent_basis
 from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, points_of

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from geomtaichi import internals
 from geomtaichi.blocks.residuals import Blocks
-from geomtaichi.mesh.normals import area_vectors
-from geomtaichi.mesh.rows import take_corners
-from geomtaichi.mesh.vectors import unit
 from geomtaichi.ops.jacobian import DistanceJacobian
+from geomtaichi.rows import take_corners
 from geomtaichi.theseus.base import BlockCost
+from geomtaichi.vectors import area_vectors, unit
 
 
 class DistanceCost(BlockCost):

@@ -11,8 +11,8 @@ from geomtaichi.blocks.regularizers import Arap, Laplacian, own_slopes
 from geomtaichi.blocks.residuals import Blocks
 from geomtaichi.blocks.rings import Rings
 from geomtaichi.checks import as_long, check_choice, check_shape
-from geomtaichi.mesh.rows import take_rows
 from geomtaichi.mesh.topology import MeshTopology, mesh_edges
+from geomtaichi.rows import take_rows
 from geomtaichi.theseus.base import Aux, BlockCost
 from geomtaichi.theseus.pairs import without_padding
 from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, points_of, tensor_of

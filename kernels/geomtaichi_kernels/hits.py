@@ -12,6 +12,7 @@ from geomtaichi_kernels.lanes import at, cells, inline, let, put, where
 from geomtaichi_kernels.runtime.compiler import ti
 
 MISSING, BROKEN = -1, -2  # Nothing was found; the input was not finite. Neighbour searches use them too.
+PADDING = -3  # A loss leaves this row out.
 
 DIMENSION = 3  # 0 for a vertex, 1 for an edge, 2 for the inside.
 FIRST_SHIFT, SECOND_SHIFT = 2, 4  # Which of the face's corners come first and second.

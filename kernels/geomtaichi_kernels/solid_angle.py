@@ -150,7 +150,7 @@ def _stereographic(offset: V3, up: Any) -> V3:
 
 
 @inline
-def _angle(y: Any, x: Any) -> Any:
+def atan2(y: Any, x: Any) -> Any:
     """atan2(|y|, x), which Taichi has only for scalars. After one halving a series will do."""
     high, wide = magnitude(y), magnitude(x)
     t = let(minimum(high, wide) / maximum(maximum(high, wide), real().tiny))
@@ -170,7 +170,7 @@ def _rough_strips(a: V3, b: V3, point: V3, up: Any) -> Bundle:
     p, q = _stereographic(a - point, up), _stereographic(b - point, up)
     (y, error), x = _area(p, q), let(p.x * q.x + p.y * q.y + p.z * q.z)
     return Bundle(
-        angle=_angle(y, x), side=where(y > 0.0, 1, -1), doubt=where((magnitude(y) <= error) & (x < 0.0), 1, 0)
+        angle=atan2(y, x), side=where(y > 0.0, 1, -1), doubt=where((magnitude(y) <= error) & (x < 0.0), 1, 0)
     )
 
 

@@ -18,10 +18,10 @@ from geomtaichi.fitting.rigid.patches import Cloud
 from geomtaichi.fitting.surface import mesh_frame
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.mesh.normals import face_normals
-from geomtaichi.mesh.rows import leading_rows
 from geomtaichi.ops.alignment import align, align_kept
 from geomtaichi.ops.faces import find_faces
 from geomtaichi.ranges import checked_cells, checked_lengths
+from geomtaichi.rows import leading_rows
 from geomtaichi_kernels.clouds.residuals import PATCH, RANK, ROUGH
 
 Index = MeshIndex | PointIndex

@@ -257,9 +257,8 @@ def adjoints(
         and whole
         and gradients[1] is not None
         and axes == 3
-        and count
         and parts > 1
-        and prod(batch) * parts * count <= MOST_SUMS
+        and 0 < prod(batch) * parts * count <= MOST_SUMS
         and k <= LONG_SUM
     ):
         return False

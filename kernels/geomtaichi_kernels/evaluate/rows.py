@@ -67,10 +67,8 @@ def launch_adjoint(
     if gradient.dtype == torch.float32 and repeats * terms * (by_row or inputs[0].shape[-2]) > LONG_SUM:
         shape = (backend.threads, block, axes) if wide else gradient.shape
         sums = empty(gradient, *shape, dtype=torch.float64)
-    if not wide:
-        (gradient if sums is None else sums).zero_()
-    elif sums is None:
-        _zero(gradient)
+    if sums is None or not wide:
+        clear(backend, gradient if sums is None else sums)
     values = *inputs, gradient, sums, slots, repeats, block, by_row, *options
     launch(backend, kernel, gradient.dtype, statics, *values, serial=_small(batch, inputs))
     if sums is not None and not wide:
@@ -81,11 +79,11 @@ def _small(batch: tuple[int, ...], inputs: list[Any]) -> bool:
     return prod(batch) * inputs[0].shape[-2] * inputs[0].shape[-1] <= SMALL
 
 
-def _zero(tensor: Tensor) -> None:
-    if tensor.nbytes > 1 << 23:
-        tensor.zero_()
-    else:  # torch would wake its own threads, which then spin against ours.
-        ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
+def clear(backend: Backend, tensor: Tensor) -> Tensor:
+    if backend.cuda or tensor.nbytes > 1 << 23:
+        return tensor.zero_()
+    ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)  # torch would wake threads that spin against ours.
+    return tensor
 
 
 @inline

@@ -11,13 +11,14 @@ from geomtaichi_kernels.runtime.compiler import ti
 class Array(ti.types.ndarray):
     """A contiguous tensor, or None for an empty array. Surplus leading axes fold into the first.
 
-    `of` is its dtype, or None for the launch's precision. With `vector`, the last axis is one SIMD
-    element. Those must be aligned, which only buffers that we allocate are.
+    `of` is its dtype, or None for the launch's precision. With `given`, it is the tensor's own, which the
+    launch's statics must then tell apart. With `vector`, the last axis is one SIMD element. Those must be
+    aligned, which only buffers that we allocate are.
     """
 
-    def __init__(self, of: torch.dtype | None, axes: int, vector: bool = False) -> None:
+    def __init__(self, of: torch.dtype | None, axes: int, vector: bool = False, given: bool = False) -> None:
         super().__init__(needs_grad=False)
-        self.of, self.axes, self.vector = of, axes, vector
+        self.of, self.axes, self.vector, self.given = of, axes, vector, given
 
 
 if TYPE_CHECKING:
@@ -25,8 +26,11 @@ if TYPE_CHECKING:
     Value: TypeAlias = Any
     Int: TypeAlias = Any
     Real: TypeAlias = Any
+    Given3: TypeAlias = Any
+    Reals1: TypeAlias = Any
     Reals2: TypeAlias = Any
     Reals3: TypeAlias = Any
+    Doubles2: TypeAlias = Any
     Doubles3: TypeAlias = Any
     Ints1: TypeAlias = Any
     Ints2: TypeAlias = Any
@@ -41,7 +45,9 @@ else:
     Static = ti.template()  # Known when compiling; in a ti.func, also anything passed by reference.
     Value = inspect.Parameter.empty  # A copy, scalar or vector: Taichi has no name for that.
     Int, Real = ti.i32, ti.f64
-    Reals2, Reals3, Doubles3 = Array(None, 2), Array(None, 3), Array(torch.float64, 3)
+    Given3 = Array(None, 3, given=True)
+    Reals1, Reals2, Reals3 = (Array(None, axes) for axes in (1, 2, 3))
+    Doubles2, Doubles3 = (Array(torch.float64, axes) for axes in (2, 3))
     Ints1, Ints2, Ints3 = (Array(torch.int32, axes) for axes in (1, 2, 3))
     Longs1, Longs2, Longs3 = (Array(torch.int64, axes) for axes in (1, 2, 3))
     RealRows, IntRows, DoubleRows = (Array(of, 1, vector=True) for of in (None, torch.int32, torch.float64))

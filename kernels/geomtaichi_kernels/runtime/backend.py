@@ -115,6 +115,15 @@ def active(device: torch.device) -> Backend:
     return _backend
 
 
+def reaches(tensor: torch.Tensor) -> bool:
+    """Whether this process can launch kernels on the tensor's device."""
+    return not _forked and (tensor.is_cpu or (tensor.is_cuda and tensor.device.index == 0))
+
+
+def running() -> bool:
+    return compiler.program() is not None
+
+
 def _check_gpu(device: torch.device) -> bool:
     if device.type != "cuda":
         raise ValueError(f"tensors must be on the CPU or a CUDA device, got {device}")

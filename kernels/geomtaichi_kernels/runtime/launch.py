@@ -150,7 +150,7 @@ def _compile(
     for kind, value in zip(compiler.annotations(kernel)[len(statics) :], values, strict=True):
         dtype = feature = None
         if isinstance(kind, Array):
-            dtype = kind.of or real
+            dtype = value.dtype if kind.given and value is not None else kind.of or real
             element = TYPES[dtype]
             if kind.vector:
                 lanes = backend.variant.lanes(real) if value is None else value.shape[-1]

@@ -9,12 +9,12 @@ from torch.nn.functional import cosine_similarity
 from geomtaichi.checks import check_choice, check_shape
 from geomtaichi.compat.pytorch3d.ops.knn import zero_missing
 from geomtaichi.compat.pytorch3d.structures.pointclouds import padded_cloud
-from geomtaichi.losses.distances import without_padding
-from geomtaichi.losses.reductions import mean_by, reduce_batch, set_aside, weigh
-from geomtaichi.mesh.rows import take_rows
+from geomtaichi.losses.distances import chamfer_loss, without_padding
+from geomtaichi.losses.reductions import mean_by, reduce_batch, weigh
 from geomtaichi.ops import knn
 from geomtaichi.ops.neighbors import nearest_both_ways
 from geomtaichi.ranges import require
+from geomtaichi.rows import set_aside, take_rows
 
 
 class _Cloud(NamedTuple):
@@ -105,12 +105,18 @@ def chamfer_distance(
         check_shape("weights", weights, batch, batched=False)
         weights = require(weights, ~(weights < 0), "weights cannot be negative.")
 
+    (x, x_lengths, _, x_normals), (y, y_lengths, *_) = clouds
+    bare = x_lengths is None and y_lengths is None and x_normals is None and weights is None
+    if bare and norm == 2 and point_reduction in ("mean", "sum") and x.numel() and y.numel():
+        direction, reduction = "x_to_y" if single_directional else "both", batch_reduction or "none"
+        return chamfer_loss(
+            x, y, direction=direction, point_reduction=point_reduction, reduction=reduction
+        ), None
     distances, bends = [], []
-    (x, x_lengths, *_), (y, y_lengths, *_) = clouds
     if single_directional:
         ways = [knn(x, y, lengths=y_lengths, norm=norm, squared=norm == 2)]
     else:
-        ways = nearest_both_ways(x, y, x_lengths, y_lengths, norm, norm == 2)
+        ways = [way.neighbors(norm == 2) for way in nearest_both_ways(x, y, x_lengths, y_lengths, norm)]
     for found, (source, target) in zip(ways, [clouds, clouds[::-1]]):
         dists, idx = zero_missing(found.distance, found.index, source.real)
         distances.append(dists.squeeze(2))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.checks import as_long, check_shape
-from geomtaichi.mesh.rows import leading_rows, take_rows
+from geomtaichi.rows import leading_rows, take_rows
 
 
 class Unpacked(NamedTuple):

@@ -2,17 +2,18 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from geomtaichi.checks import check_choice
 from geomtaichi.compat.pytorch3d.structures.meshes import verts_and_topology
+from geomtaichi.families.mesh_terms import RING_OFFSET, ROOT_AREA, SIZE
 from geomtaichi.losses import edge_loss, normal_consistency_loss
 from geomtaichi.losses.reductions import reduce_batch
-from geomtaichi.losses.regularizers import finite_mesh
-from geomtaichi.mesh.laplacian import edge_weights, laplacian
-from geomtaichi.mesh.normals import corner_areas
-from geomtaichi.mesh.rows import sum_corners
-from geomtaichi.mesh.vectors import divide, length
+from geomtaichi.mesh.laplacian import edge_weights, ring_sums
+from geomtaichi.mesh.topology import checked_topology
+from geomtaichi.rows import sum_corners, take_corners
+from geomtaichi.vectors import divide
 
 
 def mesh_edge_loss(meshes: Any, target_length: float = 0.0) -> Tensor:
@@ -26,15 +27,19 @@ def mesh_laplacian_smoothing(meshes: Any, method: str = "uniform") -> Tensor:
     The weights are constants for the gradient.
     """
     check_choice("method", method, "uniform", "cot", "cotcurv")
-    verts, topology, flaw = finite_mesh(*verts_and_topology(meshes))
-    weights = edge_weights(verts.detach(), topology, "uniform" if method == "uniform" else "cotangent")
-    pull, total = laplacian(verts, topology.edges, weights)
-    if method == "cotcurv":
-        areas, scale = corner_areas(verts.detach(), topology.faces)
-        pull = pull / scale
-        total = 4 * sum_corners(length(areas)[..., None], topology.faces, verts.shape[1]) * scale
-    losses = length(divide(pull, total)).sum(1) / meshes.num_verts_per_mesh().clamp(min=1)
-    return reduce_batch(losses + flaw, "mean")
+    verts, topology = checked_topology(*verts_and_topology(meshes))
+    fixed, faces, count = verts.detach(), topology.faces, verts.shape[1]
+    weights = edge_weights(fixed, topology, "uniform" if method == "uniform" else "cotangent")
+    sums = ring_sums(verts, topology.edges, weights)
+    if (
+        method == "cotcurv"
+    ):  # Divide by four times the area round each vertex, in two factors that are in range.
+        sizes = SIZE.sums(faces, faces, count, fixed).nan_to_num(1)
+        areas = divide(ROOT_AREA.rows(faces, fixed)[..., None], take_corners(sizes, faces)).square()
+        sums = torch.cat([divide(sums[..., :3], sizes), 2 * sum_corners(areas, faces, count) * sizes], -1)
+    return reduce_batch(
+        RING_OFFSET[False].total(None, sums) / meshes.num_verts_per_mesh().clamp(min=1), "mean"
+    )
 
 
 def mesh_normal_consistency(meshes: Any) -> Tensor:

@@ -10,12 +10,12 @@ from torch.nn.utils.rnn import pad_sequence
 from geomtaichi.checks import as_floats, check_count, check_shape
 from geomtaichi.compat.pytorch3d.structures.pointclouds import padded_cloud
 from geomtaichi.families.normals import plane_normal
+from geomtaichi.families.rotations import best_rotation
 from geomtaichi.index import PointIndex
-from geomtaichi.mesh.rotations import best_rotation
-from geomtaichi.mesh.rows import leading_rows, take_corners, take_rows
-from geomtaichi.mesh.vectors import divide, length
 from geomtaichi.ops.clouds import own_neighbors
 from geomtaichi.ranges import require
+from geomtaichi.rows import leading_rows, take_corners, take_rows
+from geomtaichi.vectors import divide, length
 
 
 class SimilarityTransform(NamedTuple):

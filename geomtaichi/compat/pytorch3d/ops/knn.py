@@ -7,10 +7,10 @@ from torch import Tensor
 
 from geomtaichi.checks import as_long, check_shape
 from geomtaichi.losses.distances import without_padding
-from geomtaichi.mesh.rows import leading_rows, take_corners
 from geomtaichi.ops import knn
 from geomtaichi.ops.neighbors import first_within
 from geomtaichi.ranges import checked_lengths, require
+from geomtaichi.rows import leading_rows, take_corners
 
 
 class KNN(NamedTuple):

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from geomtaichi.checks import check_count, check_shape
 from geomtaichi.compat.pytorch3d.structures.meshes import padded_mesh
+from geomtaichi.families.samples import pick_faces, running_odds
 from geomtaichi.internals import transforms_active
 from geomtaichi.mesh import face_normals
 from geomtaichi.mesh.normals import checked_mesh
-from geomtaichi.mesh.rows import leading_rows, take_rows
 from geomtaichi.ops import farthest_points
 from geomtaichi.ranges import require
-from geomtaichi.sampling import SurfaceSamples, face_odds, pick_faces, place_on_faces
+from geomtaichi.rows import leading_rows, take_rows
+from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
 
 
 def sample_farthest_points(
@@ -76,18 +77,18 @@ def sample_points_from_meshes(
     valid = valid if compiling or transforms_active() else valid[filled]
     if compiling or (odds.is_cuda and torch.are_deterministic_algorithms_enabled()):
         uniform = torch.rand(valid.shape[0], num_samples, dtype=torch.float64, device=verts.device)
-        drawn = pick_faces(odds[valid].double(), uniform)
+        drawn = pick_faces(running_odds(odds[valid].double()), uniform)
     else:
         drawn = odds.where(filled[:, None], 1)[valid].multinomial(num_samples, replacement=True)
     uv = torch.rand(2, *drawn.shape, dtype=verts.dtype, device=verts.device)
     face = faces.new_full(shape, -1).index_copy(0, valid, drawn).where(filled[:, None], -1)
     samples = place_on_faces(verts, faces, face, *uv.new_zeros(2, *shape).index_copy(1, valid, uv))
-    results = [samples.points]
+    results = [samples.points.where(filled[:, None, None], 0)]
     if return_normals:
         results.append(take_rows(face_normals(verts, faces), face, shared=True))
     if return_textures:
         results.append(_textures(meshes, samples))
-    return tuple(results) if len(results) > 1 else samples.points
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def _textures(meshes: Any, samples: SurfaceSamples) -> Tensor:
@@ -95,6 +96,6 @@ def _textures(meshes: Any, samples: SurfaceSamples) -> Tensor:
     packed = samples.face + meshes.mesh_to_faces_packed_first_idx()[:, None]
     fragments = SimpleNamespace(
         pix_to_face=packed.masked_fill(samples.face < 0, -1)[..., None, None],
-        bary_coords=samples.barycentric[:, :, None, None],
+        bary_coords=samples.barycentric.nan_to_num(0)[:, :, None, None],
     )
     return meshes.sample_textures(fragments)[:, :, 0, 0]

@@ -11,9 +11,8 @@ from geomtaichi.compat.pytorch3d.structures.pointclouds import Rows
 from geomtaichi.compat.pytorch3d.structures.ragged import Batch, Ragged, first_rows
 from geomtaichi.internals import maybe_transformed, maybe_watched
 from geomtaichi.mesh import MeshTopology, face_normals, vertex_normals
-from geomtaichi.mesh.normals import area_vectors
-from geomtaichi.mesh.vectors import length
 from geomtaichi.ranges import require
+from geomtaichi.vectors import area_vectors, length
 
 
 class Meshes(Batch):

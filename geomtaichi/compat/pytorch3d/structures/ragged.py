@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from geomtaichi.checks import check_count, check_shape
-from geomtaichi.mesh.rows import leading_rows
+from geomtaichi.rows import leading_rows
 
 B = TypeVar("B", bound="Batch")
 

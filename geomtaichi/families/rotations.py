@@ -1,4 +1,4 @@
-"""Best-fit rotations of many 3x3 covariances, faster than an SVD and differentiable at rest."""
+"""Best-fit rotations of many 3x3 covariances, differentiable at rest, and the strain that they leave."""
 
 from typing import Any
 
@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from geomtaichi.families.mesh_terms import SIZE, extent, span
+from geomtaichi.families.terms import Term
 from geomtaichi.internals import forward_mode
-from geomtaichi.mesh.rows import sum_corners
-from geomtaichi.mesh.vectors import cross
+from geomtaichi.rows import sum_corners, take_corners
 from geomtaichi.tracing import define, graph_leaf
+from geomtaichi.vectors import cross, divide
+from geomtaichi_kernels.terms import rigid as kernels
 
 
 def _normalized(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,33 +24,17 @@ def _normalized(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(zero, identity, matrix / scale), scale
 
 
-def _frame(first: Tensor, second: Tensor) -> Tensor:
-    """Right-handed orthonormal axes (3, 3, N) that follow two vectors (3, N). `second` may be zero."""
-    x, y, z = first
-    azimuth, polar = torch.atan2(y, x), torch.atan2(torch.hypot(x, y), z)
-    ca, sa, cp, sp = azimuth.cos(), azimuth.sin(), polar.cos(), polar.sin()
-    up = torch.stack([sp * ca, sp * sa, cp])
-    south, east = torch.stack([cp * ca, cp * sa, -sp]), torch.stack([-sa, ca, torch.zeros_like(ca)])
-    spin = torch.atan2((second * east).sum(0), (second * south).sum(0))
-    cos, sin = spin.cos(), spin.sin()
-    return torch.stack([up, cos * south + sin * east, cos * east - sin * south])
+def _by_svd(rows: Tensor, **_: Any) -> Tensor:
+    u, _values, vt = torch.linalg.svd(_normalized(rows.unflatten(-1, (3, 3)))[0])
+    proper = torch.cat([u[..., :2], u[..., 2:] * (u @ vt).det().sign()[..., None, None]], -1)
+    return (proper @ vt).flatten(-2)
+
+
+_ROTATION = Term(kernels.ROTATION, _by_svd)
 
 
 def _solve(covariance: Tensor) -> Tensor:
-    """A one-sided Jacobi SVD (Hestenes, 1958), with the batch last so that every step is vectorised."""
-    matrix = _normalized(covariance)[0].reshape(-1, 3, 3)
-    identity = torch.eye(3, dtype=matrix.dtype, device=matrix.device).expand_as(matrix)
-    # Turning the columns of [S; I] until the top halves are orthogonal leaves [U diag(s); V].
-    columns = list(torch.cat([matrix, identity], 1).permute(2, 1, 0).contiguous())
-    for i, j in [(0, 1), (0, 2), (1, 2)] * (5 if matrix.dtype == torch.float64 else 4):
-        a, b = columns[i], columns[j]
-        p, q = a[:3], b[:3]
-        # Of the angles that make them orthogonal, this one puts the longer column first.
-        angle = 0.5 * torch.atan2(2 * (p * q).sum(0), ((p - q) * (p + q)).sum(0))
-        cos, sin = angle.cos(), angle.sin()
-        columns[i], columns[j] = cos * a + sin * b, cos * b - sin * a
-    u, v = _frame(columns[0][:3], columns[1][:3]), torch.stack(columns)[:, 3:]
-    return (u[:, :, None] * v[:, None]).sum(0).permute(2, 0, 1).reshape(covariance.shape).contiguous()
+    return _ROTATION.rows(None, covariance.detach().reshape(-1, 9)).view(covariance.shape)
 
 
 def _derivative(covariance: Tensor, rotation: Tensor, change: Tensor) -> Tensor:
@@ -117,10 +104,36 @@ def best_rotation(covariance: Tensor) -> Tensor:
     return _BestRotation.apply(covariance)
 
 
-def vertex_rotations(spans: Tensor, rest_spans: Tensor, edges: Tensor, weights: Tensor, count: int) -> Tensor:
-    """For each of `count` vertices, the rotation (..., count, 3, 3) that best turns its edges from rest.
+def _covariance(ends: Tensor, rest_ends: Tensor, weight: Tensor | None, sizes: Tensor, **_: Any) -> Tensor:
+    """For each end, the edge times the rest edge, which is in that end's unit."""
+    spans = span(ends) if weight is None else span(ends) * weight
+    return (spans[..., None, :, None] * divide(span(rest_ends)[..., None, :], sizes)[..., None, :]).flatten(
+        -2
+    )
 
-    `spans` and `rest_spans` (..., E, 3) are the vectors along `edges` (..., E, 2); `weights` is (..., E).
-    """
-    outer = (weights[..., None] * spans)[..., None] * rest_spans[..., None, :]
-    return best_rotation(sum_corners(outer.flatten(-2)[..., None, :], edges, count).unflatten(-1, (3, 3)))
+
+def _strain(
+    ends: Tensor, rest_ends: Tensor, weight: Tensor | None, _: Tensor, cells: Tensor, size: int
+) -> Any:
+    """The mean over both ends of |edge - turned rest edge|^2. Higher derivatives need the rotations' too."""
+    sizes = take_corners(sum_corners(extent(rest_ends), cells, size), cells)
+    covariance = sum_corners(_covariance(ends, rest_ends, weight, sizes), cells, size)
+    rotations = take_corners(best_rotation(covariance.unflatten(-1, (3, 3))).flatten(-2), cells)
+    turned = (rotations.unflatten(-1, (3, 3)) * span(rest_ends)[..., None, None, :]).sum(-1)
+    errors = span(ends)[..., None, :] - turned
+    if weight is None:
+        return errors.square().sum((-2, -1)) / 2, 1
+    return errors.where(weight[..., None] != 0, 0).square().sum((-2, -1)) * weight[..., 0] / 2, 1
+
+
+_COVARIANCE, STRAIN = Term(kernels.COVARIANCE, _covariance), Term(kernels.STRAIN, _strain)
+
+
+def vertex_rotations(verts: Tensor, rest: Tensor, edges: Tensor, weights: Tensor | None = None) -> Tensor:
+    """For each vertex, the rotation (..., V, 3, 3) that best turns its `edges` (..., E, 2) from `rest` to
+    `verts` (..., V, 3). `weights` is (..., E, 1)."""
+    count = verts.shape[-2]
+    sizes = SIZE.sums(edges, edges, count, rest.detach())
+    return best_rotation(
+        _COVARIANCE.sums(edges, edges, count, verts, rest, weights, sizes).unflatten(-1, (3, 3))
+    )

@@ -38,3 +38,9 @@ def length(vectors: Tensor) -> Tensor:
 def unit(vectors: Tensor) -> Tensor:
     vectors, norm, _ = _rescaled(vectors)
     return vectors / norm
+
+
+def area_vectors(corners: Tensor) -> Tensor:
+    """Normals (..., F, 3) of triangles (..., F, 3, 3), each as long as its triangle's area."""
+    a, b, c = corners.unbind(-2)
+    return 0.5 * cross(b - a, c - a)

@@ -45,3 +45,14 @@ def sum_corners(values: Tensor, cells: Tensor, size: int) -> Tensor:
 def leading_rows(lengths: Tensor, size: int) -> Tensor:
     """A mask (..., size) of the first `lengths` (...) rows."""
     return torch.arange(size, device=lengths.device) < lengths[..., None]
+
+
+def set_aside(values: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
+    """`values` (..., N) with zeros for the `used` ones that are not finite, and a term (...) for the loss.
+
+    The term is NaN if there were any, and so is their gradient unless that of the term is zero.
+    """
+    bad, big = used & ~values.isfinite(), torch.finfo(values.dtype).max
+    flaw = torch.where(bad, values, 0).sum(-1, keepdim=True)
+    # Backwards, these factors turn any gradient but zero into inf - inf.
+    return torch.where(bad, 0, values), (flaw * big * big - flaw * big * big)[..., 0]

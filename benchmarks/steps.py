@@ -1,0 +1,71 @@
+"""A step of mesh fitting and its parts, forward and backward."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+import geomtaichi as gt
+
+SAMPLES = 5000
+
+
+def with_gradient(loss: Callable, verts: torch.Tensor) -> Callable[[], object]:
+    leaf = verts.clone().requires_grad_()
+    return lambda: torch.autograd.grad(loss(leaf), leaf)
+
+
+def scene(batch: int, device: str) -> tuple[torch.Tensor, ...]:
+    """A sphere of 2,562 vertices, its faces, and samples of a target."""
+    verts, faces = gt.ico_sphere(4)
+    target = gt.samples.dolphin()
+    targets = torch.stack([gt.sample_surface(*target, SAMPLES).points for _ in range(batch)])
+    verts = 0.5 * verts + 0.002 * torch.randn(batch, *verts.shape)
+    return verts.squeeze(0).to(device), faces.to(device), targets.squeeze(0).to(device)
+
+
+def our_step(verts: torch.Tensor, faces: torch.Tensor, targets: torch.Tensor) -> Callable[[], object]:
+    def loss(verts):
+        return (
+            gt.chamfer_loss(gt.sample_surface(verts, faces, SAMPLES).points, targets)
+            + gt.edge_loss(verts, faces)
+            + 0.1 * gt.laplacian_loss(verts, faces)
+            + 0.01 * gt.normal_consistency_loss(verts, faces)
+        )
+
+    return with_gradient(loss, verts)
+
+
+def pytorch3d_step(verts: torch.Tensor, faces: torch.Tensor, targets: torch.Tensor) -> Callable[[], object]:
+    """Its meshes keep their edges from one step to the next."""
+    from pytorch3d import loss, ops, structures
+
+    verts, targets = verts.view(-1, *verts.shape[-2:]), targets.view(-1, SAMPLES, 3)
+    start = structures.Meshes(verts, faces.expand(len(verts), -1, -1))
+    start.edges_packed()
+
+    def total(offsets):
+        meshes = start.offset_verts(offsets)
+        return (
+            loss.chamfer_distance(ops.sample_points_from_meshes(meshes, SAMPLES), targets)[0]
+            + loss.mesh_edge_loss(meshes)
+            + 0.1 * loss.mesh_laplacian_smoothing(meshes)
+            + 0.01 * loss.mesh_normal_consistency(meshes)
+        )
+
+    return with_gradient(total, torch.zeros_like(start.verts_packed()))
+
+
+def parts(rest: torch.Tensor, faces: torch.Tensor) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Each is given bare faces."""
+    losses = {
+        "`sample_surface`": lambda v: gt.sample_surface(v, faces, SAMPLES).points.sum(),
+        "`edge_loss`": lambda v: gt.edge_loss(v, faces),
+        "Uniform `laplacian_loss`": lambda v: gt.laplacian_loss(v, faces),
+        "Cotangent `laplacian_loss`": lambda v: gt.laplacian_loss(v, faces, method="cotangent"),
+        "`normal_consistency_loss`": lambda v: gt.normal_consistency_loss(v, faces),
+        "`vertex_normals`": lambda v: gt.vertex_normals(v, faces).sum(),
+        "`arap_loss`": lambda v: gt.arap_loss(v, rest, faces),
+    }
+    verts = rest + 0.001 * rest.std() * torch.randn_like(rest)
+    for name, loss in losses.items():
+        yield f"{name}, {len(rest):,} vertices", with_gradient(loss, verts)
