@@ -184,4 +184,4 @@ def test_two_shapes_that_only_touch_are_not_called_converged():
     assert scene.kind == "overlap 20%" and off > scene.limit, (
         "this scene no longer gives a wrong pose to judge"
     )
-    assert not result.converged and "wider than the noise" in result.message
+    assert not result.converged and "another pose may fit" in result.message

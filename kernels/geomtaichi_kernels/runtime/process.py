@@ -55,8 +55,11 @@ def writable(folder: Path) -> bool:
 
 def cache_home(name: str) -> str:
     """Taichi aborts if it finds no such folder, and crashes at exit if it cannot write there."""
-    folder = platformdirs.user_cache_path()  # Relative, for a user who has no home.
-    return str(folder) if folder.is_absolute() and writable(folder / name) else spare_folder()
+    with contextlib.suppress(RuntimeError):  # For a user with no home, it raises or gives a relative path.
+        folder = platformdirs.user_cache_path()
+        if folder.is_absolute() and writable(folder / name):
+            return str(folder)
+    return spare_folder()
 
 
 @contextlib.contextmanager
