@@ -69,3 +69,19 @@ def parts(rest: torch.Tensor, faces: torch.Tensor) -> Iterator[tuple[str, Callab
     verts = rest + 0.001 * rest.std() * torch.randn_like(rest)
     for name, loss in losses.items():
         yield f"{name}, {len(rest):,} vertices", with_gradient(loss, verts)
+
+
+def torus(side: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """With side^2 vertices."""
+    u, v = torch.cartesian_prod(*[torch.arange(side) * 2 * torch.pi / side] * 2).T
+    verts = torch.stack([(2 + v.cos()) * u.cos(), (2 + v.cos()) * u.sin(), v.sin()], 1)
+    a = torch.arange(side * side).view(side, side)
+    b, c, d = a.roll(-1, 0), a.roll((-1, -1), (0, 1)), a.roll(-1, 1)
+    return verts, torch.stack([a, b, c, a, c, d], -1).view(-1, 3)
+
+
+def everything(device: str) -> Iterator[tuple[str, Callable[[], object]]]:
+    for batch in 1, 16:
+        yield f"The step, batch of {batch}", our_step(*scene(batch, device))
+    for side in 84, 400:
+        yield from parts(*(tensor.to(device) for tensor in torus(side)))

@@ -1,6 +1,7 @@
-"""Race the working tree against an earlier commit, on the inputs of the headline and the harder rows.
+"""Race the working tree against an earlier commit, on the queries of `make bench` or on a fitting step.
 
-    python benchmarks/versus_commit.py dde128a stanford-bunny.obj spot.obj
+    python benchmarks/versus_commit.py dde128a queries stanford-bunny.obj spot.obj
+    python benchmarks/versus_commit.py ec9d794 steps
 
 Each runs in a process of its own, and the two take turns at each row.
 """
@@ -16,13 +17,14 @@ import torch
 
 import contests
 import geomtaichi as gt
+import steps
 from timing import ms, race, table
 
 ROOT = Path(__file__).resolve().parent.parent
 TURNS = 3
 
 
-def serve(large: str, small: str) -> None:
+def serve(suite: str, *paths: str) -> None:
     """Time a row once for each line that arrives."""
 
     def contest(case, ours, *_):
@@ -32,8 +34,12 @@ def serve(large: str, small: str) -> None:
 
     contests.contest = contest
     torch.manual_seed(0)
-    meshes = [gt.load_mesh(path, dtype=torch.float32) for path in (large, small)]
-    list(contests.headline(*meshes, "cpu")), list(contests.cliffs(meshes[0], "cpu"))
+    meshes = [gt.load_mesh(path, dtype=torch.float32) for path in paths]
+    if suite == "steps":
+        for case, ours in steps.everything("cpu"):
+            contest(case, ours)
+    else:
+        list(contests.headline(*meshes, "cpu")), list(contests.cliffs(meshes[0], "cpu"))
 
 
 def turn(server: subprocess.Popen) -> list[str]:
@@ -41,14 +47,16 @@ def turn(server: subprocess.Popen) -> list[str]:
     return server.stdout.readline().strip().split(" ", 1)
 
 
-def main(commit: str, *meshes: str) -> None:
+def main(commit: str, *arguments: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", commit, "geomtaichi", "kernels"], cwd=ROOT)
+        archive = subprocess.check_output(
+            ["git", "archive", commit, "geomtaichi", "kernels", "data"], cwd=ROOT
+        )
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         servers = [
             subprocess.Popen(
-                [sys.executable, __file__, "--serve", *meshes],
+                [sys.executable, __file__, "--serve", *arguments],
                 env=os.environ | {"PYTHONPATH": f"{root}{os.pathsep}{root}/kernels"},
                 **pipes,
             )

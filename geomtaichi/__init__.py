@@ -48,6 +48,10 @@ from geomtaichi.ops import (
 )
 from geomtaichi.sampling import SurfaceSamples, sample_surface
 from geomtaichi.shapes import Mesh, ico_sphere
+from geomtaichi.surfaces.isosurfaces import isosurface
+from geomtaichi.surfaces.remeshing import Remeshed, remesh
+from geomtaichi.surfaces.subdivision import subdivide
+from geomtaichi.surfaces.welding import Welded, weld
 
 __version__ = "0.1.0"
 
@@ -64,8 +68,10 @@ __all__ = [
     "PointIndex",
     "RayHit",
     "Registration",
+    "Remeshed",
     "SurfaceSamples",
     "Voxels",
+    "Welded",
     "arap_loss",
     "chamfer_loss",
     "closest_point",
@@ -80,6 +86,7 @@ __all__ = [
     "fit_mesh",
     "ico_sphere",
     "intersections",
+    "isosurface",
     "knn",
     "laplacian_loss",
     "load_mesh",
@@ -96,15 +103,18 @@ __all__ = [
     "point_mesh_loss",
     "raycast",
     "register",
+    "remesh",
     "sample_surface",
     "samples",
     "save_mesh",
     "self_collision_loss",
     "self_intersections",
     "signed_distance",
+    "subdivide",
     "vertex_normals",
     "visible",
     "voxel_downsample",
+    "weld",
     "winding_number",
 ]
 _publish(__name__, __all__)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.checks import as_long, check_shape
-from geomtaichi.tracing import TAGS
+from geomtaichi.tracing import TAGS, plain_eager
 
 
 def _check(values: Tensor, name: str, top: int, padded: bool) -> Tensor:
@@ -67,7 +67,8 @@ def require(values: Tensor, condition: Tensor, message: str) -> Tensor:
 def checked_cells(name: str, cells: Tensor, corners: int, verts: Tensor) -> Tensor:
     """Faces or edges (..., F, corners) as int64, each row all valid indices into `verts` or all -1."""
     check_shape(name, cells, "F", corners)
-    return _in_range(as_long(name, cells, verts.device), name, verts.shape[-2] - 1, True)
+    check = _check if plain_eager(cells) else _in_range  # The dispatcher costs as much as the check.
+    return check(as_long(name, cells, verts.device), name, verts.shape[-2] - 1, True)
 
 
 def checked_lengths(name: str, lengths: Tensor, points: Tensor) -> Tensor:

@@ -21,8 +21,6 @@ _FACES = [
     (4, 9, 5), (2, 4, 11), (6, 2, 10), (8, 6, 7), (9, 8, 1),
 ]
 # fmt: on
-# The four children of a face, among its corners (0 to 2) and the midpoints of its edges (3 to 5).
-_CHILDREN = [0, 3, 5, 1, 4, 3, 2, 5, 4, 3, 4, 5]
 
 
 class Mesh(NamedTuple):
@@ -35,6 +33,12 @@ class Mesh(NamedTuple):
 def check_dtype(dtype: torch.dtype) -> None:
     """Require a dtype that coordinates can be made in."""
     check_choice("dtype", dtype, torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def split_in_four(faces: Tensor, middles: Tensor) -> Tensor:
+    """(..., 4 F, 3), from the vertices (..., F, 3) in the middle of the sides from each corner to the next."""
+    at_corners = torch.stack([faces, middles, middles.roll(1, -1)], -1)
+    return torch.cat([at_corners, middles[..., None, :]], -2).flatten(-3, -2)
 
 
 def ico_sphere(
@@ -56,5 +60,5 @@ def ico_sphere(
         edges, edge_of = keys.unique(return_inverse=True)
         middles = verts[edges // count] + verts[edges % count]
         verts = torch.cat([verts, middles / middles.norm(dim=1, keepdim=True)])
-        faces = torch.cat([faces, count + edge_of], 1)[:, _CHILDREN].reshape(-1, 3)
+        faces = split_in_four(faces, count + edge_of)
     return Mesh(torch.as_tensor(verts, dtype=dtype, device=device), torch.as_tensor(faces, device=device))

@@ -40,6 +40,14 @@ def graph_leaf(function: F) -> F:
     return cast(F, functools.wraps(function)(call))
 
 
+def plain_eager(tensor: Any) -> bool:
+    """Whether this is an ordinary tensor and nothing records or wraps the ops, so that results may be kept."""
+    if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or tensor.is_meta:
+        return False
+    watched = internals.maybe_transformed() or internals.maybe_watched() or torch.jit.is_tracing()
+    return not (watched or torch.is_inference_mode_enabled())
+
+
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], entry: Callable[..., Any]) -> Any:
     """Define an operator, and return a function that calls it without recording a derivative.
 

@@ -11,7 +11,7 @@ from geomtaichi.fitting.barrier import Barrier
 from geomtaichi.fitting.frame import Frame
 from geomtaichi.fitting.growth import Front
 from geomtaichi.fitting.levels import levels_of
-from geomtaichi.fitting.pieces import components
+from geomtaichi.graphs import components
 from recording import recorded
 
 with pytest.MonkeyPatch.context() as patch:
@@ -152,7 +152,7 @@ def test_components():
     order = torch.randperm(1000)
     links = torch.stack([order[:-1], order[1:]], 1)[torch.arange(999) % 250 != 249]
     assert torch.equal(
-        components(links, 1000)[order].view(4, -1), order.view(4, -1).amin(1, True).expand(4, 250)
+        components(links, 1000)[0][order].view(4, -1), order.view(4, -1).amin(1, True).expand(4, 250)
     )
 
 

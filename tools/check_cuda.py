@@ -21,6 +21,7 @@ CPU_ONLY = {
     "farthest_wide",
     "farthest_pruned",
     "neighbors_adjoints",
+    "link_corners",
     "sort_edges",
     "sparse_sort",
 }

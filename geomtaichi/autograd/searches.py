@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from geomtaichi import internals
 from geomtaichi.autograd.batching import apply, vmap_rule
@@ -13,6 +16,7 @@ from geomtaichi.autograd.operator import ALL, Operator
 from geomtaichi.ranges import checked_cells, checked_lengths
 from geomtaichi.tracing import graph_leaf
 from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.launch import LIMIT
 from geomtaichi_kernels.search.probe import Inputs, Probe
 from geomtaichi_kernels.tree.layout import Kept
 from geomtaichi_kernels.tree.source import IndexOutOfRange
@@ -53,6 +57,36 @@ def constant(
 
     operator = Operator(name, allocate, explained, entry, borrowed)
     return entry
+
+
+def open_ended(like: Tensor, batch: tuple[int, ...], width: int, dtype: Any, most: int = LIMIT) -> Tensor:
+    """A result (..., N, width) whose N depends on the data. Only a tracer keeps it; `fill` replaces it."""
+    count = 0
+    if (
+        like.untyped_storage().device.type == "meta"
+    ):  # The bound lets later size checks pass without the value.
+        bound = max(2, min(int(most), LIMIT // (8 * width * max(1, int(prod(batch))))))
+        count = torch.library.get_ctx().new_dynamic_size(max=bound)
+    return like.new_empty((*batch, count, width), dtype=dtype)
+
+
+def item_by_item(
+    name: str, run: Callable[..., Sequence[Tensor]], allocate: Callable[..., list[Tensor]]
+) -> Callable[..., tuple[Tensor, ...]]:
+    """A `constant` from `run(backend, *tensors, *options)`, for which every tensor has two axes.
+
+    In a batch, rows of -1 pad its results. It is called as `(options, *tensors)`.
+    """
+
+    def fill(backend: Backend, batch: Any, inputs: list[Any], results: list[Tensor], *options: Any) -> None:
+        expanded = [x.expand(*batch, -1, -1) for x in inputs]
+        items = [run(backend, *(x[at] for x in expanded), *options) for at in product(*map(range, batch))]
+        for place, parts in enumerate(zip(*items)):
+            padded = pad_sequence(list(parts), batch_first=True, padding_value=-1)
+            results[place] = padded.view(*batch, *padded.shape[1:])
+
+    entry = constant(name, allocate, fill)
+    return graph_leaf(lambda options, *tensors: entry(options, *tensors))
 
 
 def _explanation(verts: Tensor, faces: Tensor | None, lengths: Tensor | None) -> Exception:

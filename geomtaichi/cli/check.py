@@ -8,6 +8,7 @@ from torch import Tensor
 
 from geomtaichi import plot
 from geomtaichi.cli.inputs import check_options
+from geomtaichi.graphs import first_equal
 from geomtaichi.io.load import load_geometry
 from geomtaichi.ops import self_intersections
 
@@ -16,15 +17,13 @@ _VIEW = 25.0, -70.0
 
 def flawed_edges(verts: Tensor, faces: Tensor) -> dict[str, Tensor]:
     """Edges (E, 2) of each kind. Equal positions are one vertex, and a face with only two has no edges."""
-    welded = (verts + 0).unique(dim=0, return_inverse=True)[1]  # Adding zero turns -0 into 0.
-    named = torch.empty_like(welded).scatter_(0, welded, torch.arange(len(verts), device=verts.device))
-    corners = welded[faces]
+    corners = first_equal(verts)[faces]
     corners = corners[(corners != corners.roll(1, 1)).all(1)]
     starts, ends = corners.flatten(), corners.roll(-1, 1).flatten()
     keys = starts.minimum(ends) * len(verts) + starts.maximum(ends)
     keys, edge, uses = keys.unique(return_inverse=True, return_counts=True)
     forward = torch.bincount(edge[starts < ends], minlength=len(keys))
-    edges = named[torch.stack([keys // len(verts), keys % len(verts)], 1)]
+    edges = torch.stack([keys // len(verts), keys % len(verts)], 1)
     return {
         "open_edges": edges[uses == 1],
         "branching_edges": edges[uses > 2],

@@ -109,6 +109,15 @@ def _blend(corners: Tensor, weights: Tensor, **_: Any) -> Tensor:
     return a + (weights[..., 1:2] * (b - a) + weights[..., 2:] * (c - a))
 
 
+def _crossing(values: Tensor, offsets: Tensor | None, frame: Tensor, cells: Tensor, **_: Any) -> Tensor:
+    """Where the field meets the level on an edge of a grid. A frame is the level, the origin and the spacing."""
+    level, origin, spacing = frame[..., 0, :].split([1, 3, 3], -1)
+    share = divide(level - values[..., 0, :], span(values))
+    along = cells[..., 6:] == torch.arange(3, device=cells.device)
+    point = origin + (cells[..., 3:6] + along * share) * spacing
+    return point if offsets is None else point + offsets[..., 0, :] + span(offsets) * share
+
+
 EDGE_ERROR = Term(kernels.EDGE_ERROR, _edge_error)
 COTANGENTS = Term(kernels.COTANGENTS, _cotangents)
 RING_SUMS = Term(kernels.RING_SUMS, _ring_sums)
@@ -122,3 +131,4 @@ ANGLE_SHARES = Term(kernels.ANGLE_SHARES, _angle_shares)
 DIRECTION = Term(kernels.DIRECTION, lambda vectors, **_: unit(vectors))
 ROOT_AREA = Term(kernels.ROOT_AREA, _root_area)
 BLEND = Term(kernels.BLEND, _blend)
+CROSSING = Term(kernels.CROSSING, _crossing)

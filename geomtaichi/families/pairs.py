@@ -1,31 +1,21 @@
 """The pairs of faces that meet. They have no derivative, and their number depends on the data."""
 
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from geomtaichi.autograd.searches import constant
+from geomtaichi.autograd.searches import constant, open_ended
 from geomtaichi.tracing import graph_leaf
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.launch import LIMIT
 from geomtaichi_kernels.search.pairs import Crossings, SelfCrossings, list_pairs
 from geomtaichi_kernels.search.probe import Inputs
 from geomtaichi_kernels.tree.layout import Kept
 
 
-def _traced_limit(batch: tuple[int, ...], most: int) -> int:
-    return max(2, min(int(most), LIMIT // (16 * max(1, int(prod(batch))))))
-
-
 def _allocate(batch: tuple[int, ...], tensors: Sequence[Any], most: int) -> list[Tensor]:
-    """Only a tracer keeps this result: a search puts one of the right size in its place."""
-    traced = tensors[0].untyped_storage().device.type == "meta"
-    # The bound lets later size checks pass without asking for the value.
-    count = torch.library.get_ctx().new_dynamic_size(max=_traced_limit(batch, most)) if traced else 0
-    return [tensors[0].new_empty((*batch, count, 2), dtype=torch.int64)]
+    return [open_ended(tensors[0], batch, 2, torch.int64, most)]
 
 
 def _lister(name: str, probe: type[Crossings]) -> Callable[..., Tensor]:

@@ -19,7 +19,8 @@ from geomtaichi.fitting.placing import place, turn
 from geomtaichi.fitting.quality import distorted, folded_edges, gaps, missed
 from geomtaichi.fitting.regularizers import Rigid, Smooth, SmoothDisplacement
 from geomtaichi.fitting.surface import CloudSurface, MeshSurface, Surface, mesh_frame
-from geomtaichi.ops import knn, self_intersections
+from geomtaichi.graphs import first_equal, numbered
+from geomtaichi.ops import self_intersections
 from geomtaichi.ranges import checked_cells
 from geomtaichi.robust import PENALTIES
 
@@ -178,7 +179,7 @@ def _welded(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mesh without padding, unused vertices or seams, and each old vertex's row in it, or -1."""
     faces = faces[faces[:, 0] >= 0]
     used = faces.unique()
-    first, merged = knn(verts[used], verts[used]).index[:, 0].unique(return_inverse=True)
+    first, merged = numbered(first_equal(verts[used]))
     kept = verts[used[first]]
     order = _cell_by_cell(kept)
     rows = torch.full((len(verts),), -1, device=verts.device).index_put((used,), order.argsort()[merged])

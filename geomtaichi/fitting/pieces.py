@@ -5,23 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from geomtaichi.ops import knn, point_face_distance, self_intersections
+from geomtaichi.graphs import components, first_equal
+from geomtaichi.ops import point_face_distance, self_intersections
 from geomtaichi.vectors import area_vectors
 
 # Shares of the whole area: the most for a small piece, and for all stray ones together.
 _SMALL, _ALL_STRAYS = 0.05, 0.25
-
-
-def components(links: Tensor, count: int) -> Tensor:
-    """For each of `count` nodes, the lowest one that `links` (E, 2) connect it to."""
-    labels = torch.arange(count, device=links.device)
-    while len(links := links[links[:, 0] != links[:, 1]]):
-        low, high = links.aminmax(dim=1)
-        labels = labels.scatter_reduce(0, high, low, "amin")
-        while not torch.equal(further := labels[labels], labels):
-            labels = further
-        links = labels[links]
-    return labels
 
 
 def strays(labels: Tensor, areas: Tensor, near: Callable[[Tensor], Tensor]) -> Tensor:
@@ -42,13 +31,13 @@ def strays(labels: Tensor, areas: Tensor, near: Callable[[Tensor], Tensor]) -> T
 def stray_faces(verts: Tensor, faces: Tensor, gap: float) -> Tensor:
     """Whether each of `faces` (F, 3) is in a small piece that is further than `gap` from the rest."""
     links = torch.cat([faces[:, :2], faces[:, 1:]])
-    labels = components(links, len(verts))[faces[:, 0]]
+    labels = components(links, len(verts))[0][faces[:, 0]]
     if (labels == labels[0]).all():
         return labels < 0
     used = faces.unique()
-    seams = torch.stack([used, used[knn(verts[used], verts[used]).index[:, 0]]], 1)
+    seams = torch.stack([used, used[first_equal(verts[used])]], 1)
     links = torch.cat([links, seams, faces[self_intersections(verts, faces), 0]])
-    labels = components(links, len(verts))[faces[:, 0]].unique(return_inverse=True)[1]
+    labels = components(links, len(verts))[0][faces[:, 0]].unique(return_inverse=True)[1]
 
     def near(stray: Tensor) -> Tensor:
         return point_face_distance(verts[faces[stray]], verts, faces[~stray]).amin(1) <= gap

@@ -9,7 +9,8 @@ from torch import Tensor
 from geomtaichi.families.normals import plane_normal
 from geomtaichi.fitting.frame import Frame, frame_of, quantile, spread_evenly
 from geomtaichi.fitting.guards import finite_rows
-from geomtaichi.fitting.pieces import components, stray_faces, strays
+from geomtaichi.fitting.pieces import stray_faces, strays
+from geomtaichi.graphs import components, first_equal, numbered
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.ops import knn
@@ -142,7 +143,7 @@ class CloudSurface:
         rough = frame_of(name, points, everywhere)
         local = rough.enter(points)
         # Repeats would crowd out a point's neighbours.
-        distinct = knn(local, local).index[:, 0] == torch.arange(len(local), device=local.device)
+        distinct = numbered(first_equal(local))[0]
         points, local = points[distinct], local[distinct]
         neighbors, normals, radii, thickness = _neighborhoods(local)
         usual = _averaged(radii.clamp(min=torch.finfo(radii.dtype).eps).log(), neighbors).exp()
@@ -159,7 +160,7 @@ class CloudSurface:
         tails = torch.arange(len(heads), device=heads.device)[:, None].expand_as(heads)
         short = (local[heads] - local[:, None]).norm(dim=-1) <= 1.5 * radii[heads]
         links = torch.stack([tails, heads], -1)[short & trusted[heads] & trusted[:, None]]
-        kept = ~strays(components(links, len(local)), areas, near)
+        kept = ~strays(components(links, len(local))[0], areas, near)
 
         self.areas, self.frame = areas[kept], frame_of(name, points[kept], areas[kept])
         self.points, self.normals = self.frame.enter(points[kept]), normals[kept]

@@ -1,14 +1,15 @@
 """STL, which lists each triangle's own three corners."""
 
 import numpy as np
+import torch
 
+from geomtaichi.graphs import first_equal, numbered
 from geomtaichi.io.geometry import Geometry, Request
 from geomtaichi.io.precision import fits_float32
 from geomtaichi.io.text import as_text, blocks, wide_encoding
 
 _HEADER = 84  # Bytes, of which the last four count the facets.
 _FACET = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("color", "<u2")])
-_MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio, for Knuth's multiplicative hash.
 
 
 def read(data: bytes, request: Request) -> Geometry:
@@ -59,29 +60,9 @@ def _read_text(text: bytes) -> np.ndarray:
 
 def _weld(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Vertices and faces in which equal corners are one, numbered by first use."""
-    corners = (corners + 0).reshape(-1, 3)  # Adding zero makes -0 equal to 0.
-    words, count = corners.view(np.uint32).T, len(corners)
-    # Sorting plain integers is many times as fast as `np.unique` on rows: a hash above, the row below.
-    keys, bits = np.zeros(count, np.uint64), np.uint64(count.bit_length())
-    for word in words:
-        keys ^= word
-        keys *= _MIXER
-        keys ^= keys >> np.uint64(32)
-    keys <<= bits
-    keys |= np.arange(count, dtype=np.uint64)
-    keys.sort()
-    rows = (keys & np.uint64(2 ** int(bits) - 1)).view(np.int64)
-    keys >>= bits
-    heads = np.flatnonzero(np.append(count > 0, keys[1:] != keys[:-1]))
-    first = keys.view(np.int64)
-    first[rows] = rows[heads].repeat(np.diff(heads, append=count))
-    del rows
-    # The few corners that only share a hash with their first are sorted out exactly.
-    others = np.flatnonzero(np.any([word[first] != word for word in words], 0))
-    _, earliest, inverse = np.unique(words.T[others], return_index=True, return_inverse=True, axis=0)
-    first[others] = others[earliest][inverse.ravel()]
-    is_first = first == np.arange(count)
-    return corners[is_first], (is_first.cumsum() - 1)[first].reshape(-1, 3)
+    points = torch.as_tensor((corners + 0).reshape(-1, 3), device="cpu")
+    firsts, rows = numbered(first_equal(points))
+    return points[firsts].numpy(), rows.view(-1, 3).numpy()
 
 
 def write(geometry: Geometry) -> bytes:

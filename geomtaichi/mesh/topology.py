@@ -1,13 +1,16 @@
 """Which edges a mesh has, and which faces meet at them."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from geomtaichi.checks import as_floats, batch_shape, check_count, check_shape
 from geomtaichi.families.edges import MAX_VERTS, find_edges
 from geomtaichi.ranges import checked_cells
+from geomtaichi.tracing import plain_eager
 
 
 class MeshTopology:
@@ -50,12 +53,30 @@ def mesh_edges(faces: Tensor) -> Tensor:
     return MeshTopology(faces, MAX_VERTS).edges
 
 
+_found: Any = WeakIdKeyDictionary()
+
+
+def _topology_of(faces: Tensor, count: int) -> MeshTopology:
+    """A loop passes the same faces every time, and comparing them is much quicker than finding their edges."""
+    if not plain_eager(faces):
+        return MeshTopology(faces, count, compact=False)
+    kept = _found.get(faces)
+    if (
+        kept is None
+        or kept.num_verts != count
+        or kept.faces.device != faces.device
+        or not kept.faces.equal(faces)
+    ):
+        kept = _found[faces] = MeshTopology(faces, count)
+    return kept
+
+
 def checked_topology(verts: Tensor, faces: Tensor | MeshTopology) -> tuple[Tensor, MeshTopology]:
     """The vertices in working precision, and a topology that fits them."""
     check_shape("verts", verts, "V", 3)
     (verts,) = as_floats(verts=verts)
     count = int(verts.shape[-2])  # A tensor under torch.jit.trace.
-    topology = faces if isinstance(faces, MeshTopology) else MeshTopology(faces, count, compact=False)
+    topology = faces if isinstance(faces, MeshTopology) else _topology_of(faces, count)
     if topology.num_verts != count:
         raise ValueError(f"verts has {count} rows, but the topology was built for {topology.num_verts}")
     if topology.faces.device != verts.device:

@@ -1,19 +1,18 @@
 """Wind a mesh's faces consistently and outwards."""
 
 from math import pi
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from geomtaichi.autograd.searches import constant
+from geomtaichi.autograd.searches import item_by_item
 from geomtaichi.checks import as_floats
 from geomtaichi.families.trees import keep_tree
+from geomtaichi.graphs import components, first_equal, numbered
 from geomtaichi.ops.alignment import align
 from geomtaichi.ops.faces import long_faces, winding_at
 from geomtaichi.ops.rays import cast_rays
 from geomtaichi.ranges import checked_cells
-from geomtaichi.tracing import graph_leaf
 from geomtaichi.vectors import cross, length, unit
 from geomtaichi_kernels.runtime.batch import empty
 
@@ -31,31 +30,16 @@ def orient_faces(verts: Tensor, faces: Tensor) -> Tensor:
     as most of it is. Later copies of a face, however wound, become padding; rows keep their places.
     """
     faces = checked_cells("faces", long_faces(verts, faces), 3, verts)
-    return _oriented(*align(verts=as_floats(verts=verts)[0], faces=faces))
-
-
-def _fill(backend: Any, batch: tuple[int, ...], inputs: list[Tensor], results: list[Tensor]) -> None:
-    if results[0].numel():
-        verts, faces, out = (x.expand(*batch, -1, -1)[None].flatten(0, -3) for x in (*inputs, *results))
-        for item, row in enumerate(out):
-            row.copy_(_orient(verts[item].double(), faces[item]))
-
-
-_run = constant("orient_faces", lambda batch, xs: [empty(xs[1], *batch, *xs[1].shape[-2:])], _fill)
-
-
-@graph_leaf
-def _oriented(verts: Tensor, faces: Tensor) -> Tensor:
-    return _run((), verts, faces)[0]
+    return _oriented((), *align(verts=as_floats(verts=verts)[0], faces=faces))[0]
 
 
 def _orient(verts: Tensor, faces: Tensor) -> Tensor:
     rows = (faces[:, 0] >= 0).nonzero()[:, 0]
     if not verts[faces[rows]].isfinite().all():
         raise ValueError("verts must be finite wherever a face uses them")
-    welded = _row_ids(verts.nan_to_num())[faces[rows]]
+    welded = first_equal(verts)[faces[rows]]
     ordered = welded.sort().values
-    first = _is_first(_row_ids(ordered))
+    first = numbered(first_equal(ordered))[0]
     result = faces.index_fill(0, rows[~first], -1)
     proper = first & (ordered[:, 0] != ordered[:, 1]) & (ordered[:, 1] != ordered[:, 2])
     rows, welded = rows[proper], welded[proper]
@@ -73,21 +57,15 @@ def _orient(verts: Tensor, faces: Tensor) -> Tensor:
     return result
 
 
+_oriented = item_by_item(
+    "orient_faces",
+    lambda _, verts, faces: [_orient(verts.double(), faces)],
+    lambda batch, mesh: [empty(mesh[1], *batch, *mesh[1].shape[-2:])],
+)
+
+
 def _flipped(faces: Tensor, flip: Tensor) -> Tensor:
     return faces.flip(1).where(flip.view(-1, *[1] * (faces.ndim - 1)), faces)
-
-
-def _row_ids(rows: Tensor) -> Tensor:
-    """Equal numbers for equal rows. `unique(dim=0)` is many times slower."""
-    ids = rows.new_zeros(len(rows), dtype=torch.int64)
-    for column in rows.T:
-        ids = (ids * len(rows) + column.unique(return_inverse=True)[1]).unique(return_inverse=True)[1]
-    return ids
-
-
-def _is_first(ids: Tensor) -> Tensor:
-    places = torch.arange(len(ids), device=ids.device)
-    return places.scatter_reduce(0, ids, places, "amin", include_self=False)[ids] == places
 
 
 def _totals(values: Tensor, group: Tensor, count: int) -> Tensor:
@@ -106,18 +84,8 @@ def _patches(faces: Tensor) -> tuple[Tensor, Tensor]:
     edge, upwards = _edges(faces)
     order = edge.argsort(stable=True)
     sides = order[(_totals(torch.ones_like(edge), edge, len(edge)) == 2)[edge[order]]].view(-1, 2)
-    pairs, clash = sides // 3, (upwards[sides[:, 0]] == upwards[sides[:, 1]]).long()
-    # A union-find whose links are twice the parent, plus one if the face is wound against it.
-    link = 2 * torch.arange(len(faces), device=faces.device)
-    while len(pairs):
-        ends = link[pairs]
-        roots, against = (ends >> 1).sort().values, (ends.sum(1) + clash) & 1
-        apart = roots[:, 0] != roots[:, 1]
-        link = link.scatter_reduce(0, roots[apart, 1], (2 * roots[:, 0] + against)[apart], "amin")
-        while not torch.equal(link, shorter := link[link >> 1] ^ (link & 1)):
-            link = shorter
-        pairs, clash = pairs[apart], clash[apart]
-    return (link >> 1).unique(return_inverse=True)[1], link & 1 == 1
+    lowest, flip = components(sides // 3, len(faces), upwards[sides[:, 0]] == upwards[sides[:, 1]])
+    return numbered(lowest)[1], flip
 
 
 def _closed(faces: Tensor, patch: Tensor) -> Tensor:
@@ -139,7 +107,9 @@ def _soup(corners: Tensor) -> tuple[Tensor, Tensor]:
 
 def _outwards(corners: Tensor, patch: Tensor, closed: Tensor, flip: Tensor) -> Tensor:
     """Turn closed patches to a positive volume, and open ones as most of their faces were."""
-    anchor = corners[_is_first(patch), 0]  # Patches are numbered in the order of their first faces.
+    anchor = corners[
+        numbered(first_equal(patch[:, None]))[0], 0
+    ]  # Patches are numbered in the order of their first faces.
     volumes = ((corners[:, 0] - anchor[patch]) * _areas(corners)).sum(1)
     return _totals(volumes.where(closed[patch], 1.0 - 2.0 * flip), patch, len(closed)) < 0
 

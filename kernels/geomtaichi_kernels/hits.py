@@ -8,7 +8,7 @@ holds the flags below. A row with no face starts with MISSING or BROKEN.
 from typing import Any
 
 from geomtaichi_kernels import triangle
-from geomtaichi_kernels.lanes import at, cells, inline, let, put, where
+from geomtaichi_kernels.lanes import at, cells, inline, let, store, where
 from geomtaichi_kernels.runtime.compiler import ti
 
 MISSING, BROKEN = -1, -2  # Nothing was found; the input was not finite. Neighbour searches use them too.
@@ -40,17 +40,12 @@ def write(hits: Any, item: Any, row: Any, mesh: Any, face: Any, rotation: Any, f
         for k in (first, second, 3 - first - second)
     ]
     reverse = where(_wrap(first + 1) == second, 0, REVERSED)
-    _store(hits, item, row, [*ids, dimension | first << FIRST_SHIFT | second << SECOND_SHIFT | reverse])
+    store(hits, item, row, [*ids, dimension | first << FIRST_SHIFT | second << SECOND_SHIFT | reverse])
 
 
 @inline
 def write_nothing(hits: Any, item: Any, row: Any, why: Any) -> None:
-    _store(hits, item, row, [why, why, why, 0])
-
-
-def _store(hits: Any, item: Any, row: Any, values: list[Any]) -> None:
-    for cell, value in zip(cells(hits, item, row, 4), values):
-        put(cell, value)
+    store(hits, item, row, [why, why, why, 0])
 
 
 @inline

@@ -304,6 +304,13 @@ def cells(array: Any, slot: Any, row: Any, width: int) -> list[Any]:
 
 
 @inline
+def store(array: Any, slot: Any, row: Any, values: list[Any]) -> None:
+    """Write a whole row."""
+    for cell, value in zip(cells(array, slot, row, len(values)), let(values)):
+        put(cell, value)
+
+
+@inline
 def read3(array: Any, slot: Any, row: Any) -> V3:
     return V3(*cells(array, slot, row, 3))
 

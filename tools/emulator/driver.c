@@ -108,19 +108,20 @@ static void count_line(uint64_t address) {
     line_owners[slot] = emulator_warps, lines[slot] = line;
 }
 
-static struct { unsigned number; long accesses; int traced; uint64_t stack; } thread;
+static struct { unsigned number; long launch, accesses; int traced; uint64_t stack; } thread;
 
 static void on_access(uint64_t address, int bytes, int kind) {
     if (thread.stack - address < STACK_BYTES) return; /* Local memory, through a generic pointer. */
     if (thread.traced) count_line(address);
     thread.accesses++;
-    watch(emulator_launches, thread.number, address, bytes, kind);
+    watch(thread.launch, thread.number, address, bytes, kind);
 }
 
 static void run(Function *function, void *parameter, unsigned blocks, unsigned threads) {
     int traced = thread.traced = emulator_traced_threads && threads > 1;
     if (traced) blocks = (emulator_traced_threads - 1) / threads + 1;
     *function->on_access = on_access;
+    thread.launch++; /* Tests reset the public counter. */
     thread.stack = (uint64_t)__builtin_frame_address(0);
     unsigned count = blocks * threads, *order = malloc(count * sizeof *order), seed = emulator_launches;
     for (unsigned i = 0; i < count; i++) { /* Fisher and Yates's shuffle, from the inside out. */

@@ -16,6 +16,7 @@ from geomtaichi.fitting.frame import Frame, frame_of
 from geomtaichi.fitting.guards import finite_rows
 from geomtaichi.fitting.rigid.patches import Cloud
 from geomtaichi.fitting.surface import mesh_frame
+from geomtaichi.graphs import first_equal, numbered
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.ops.alignment import align, align_kept
@@ -116,29 +117,12 @@ def unit_cloud(
     of the N, which of them it is."""
     if not len(points):
         raise ValueError(f"{name} is empty: there is nothing to fit")
-    rows, copies = _distinct(points)
+    distinct, copies = numbered(first_equal(points))
+    rows = distinct.nonzero()[:, 0]
     points = points[rows]
     frame = frame_of(name, points, torch.ones_like(points[:, 0]) if weights is None else weights[rows])
     # Far enough to be nobody's neighbour, and near enough for float32.
     return Cloud(frame.enter(points).clamp(-1e6, 1e6).float()), frame, rows, copies
-
-
-def _distinct(points: Tensor) -> tuple[Tensor, Tensor]:
-    """Equal points meet when sorted by a hash of their bits, which is quicker than a search."""
-    bits = (points + 0.0).view(torch.int64)  # Adding zero makes -0 into 0.
-    key = torch.zeros_like(bits[:, 0])
-    for column in bits.unbind(1):
-        key = (key ^ column ^ (column >> 29)) * 6364136223846793005
-        key = key ^ (key >> 32)
-    own, slot = torch.arange(len(points), device=points.device), key & (2 ** (len(key).bit_length() + 2) - 1)
-    crowded = (torch.bincount(slot)[slot] > 1).nonzero()[:, 0]  # Only these need sorting.
-    key, order = key[crowded].sort(stable=True)
-    order, fresh = crowded[order], torch.cat([key[:1] == key[:1], key[1:] != key[:-1]])
-    if fresh.all():
-        return own, own
-    first = own.scatter(0, order, order[fresh][fresh.cumsum(0) - 1])
-    kept = (first == own) | (points != points[first]).any(1)
-    return kept.nonzero()[:, 0], (kept.cumsum(0) - 1)[own.where(kept, first)]
 
 
 _kept: WeakKeyDictionary[Index, Target] = WeakKeyDictionary()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi_kernels.evaluate.rows import SMALL, clear
-from geomtaichi_kernels.lanes import cells, flat, inline, let, maximum, minimum, put, where
+from geomtaichi_kernels.lanes import cells, flat, inline, let, maximum, minimum, put, store, where
 from geomtaichi_kernels.runtime.annotations import Ints3, Longs3
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, task_count
@@ -31,12 +31,6 @@ def _next(starts: Any, item: Any, bucket: Any, which: int) -> Any:
     return place
 
 
-@inline
-def _store(array: Any, item: Any, row: Any, values: list[Any]) -> None:
-    for cell, value in zip(cells(array, item, row, len(values)), let(values)):
-        put(cell, value)
-
-
 @ti.kernel
 def sort_edges(
     faces: Longs3, starts: Ints3, by_high: Ints3, by_low: Ints3, edges: Longs3, face_edges: Longs3
@@ -50,25 +44,25 @@ def sort_edges(
         lows, highs = 0, 0
         for bucket in range(starts.shape[1]):
             low, high = cells(starts, item, bucket, 2)
-            _store(starts, item, bucket, [lows, highs])
+            store(starts, item, bucket, [lows, highs])
             lows, highs = lows + low, highs + high
         for face in range(faces.shape[1]):
             ends = _ends(faces, item, face)
             for k in ti.static(range(3)):
-                _store(
+                store(
                     by_high, item, _next(starts, item, ends[k][1], 1), [ends[k][0], ends[k][1], 3 * face + k]
                 )
         for i in range(sides):
             record = cells(by_high, item, i, 3)
-            _store(by_low, item, _next(starts, item, record[0], 0), record)
+            store(by_low, item, _next(starts, item, record[0], 0), record)
         edge, last_low, last_high = -1, 0, 0
         for i in range(sides):
             low, high, side = cells(by_low, item, i, 3)
             edge, last_low, last_high = edge + where((low != last_low) | (high != last_high), 1, 0), low, high
-            _store(edges, item, maximum(edge, 0), [ti.i64(low - 1), ti.i64(high - 1)])
+            store(edges, item, maximum(edge, 0), [ti.i64(low - 1), ti.i64(high - 1)])
             put(flat(face_edges, item * sides + side), ti.i64(edge))
         for i in range(edge + 1, sides):
-            _store(edges, item, i, [ti.i64(-1), ti.i64(-1)])
+            store(edges, item, i, [ti.i64(-1), ti.i64(-1)])
 
 
 def find(backend: Backend, faces: Tensor, vertices: int, edges: Tensor, face_edges: Tensor) -> None:

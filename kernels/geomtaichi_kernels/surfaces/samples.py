@@ -23,12 +23,19 @@ def draw_samples(
         item, begin, end = span(task, chosen.shape[1], block)
         mesh, odds, pick, u, v = slots_of(slots, item, 5)
         total = running[odds, running.shape[1] - 1]
-        for row in range(begin, end):
+        for row in range(begin, end):  # The corners are scratch space for now.
             place = minimum(ti.i64(picks[pick, row] * ti.f64(total)), total - 1)
-            face, size = 0, running.shape[1]
-            while size > 1:  # With no branch on the data, the searches of successive rows overlap.
-                half = size >> 1
-                face, size = face + where(running[odds, face + half - 1] <= place, half, 0), size - half
+            corners[item, row, 0], corners[item, row, 1] = 0, place
+        size = running.shape[1]
+        while size > 1:  # All rows bisect in step, so that their reads overlap.
+            half = size >> 1
+            for row in range(begin, end):
+                face, place = corners[item, row, 0], corners[item, row, 1]
+                passed = (running[odds, ti.i32(face) + half - 1] - place - 1) >> 63
+                corners[item, row, 0] = face + (half & passed)
+            size -= half
+        for row in range(begin, end):
+            face = ti.i32(corners[item, row, 0])
             chosen[item, row] = where(total > 0, ti.i64(face), ti.i64(-1))
             for k in ti.static(range(3)):
                 corners[item, row, k] = where(total > 0, faces[mesh, face, k], ti.i64(-1))

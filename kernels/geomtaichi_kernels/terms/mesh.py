@@ -2,9 +2,22 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
+from operator import mul
 from typing import Any
 
-from geomtaichi_kernels.lanes import NAN, V3, dot, largest, let, maximum, real, root, where
+from geomtaichi_kernels.lanes import (
+    NAN,
+    V3,
+    dot,
+    largest,
+    let,
+    magnitude,
+    maximum,
+    pairwise,
+    real,
+    root,
+    where,
+)
 from geomtaichi_kernels.solid_angle import atan2
 from geomtaichi_kernels.terms.shapes import Facet, Polar
 from geomtaichi_kernels.terms.term import Into, Read, Term
@@ -143,6 +156,24 @@ def _blend(cell: Any, corners: list[V3], weights: V3) -> Local:
     return corners[0] + mix(sides, [second, third]), pull
 
 
+def _crossing(cell: list[Any], values: list[Any], offsets: list[V3] | None, frames: list[Any]) -> Local:
+    (level, *frame), rise = frames[0], let(values[1] - values[0])
+    per_rise = where(rise < 0.0, -1.0, 1.0) * inverse(magnitude(rise))
+    share = where(per_rise != 0.0, (level - values[0]) / rise, 0.0)
+    along = V3(*(where(cell[6] == axis, 1.0, 0.0) for axis in range(3)))
+    place, spacing = along * share + V3(*cell[3:6]), V3(*frame[3:])
+    point, edge = V3(*frame[:3]) + pairwise(mul, place, spacing), pairwise(mul, along, spacing)
+    if offsets:
+        point, edge = point + mix(offsets, [1.0 - share, share]), edge + offsets[1] - offsets[0]
+
+    def pull(g: V3) -> Any:
+        of_level = let(dot(g, edge) * per_rise)
+        of_values = [of_level * (share - 1.0), 0.0 - of_level * share]
+        return [of_values, [g * (1.0 - share), g * share], [of_level, g, pairwise(mul, g, place)]]
+
+    return point, pull
+
+
 EDGE_ERROR = Term(_edge_error, [CORNERS, NUMBER], Into.TOTAL)
 COTANGENTS = Term(_cotangents, [CORNERS], Into.CORNERS, wide=True)
 RING_SUMS = Term(_ring_sums, [CORNERS, NUMBER], Into.CORNERS, 4)
@@ -156,3 +187,6 @@ ANGLE_SHARES = Term(_angle_shares, [CORNERS], Into.CORNERS, 3, wide=True)
 DIRECTION = Term(_direction, [ROW], Into.ROWS, 3, wide=True)
 ROOT_AREA = Term(_root_area, [CORNERS], Into.ROWS, wide=True)
 BLEND = Term(_blend, [CORNERS, ROW], Into.ROWS, 3, missing=NAN, crowded=True)
+CROSSING = Term(
+    _crossing, [Read(1, slice(2)), Read(3, slice(2)), Read(7, slice(2, 3))], Into.ROWS, 3, crowded=True
+)

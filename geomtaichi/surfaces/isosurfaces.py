@@ -1,0 +1,93 @@
+"""The surface on which a field on a grid has a given value."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from geomtaichi.autograd.searches import constant, open_ended
+from geomtaichi.checks import as_floats, check_shape
+from geomtaichi.families.mesh_terms import CROSSING
+from geomtaichi.ops.alignment import align
+from geomtaichi.ranges import require
+from geomtaichi.shapes import Mesh
+from geomtaichi.tracing import graph_leaf
+from geomtaichi_kernels.surfaces import cubes
+
+
+def _allocate(batch: tuple[int, ...], tensors: Sequence[Tensor], *_: int) -> list[Tensor]:
+    return [
+        open_ended(tensors[0], batch, cubes.HIT, torch.int32),
+        open_ended(tensors[0], batch, 3, torch.int64),
+    ]
+
+
+_extract = constant("marching_cubes", _allocate, cubes.extract)
+
+
+@graph_leaf
+def _march(values: Tensor, frame: Tensor, y: int, z: int) -> tuple[Tensor, ...]:
+    return _extract((y, z), values, frame)
+
+
+def _like(value: Any, field: Tensor) -> Tensor:
+    return (
+        value.to(field)
+        if isinstance(value, Tensor)
+        else torch.tensor(value, dtype=field.dtype, device=field.device)
+    )
+
+
+def isosurface(
+    field: Tensor, *, level: float | Tensor = 0, bounds: Any = None, offsets: Tensor | None = None
+) -> Mesh:
+    """The mesh on which `field` (..., X, Y, Z) equals `level`, by marching cubes.
+
+    Faces share their vertices, and are wound so that normals point to higher values: outwards, for a signed
+    distance. The mesh is closed and manifold, except where it leaves the grid or meets a node with no value,
+    which NaN or inf marks. A node exactly at the level counts as higher. In a batch, zeros pad the vertices
+    and rows of -1 the faces. The vertices are differentiable in every argument that is a tensor.
+
+    Args:
+        level: a number, or a tensor (...).
+        bounds: the places of the first and the last node: two numbers, two points, or a tensor (..., 2, 3).
+            By default node (i, j, k) is at (i, j, k).
+        offsets: (..., X, Y, Z, 3), added to the nodes' places.
+    """
+    check_shape("field", field, "X", "Y", "Z")
+    sizes = field.shape[-3:]
+    if min(sizes) < 2:
+        raise ValueError(
+            f"field must have at least 2 nodes along each of its last three axes, got {tuple(sizes)}"
+        )
+    if offsets is None:
+        (field,) = as_floats(field=field)
+    else:
+        check_shape("offsets", offsets, *sizes, 3)
+        field, offsets = as_floats(field=field, offsets=offsets.flatten(-4, -2))
+    last = _like([size - 1 for size in sizes], field)
+    if bounds is None:
+        bounds = torch.stack([0 * last, last])
+    elif isinstance(bounds, (tuple, list)):
+        bounds = torch.stack(torch.broadcast_tensors(*(_like(corner, field) for corner in bounds)))
+    bounds, level = _like(bounds, field), _like(level, field)[..., None, None]
+    bounds = bounds[:, None].expand(-1, 3) if bounds.ndim == 1 else bounds
+    check_shape("bounds", bounds, 2, 3)
+    spacing = bounds.diff(dim=-2) / last
+    spacing = require(
+        spacing, (spacing > 0) & spacing.isfinite(), "bounds must be finite, and rise on every axis"
+    )
+    level = require(level, level.isfinite(), "level must be finite")
+    values, level, origin, spacing, offsets = align(
+        field=field.flatten(-3)[..., None],
+        level=level,
+        bounds=bounds[..., :1, :],
+        spacing=spacing,
+        offsets=offsets,
+    )
+    frame = torch.cat(
+        [part[..., :n] for part, n in zip(torch.broadcast_tensors(level, origin, spacing), (1, 3, 3))], -1
+    )
+    hits, faces = _march(values, frame, sizes[1], sizes[2])
+    return Mesh(CROSSING.rows(hits, values, offsets, frame), faces)

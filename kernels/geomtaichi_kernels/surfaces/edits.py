@@ -1,0 +1,276 @@
+"""Edge collapses and flips, in parallel rounds.
+
+In a round, each vertex that is awake proposes its best edit, and claims the vertices that it would touch with
+an atomic minimum. An edit is made if it won the vertices that it needs. So the result is the same for any order
+of threads. The vertices that were claimed are awake in the next round.
+"""
+
+from typing import Any
+
+import torch
+
+from geomtaichi_kernels.lanes import V3, at, dot, inline, let, maximum, minimum, put, where
+from geomtaichi_kernels.runtime.annotations import Int, Ints1, Ints3, Longs1, Reals3, Static
+from geomtaichi_kernels.runtime.backend import Backend
+from geomtaichi_kernels.runtime.compiler import ti
+from geomtaichi_kernels.surfaces.web import (
+    AWAKE,
+    BEND,
+    CHOICE,
+    CROWDED,
+    EXCESS,
+    FACES,
+    FIRST,
+    FREE,
+    JUNCTION,
+    LINK,
+    RANK,
+    SHARP,
+    Arrays,
+    Web,
+    after,
+    before,
+    for_vertices,
+    normal,
+    vertex_tasks,
+)
+
+SHORT, LONG = 4 / 5, 4 / 3  # Of the wanted length: shorter edges are collapsed, and longer ones split.
+SIXTY = 16  # The unit of a vertex's excess: one face, or 60 degrees.
+
+
+@inline
+def _agrees(new: V3, old: V3, size: Any) -> Any:
+    """Whether a face has turned by less than 60 degrees. One that had next to no area had no direction."""
+    lean, before2, area = dot(new, old), dot(old, old), let(1e-5 * size * size)
+    return let(((lean > 0.0) & (4.0 * lean * lean > dot(new, new) * before2)) | (before2 < area * area))
+
+
+@inline
+def _tag(vertex: Any) -> Any:
+    """A different number for each vertex, in an order that has no long monotone chains."""
+    mixed = let(ti.cast(vertex, ti.u32) * 0x3779B1F5)
+    return ti.cast((mixed ^ (mixed >> 15)) * 0x2C1B3C6D, ti.i64)
+
+
+@inline
+class Edit(Web):
+    """A choice is three more vertices that the edit needs, and two numbers of its own. Its `order` goes from
+    0 for the most urgent to 255, and is negative if there is nothing to do."""
+
+    @inline
+    def note(self, vertex: Any, choice: list[Any]) -> None:
+        for i, value in enumerate(choice):
+            put(self.node(vertex, CHOICE + i), value)
+
+    @inline
+    def choice(self, vertex: Any) -> list[Any]:
+        return [let(self.node(vertex, CHOICE + i)) for i in range(5)]
+
+
+class Collapse(Edit):
+    """A vertex joins a neighbour, which stays where it is."""
+
+    @ti.func
+    def choose(self, v: Int):
+        rank, shortest, longest, count = self.node(v, RANK), float(SHORT * SHORT), float(LONG * LONG), 0
+        corner, wanted, order = self.first(v), False, -1
+        while corner >= 0:
+            for other in ti.static(self.others(corner)):
+                stretch = self.stretch(v, other)
+                longest, wanted = maximum(stretch, longest), wanted | (stretch < shortest)
+            corner, count = self.next(corner), count + 1
+        if wanted & (rank < JUNCTION) & (count <= CROWDED):
+            corner, shortest = self.first(v), where(rank == BEND, shortest / 4, shortest)
+            while corner >= 0:
+                for end in range(where(rank == FREE, 1, 2)):
+                    u = self.corner(where(end == 0, after(corner), before(corner)))
+                    sharp = self.corner(where(end == 0, before(corner), after(corner)), SHARP) != 0
+                    stretch = self.stretch(v, u)
+                    if (stretch < shortest) & ((rank == FREE) | (sharp & (self.node(u, RANK) >= rank))):
+                        if self._keeps_shape(v, u, longest) and self._keeps_topology(v, u):
+                            shortest, order = stretch, ti.i32(ti.sqrt(stretch) * 8)
+                            self.note(v, [u, u, u])
+                corner = self.next(corner)
+        return order
+
+    @ti.func
+    def _keeps_shape(self, v: Int, u: Int, longest: float):
+        corner, sound = self.first(v), True
+        while (corner >= 0) & sound:
+            x, y = self.others(corner)
+            if (x == u) | (y == u):  # The face goes, and must not take a second sharp edge with it.
+                sound = self.corner(where(x == u, after(corner), before(corner)), SHARP) == 0
+            else:
+                b, c = self.point(x), self.point(y)
+                upright = _agrees(normal(self.point(u), b, c), normal(self.point(v), b, c), self.size(v))
+                sound = upright & (maximum(self.stretch(u, x), self.stretch(u, y)) <= longest)
+            corner = self.next(corner)
+        return sound
+
+    @ti.func
+    def _keeps_topology(self, v: Int, u: Int):
+        """The link condition (Dey et al., 1999): both ends have only what their shared faces give them."""
+        corner, sound, count = self.first(u), True, 0
+        while (corner >= 0) & sound:
+            x, y = self.others(corner)
+            if (x != v) & (y != v):
+                to_x, to_y = self.relation(v, x, u), self.relation(v, y, u)
+                sound = (to_x != 1) & (to_y != 1) & (count < CROWDED)
+                if to_x + to_y == 4:
+                    sound &= self.relation(v, x, y) != 2
+            corner, count = self.next(corner), count + 1
+        return sound
+
+    @ti.func
+    def claim(self, v: Int, claims: Static, key: Static):
+        corner = self.first(v)
+        while corner >= 0:
+            x, y = self.others(corner)
+            ti.atomic_min(claims[x], key)
+            if self.node(v, RANK) != FREE:
+                ti.atomic_min(claims[y], key)
+            corner = self.next(corner)
+
+    @ti.func
+    def make(self, v: Int):
+        u, corner = self.node(v, CHOICE), self.first(v)
+        while corner >= 0:
+            x, y = self.others(corner)
+            if (x == u) | (y == u):
+                if self.corner(corner, SHARP) != 0:
+                    self._sharpen(v, x + y - u)
+                for gone in ti.static((corner, after(corner), before(corner))):
+                    put(self.corner(gone), -1)
+            corner = self.next(corner)
+        corner = self.first(v)
+        while corner >= 0:
+            following = self.next(corner)
+            self.adopt(u, corner)
+            corner = following
+        put(self.node(v, FIRST), -1)
+
+    @ti.func
+    def _sharpen(self, v: Int, x: Int):
+        corner = self.first(v)
+        while corner >= 0:
+            a, b = self.others(corner)
+            if (a == x) | (b == x):
+                put(self.corner(where(a == x, before(corner), after(corner)), SHARP), 1)
+            corner = self.next(corner)
+
+
+class Flip(Edit):
+    """The faces (a, b, c) and (b, a, d) become (a, d, c) and (b, c, d), if that evens out the valences."""
+
+    @ti.func
+    def choose(self, a: Int):
+        corner, best = self.first(a), 0
+        while (corner >= 0) & (self.node(a, FACES) <= CROWDED):
+            b, c = self.others(corner)
+            if (self.corner(before(corner), SHARP) == 0) & ((a < b) | (self.node(b, FACES) > CROWDED)):
+                twin = self.first(a)
+                while twin >= 0:
+                    d, end = self.others(twin)
+                    if end == b:
+                        ends = self.node(a, EXCESS) + self.node(b, EXCESS)
+                        gain = ends - self.node(c, EXCESS) - self.node(d, EXCESS) - 2 * SIXTY
+                        if gain > best:
+                            if self._keeps_shape(a, b, c, d) and self._keeps_topology(c, d):
+                                best = gain
+                                self.note(a, [b, c, d, corner, twin])
+                    twin = self.next(twin)
+            corner = self.next(corner)
+        return where(best > 0, maximum(255 - best // SIXTY, 0), -1)
+
+    @inline
+    def _keeps_shape(self, *vertices: Any) -> Any:
+        (a, b, c, d), size = map(self.point, vertices), let(self.size(vertices[0]))
+        olds, news = (normal(a, b, c), normal(b, a, d)), (normal(a, d, c), normal(b, c, d))
+        first, second = (_agrees(new, olds[0], size) & _agrees(new, olds[1], size) for new in news)
+        return let(first & second)
+
+    @ti.func
+    def _keeps_topology(self, c: Int, d: Int):
+        fewer = where(self.node(c, FACES) < self.node(d, FACES), c, d)
+        return (c != d) & (self.relation(fewer, c + d - fewer, -1) == 0)
+
+    @inline
+    def claim(self, a: Any, claims: Any, key: Any) -> None:
+        let([ti.atomic_min(at(claims, vertex), key) for vertex in self.choice(a)[:3]])
+
+    @inline
+    def make(self, a: Any) -> None:
+        b, c, d, corner, twin = self.choice(a)
+        for own, other in (corner, before(twin)), (before(twin), corner):
+            put(self.corner(before(own), SHARP), self.corner(other, SHARP))
+        for own in corner, before(twin):
+            put(self.corner(own, SHARP), 0)
+        self._move(after(corner), b, d)
+        self._move(twin, a, c)
+
+    @ti.func
+    def _move(self, corner: Int, old: Int, new: Int):
+        walker = self.node(old, FIRST)
+        if walker == corner:
+            put(self.node(old, FIRST), self.corner(corner, LINK))
+        else:
+            while self.corner(walker, LINK) != corner:
+                walker = self.corner(walker, LINK)
+            put(self.corner(walker, LINK), self.corner(corner, LINK))
+        self.adopt(new, corner)
+        for vertex, change in ti.static(((old, -1), (new, 1))):
+            put(self.node(vertex, FACES), self.node(vertex, FACES) + change)
+            put(self.node(vertex, EXCESS), self.node(vertex, EXCESS) + change * SIXTY)
+
+
+@ti.kernel
+def propose_edits(
+    kind: Static,
+    points: Reals3,
+    corners: Ints3,
+    nodes: Ints3,
+    claims: Longs1,
+    counts: Ints1,
+    turn: Int,
+    block: Int,
+):
+    for task in range(vertex_tasks(nodes, block)):
+        web, count = kind(points, corners, nodes), 0
+        for v in range(task * block, minimum(task * block + block, nodes.shape[1])):
+            if (turn == 1) | (web.node(v, AWAKE) != 0):
+                order = web.choose(v)
+                put(web.node(v, AWAKE), where(order >= 0, 1, 0))
+                if order >= 0:
+                    key, count = ti.i64(order - 256 * turn) << 32 | _tag(v), count + 1
+                    ti.atomic_min(claims[v], key)
+                    web.claim(v, claims, key)
+        if count > 0:
+            counts[turn] += count
+
+
+@ti.kernel
+def make_edits(
+    kind: Static, points: Reals3, corners: Ints3, nodes: Ints3, claims: Longs1, turn: Int, block: Int
+):
+    for task in range(vertex_tasks(nodes, block)):
+        web = kind(points, corners, nodes)
+        for v in range(task * block, minimum(task * block + block, nodes.shape[1])):
+            key = claims[v]
+            if key >> 40 == -turn:
+                if (web.node(v, AWAKE) != 0) & (key - (key >> 32 << 32) == _tag(v)):
+                    b, c, d = web.node(v, CHOICE), web.node(v, CHOICE + 1), web.node(v, CHOICE + 2)
+                    if (claims[b] == key) & (claims[c] == key) & (claims[d] == key):
+                        web.make(v)
+                put(web.node(v, AWAKE), 1)
+
+
+def edit(backend: Backend, kind: type[Edit], web: Arrays, rounds: int) -> None:
+    """Make edits of one kind until there are none left, or for so many rounds."""
+    claims = web.nodes.new_zeros(len(web.nodes), dtype=torch.int64)
+    counts, busy = web.nodes.new_zeros(rounds + 1), len(web.nodes)
+    for turn in range(1, rounds + 1):
+        for_vertices(backend, propose_edits, (kind,), web, claims, counts, turn, busy=4 * busy)
+        if not (busy := int(counts[turn])):
+            break
+        for_vertices(backend, make_edits, (kind,), web, claims, turn, busy=busy // 4)
