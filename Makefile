@@ -4,11 +4,11 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-warn-conflicts
-CORE_TESTS := $(patsubst %,tests/test_%.py,faces neighbors signed index wrapping programs rays intersections)
+CORE_TESTS := $(patsubst %,tests/test_%.py,faces neighbors signed index wrapping terms surfaces rays intersections)
 OLDEST := $(shell sed -n '/^dependencies/,/^]/p' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+"' | grep -v torch | sed 's/>=/==/')
 export TI_SKIP_VERSION_CHECK := ON
 
-.PHONY: test test-all demo lint check-cuda check-wheel check-oldest check-3.14 gpu-report bench notebooks clean
+.PHONY: test test-all demo lint check-slow check-cuda check-wheel check-oldest check-3.14 gpu-report bench notebooks clean
 
 $(VENV)/.core: pyproject.toml
 	@$(PYTHON) tools/check_python.py
@@ -29,18 +29,22 @@ $(VENV)/.ptxas: $(VENV)/.core
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.core
-	for peer in open3d fcpw python-fcl fpsample warp-lang libigl pykdtree pynanoflann; do $(PIP) $$peer || echo "no $$peer here"; done
+	for peer in open3d fcpw python-fcl fpsample warp-lang libigl pykdtree pynanoflann vtk gpytoolbox pot; do $(PIP) $$peer || echo "no $$peer here"; done
 	touch $@
 
 # Taichi has one back end per process, so the tests on a GPU get their own.
 # torch's threads would otherwise spin against the other test process.
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -m cuda
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m "not cuda" --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m "not cuda and not slow" --numprocesses 2 --dist loadfile $(ARGS)
+
+# The notebooks, whole programs, and torch's compilers.
+check-slow: $(VENV)/.dev
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m "slow and not cuda" --numprocesses 2 --dist worksteal $(ARGS)
 
 # Every case on every back end.
 test-all:
-	$(MAKE) test check-cuda ARGS=--all
+	$(MAKE) test check-slow check-cuda ARGS=--all
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py $(if $(MESH),"$(MESH)") $(ARGS)

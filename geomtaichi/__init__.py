@@ -49,6 +49,7 @@ from geomtaichi.ops import (
 from geomtaichi.sampling import SurfaceSamples, sample_surface
 from geomtaichi.shapes import Mesh, ico_sphere
 from geomtaichi.surfaces.isosurfaces import isosurface
+from geomtaichi.surfaces.orientation import orient_normals
 from geomtaichi.surfaces.remeshing import Remeshed, remesh
 from geomtaichi.surfaces.subdivision import subdivide
 from geomtaichi.surfaces.welding import Welded, weld
@@ -95,6 +96,7 @@ __all__ = [
     "mesh_edges",
     "normal_consistency_loss",
     "orient_faces",
+    "orient_normals",
     "plot",
     "point_distance",
     "point_edge_distance",

@@ -12,6 +12,8 @@ import pytest
 from geomtaichi_kernels.runtime.compiler import FORK, KERNEL_SUFFIX, LISTING, NAME, PREFIX
 
 CACHE = f"{PREFIX}_OFFLINE_CACHE_FILE_PATH"
+pytestmark = pytest.mark.slow
+
 PRELUDE = (
     f"NAME = {NAME!r}"
     + """

@@ -16,6 +16,7 @@ from cloud_table import CLOUDS
 from contact_table import CONTACTS
 from loss_table import LOSSES
 from ray_table import RAYS
+from surface_table import SURFACES
 
 
 def scene():
@@ -132,7 +133,7 @@ OPS = {
         lambda p, v: ref.point_face(p, v, faces()).mean() + ref.face_point(p, v, faces()).mean(),
     ),
 }
-OPS |= LOSSES | RAYS | CONTACTS | CLOUDS
+OPS |= LOSSES | RAYS | CONTACTS | CLOUDS | SURFACES
 PLAIN_TORCH = {"regularizers", "normals"}
 
 BOTH = (0, 1)
@@ -321,12 +322,26 @@ def test_compile(op, device):
     assert_same(backward(compiled, *scene()), backward(reference, *scene()))
 
 
+# An op of each family. The rest add only plain torch, over which inductor takes minutes.
+COMPILED = [
+    "point_distance",
+    "knn",
+    "closest_point",
+    "point_mesh_loss",
+    "regularizers",
+    "isosurface",
+    *list(RAYS)[:1],
+]
+INDUCTOR = [COMPILED, *(pytest.param(list(OPS)[i::3], marks=pytest.mark.exhaustive) for i in range(3))]
+
+
+@pytest.mark.slow
 @pytest.mark.one_back_end
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
-@pytest.mark.parametrize("part", range(3))
-def test_inductor(part, device):
+@pytest.mark.parametrize("names", INDUCTOR)
+def test_inductor(names, device):
     """Many ops in each graph, since most of inductor's time is the start of the C++ compiler."""
-    chosen = list(OPS.values())[part::3]
+    chosen = [OPS[name] for name in names]
     ours, reference = (
         lambda p, v, side=side: torch.cat([op[side](p, v).flatten() for op in chosen]) for side in (0, 1)
     )
@@ -337,8 +352,14 @@ def test_inductor(part, device):
     assert_same(backward(compiled, *scene()), backward(reference, *scene()))
 
 
-@pytest.mark.parametrize("recorder", RECORDERS)
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    ("op", "recorder"),
+    [
+        pytest.param(op, recorder, marks=[pytest.mark.exhaustive] * bool((i + j) % len(RECORDERS)))
+        for i, op in enumerate(OPS)
+        for j, recorder in enumerate(RECORDERS)
+    ],
+)
 def test_a_recorded_graph_has_the_derivatives(op, recorder):
     ours, reference = OPS[op]
     graph = RECORDERS[recorder](ours, *(x * 0.7 + 0.1 for x in scene()))
@@ -378,9 +399,10 @@ def torch_compiles_jvp_through_data_dependent_sizes():
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
 def test_jvp_inside_compile(op):
-    if "collision" in op and not torch_compiles_jvp_through_data_dependent_sizes():
+    if ("collision" in op or op in SURFACES) and not torch_compiles_jvp_through_data_dependent_sizes():
         pytest.skip("this torch fails on its own `nonzero` there")
     ours, reference = (partial(TRANSFORMS["jvp"], f) for f in OPS[op])
     torch.compiler.reset()

@@ -9,6 +9,8 @@ import pytest
 import geomtaichi as gt
 from run_notebooks import NOTEBOOKS, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook(path, monkeypatch):

@@ -5,32 +5,29 @@ from torch import Tensor
 
 from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.blocks.rings import Rings, spans
-from geomtaichi.blocks.sparse import Sparse
 from geomtaichi.families.rotations import vertex_rotations
+from geomtaichi.mesh.laplacian import ring_sums
 from geomtaichi.vectors import divide
 
 
 class Laplacian:
-    """Each vertex less the mean of its neighbours. A vertex without any gets zero."""
+    """Each vertex less the mean of its neighbours, as in `laplacian_loss`. One without any gets zero."""
 
     def __init__(self, rings: Rings, dtype: torch.dtype) -> None:
         self.rings, own = rings, torch.arange(rings.count, device=rings.tails.device)
-        self._rows, columns = torch.cat([own, rings.tails]), torch.cat([own, rings.heads])[None]
-        values = self._values(torch.ones_like(rings.tails, dtype=dtype)[None])
-        self._matrix = Sparse.of(self._rows[None], columns, values, (rings.count, rings.count))
-
-    def _values(self, weights: Tensor) -> Tensor:
-        total = self.rings.sum(weights)
-        shares = divide(weights, total.index_select(1, self.rings.tails))
-        return torch.cat([total.sign(), -shares], 1)[..., None]
+        self._places = torch.cat([own, rings.tails]), torch.cat([own, rings.heads])[None]
+        self.reweigh(torch.ones_like(rings.edges[:, 0], dtype=dtype))
 
     def reweigh(self, weights: Tensor) -> None:
-        """From now on take the mean under `weights` (1, 2 E), one for each half-edge."""
-        self._matrix = self._matrix.with_values(self._values(weights))
+        """From now on take the mean under `weights` (E,)."""
+        self._weights, halves = weights[:, None], weights[self.rings.edge_of][None]
+        total = self.rings.sum(halves)
+        shares = divide(halves, total.index_select(1, self.rings.tails))
+        self._slopes = Slopes(*self._places, torch.cat([total.sign(), -shares], 1)[..., None, None])
 
     def __call__(self, verts: Tensor, linearize: bool = True) -> Blocks:
-        slopes = Slopes(self._rows, self._matrix.columns, self._matrix.values[..., None])
-        return Blocks(self._matrix.times(verts), (slopes,) * linearize)
+        sums = ring_sums(verts, self.rings.edges, self._weights)
+        return Blocks(-divide(sums[..., :3], sums[..., 3:]), (self._slopes,) * linearize)
 
 
 def difference_slopes(tails: Tensor, heads: Tensor, dtype: torch.dtype) -> Slopes:

@@ -13,7 +13,7 @@ class Rings:
     def __init__(self, edges: Tensor, count: int) -> None:
         self.edges, self.count = edges, count
         self.tails, order = edges.flatten().sort(stable=True)
-        self.heads = edges.flip(1).flatten()[order]
+        self.heads, self.edge_of = edges.flip(1).flatten()[order], order >> 1
         self.degrees = self.tails.bincount(minlength=count)
 
     def sum(self, values: Tensor) -> Tensor:

@@ -56,11 +56,10 @@ class _Bending:
         rings, rest = level.rings, level.rest
         self.level, self.kept, self.laplacian = level, kept[:, None], Laplacian(rings, rest.dtype)
         self.any_kept = bool(kept.any())
-        self.forward = (rings.tails < rings.heads).nonzero()[:, 0]  # One half-edge for each edge.
-        self.tails, self.heads = rings.tails[self.forward], rings.heads[self.forward]
+        self.tails, self.heads = rings.edges.T.contiguous()
         self.slopes = difference_slopes(self.tails, self.heads, rest.dtype)
         self.rest_edges = self._edges(rest) * (self.kept[self.tails] | self.kept[self.heads])
-        self.weights = torch.ones_like(rings.tails, dtype=rest.dtype)  # of the half-edges
+        self.weights = torch.ones_like(self.tails, dtype=rest.dtype)
 
     def _edges(self, verts: Tensor) -> Tensor:
         return verts.index_select(0, self.heads) - verts.index_select(0, self.tails)
@@ -71,7 +70,7 @@ class _Bending:
             at_rest = self.laplacian(self.level.rest[None]).errors
             bending = bending._replace(errors=bending.errors - self.kept * at_rest)
         membrane = Blocks((self._edges(verts) - self.rest_edges)[None], (self.slopes,))
-        tension = (stiffness * _MEMBRANE * self.weights.index_select(0, self.forward) + taut).sqrt()
+        tension = (stiffness * _MEMBRANE * self.weights + taut).sqrt()
         return [
             bending.scaled(verts.new_full((1, 1, 1), stiffness**0.5)),
             membrane.scaled(tension[None, :, None]),
@@ -105,17 +104,17 @@ class Smooth(_Bending):
         density = divide(measures, measures.mean(1, keepdim=True)).mean(0)
 
         def on_edges(values: Tensor) -> Tensor:
-            return (values.index_select(0, rings.tails) + values.index_select(0, rings.heads)) / 2
+            return (values.index_select(0, self.tails) + values.index_select(0, self.heads)) / 2
 
         # Faces that bridge the gap between two limbs are far from the target. Heavier edges there make
         # the bridge contract towards where the limbs meet.
         self.weights = self.weights.lerp(
             on_edges(density).clamp(0.1, 10) * (1 + 15 * on_edges(outlying)), 0.5
         )
-        self.laplacian.reweigh(self.weights[None])
+        self.laplacian.reweigh(self.weights)
         # That pull fades with the stiffness, and a narrow web needs one that does not.
         self.outlying = self.outlying.lerp(outlying, 0.5)
-        taut = on_edges(self.outlying.where(~self.kept[:, 0], 0)).index_select(0, self.forward).square()
+        taut = on_edges(self.outlying.where(~self.kept[:, 0], 0)).square()
         blocks = self._blocks(verts, stiffness, (_LAST_TAUT if self.slivers else 1) * taut)
         if self.slivers:
             blocks.append(self.slivers.blocks(self._edges(verts), normals))

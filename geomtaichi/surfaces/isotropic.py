@@ -65,20 +65,18 @@ class Remeshing:
 
     def even_out(self) -> None:
         """Bring every edge near its length. Collapses come between the splits, or slivers would multiply."""
-        while self.collapse() > 0.1:
+        while self.collapse() > 0.05 or self.split() > 2:
             pass
-        while self.split() > 0.1:
-            self.collapse()
 
     def split(self) -> float:
-        """Halve the long edges, the longest of each face first. Gives the share of faces that had any."""
+        """Halve the long edges, the longest of each face first. Gives the longest, over its wanted length."""
         count, total = len(self.points), len(self.faces)
-        ends = self.points.index_select(0, self.faces[..., VERTEX].flatten()).view(-1, 3, 4)
-        a, b = ends.roll(1, 1), ends.roll(-1, 1)
-        stretch = (a - b)[..., :3].square().sum(2) / (a + b)[..., 3].square()
-        long = stretch > (edits.LONG / 2) ** 2
-        touched = long.any(1)
-        faces, long, stretch = self.faces[touched], long[touched], stretch[touched]
+        stretch = web.stretches(self.backend, self.points, self.faces)
+        touched = (stretch.amax(1) > edits.LONG**2).nonzero()[:, 0]
+        if not len(touched):
+            return 0
+        faces, stretch = self.faces.index_select(0, touched), stretch.index_select(0, touched)
+        long = stretch > edits.LONG**2
         check_faces(total + int(long.sum()))
         a, b = (faces[..., VERTEX].roll(shift, 1)[long].long() for shift in (1, -1))
         keys, middles = (a.minimum(b) * count + a.maximum(b)).unique(return_inverse=True)
@@ -86,28 +84,31 @@ class Remeshing:
         ranks = self.ranks.new_zeros(len(keys)).scatter_reduce_(0, middles, faces[..., SHARP][long], "amax")
         self.ranks = torch.cat([self.ranks, ranks])
         faces[..., 2] = torch.zeros_like(faces[..., 2]).masked_scatter_(long, count + middles.int())
-        urgency = (stretch.argsort(dim=1, stable=True).argsort(1) + 1) * long
-        done, faces = [self.faces[~touched]], torch.cat([faces, urgency.int()[..., None]], 2)
+        # Positive floats sort as their bits do.
+        done, faces = [], torch.cat([faces, (stretch * long).float().view(torch.int32)[..., None]], 2)
         while len(faces):
             turn = (faces[..., 3].argmax(1, keepdim=True) + torch.arange(3, device=faces.device)) % 3
             faces = _bisected(faces.gather(1, turn[..., None].expand_as(faces)))
             more = faces[..., 3].any(1)
             done.append(faces[~more, :, :3])
             faces = faces[more]
-        self.faces = torch.cat(done)
-        return int(touched.sum()) / total
+        halves = torch.cat(done)
+        self.faces = torch.cat(
+            [self.faces.index_copy_(0, touched, halves[: len(touched)]), halves[len(touched) :]]
+        )
+        return float(stretch.max()) ** 0.5
 
     def collapse(self) -> float:
-        """Gives the share of vertices that have gone."""
+        """Gives the share of vertices that are still to go."""
         arrays = self._web()
-        edits.edit(self.backend, edits.Collapse, arrays, _ROUNDS)
+        left = edits.edit(self.backend, edits.Collapse, arrays, _ROUNDS)
         kept = arrays.nodes[:, FIRST] >= 0
         self.faces = self.faces.index_select(0, (self.faces[:, 0, VERTEX] >= 0).nonzero()[:, 0])
         numbers = kept.cumsum(0, dtype=torch.int32) - 1
         self.faces[..., VERTEX] = numbers.index_select(0, self.faces[..., VERTEX].flatten()).view(-1, 3)
         rows = kept.nonzero()[:, 0]
         self.points, self.ranks = self.points.index_select(0, rows), self.ranks[rows]
-        return 1 - len(rows) / len(kept)
+        return left
 
     def flip_and_relax(self, sweeps: int) -> None:
         arrays = self._web()

@@ -70,7 +70,7 @@ def _remesh(
     for step in range(steps):
         if step:
             mesh.split()
-        mesh.collapse()
+            mesh.collapse()
         mesh.flip_and_relax(2)
         mesh.project()
     found = mesh.surface.closest_point(mesh.points[:, :3])

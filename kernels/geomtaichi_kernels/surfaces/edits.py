@@ -54,6 +54,12 @@ def _tag(vertex: Any) -> Any:
 
 
 @inline
+def _bit(vertex: Any) -> Any:
+    """For a filter of 64 bits, which rules most vertices out of a set."""
+    return ti.cast(1, ti.i64) << ti.cast(ti.bit_shr(vertex * 0x3779B1F5, 26), ti.i64)
+
+
+@inline
 class Edit(Web):
     """A choice is three more vertices that the edit needs, and two numbers of its own. Its `order` goes from
     0 for the most urgent to 255, and is negative if there is nothing to do."""
@@ -73,51 +79,62 @@ class Collapse(Edit):
 
     @ti.func
     def choose(self, v: Int):
-        rank, shortest, longest, count = self.node(v, RANK), float(SHORT * SHORT), float(LONG * LONG), 0
-        corner, wanted, order = self.first(v), False, -1
-        while corner >= 0:
-            for other in ti.static(self.others(corner)):
-                stretch = self.stretch(v, other)
-                longest, wanted = maximum(stretch, longest), wanted | (stretch < shortest)
-            corner, count = self.next(corner), count + 1
-        if wanted & (rank < JUNCTION) & (count <= CROWDED):
-            corner, shortest = self.first(v), where(rank == BEND, shortest / 4, shortest)
-            while corner >= 0:
-                for end in range(where(rank == FREE, 1, 2)):
-                    u = self.corner(where(end == 0, after(corner), before(corner)))
-                    sharp = self.corner(where(end == 0, before(corner), after(corner)), SHARP) != 0
-                    stretch = self.stretch(v, u)
-                    if (stretch < shortest) & ((rank == FREE) | (sharp & (self.node(u, RANK) >= rank))):
-                        if self._keeps_shape(v, u, longest) and self._keeps_topology(v, u):
-                            shortest, order = stretch, ti.i32(ti.sqrt(stretch) * 8)
-                            self.note(v, [u, u, u])
-                corner = self.next(corner)
+        """The shortest edge that may go."""
+        rank, tried, order = self.node(v, RANK), -1.0, -1
+        for _ in range(where(rank < JUNCTION, CROWDED, 0)):
+            u, shortest, longest = self._shortest(v, rank, tried)
+            if u < 0:
+                break
+            if self._allowed(v, u, longest):
+                order = ti.i32(ti.sqrt(shortest) * 8)
+                self.note(v, [u, u, u])
+                break
+            tried = shortest
         return order
 
     @ti.func
-    def _keeps_shape(self, v: Int, u: Int, longest: float):
-        corner, sound = self.first(v), True
+    def _shortest(self, v: Int, rank: Int, tried: float):
+        """The neighbour at the least stretch above `tried`, that stretch, and the most that is allowed."""
+        u, shortest, longest = -1, where(rank == BEND, 0.25, 1.0) * SHORT * SHORT, LONG * LONG
+        corner, count = self.first(v), 0
+        while (corner >= 0) & (count <= CROWDED):
+            for end, side in ti.static(((after(corner), before(corner)), (before(corner), after(corner)))):
+                x = self.corner(end)
+                if (rank != FREE) | (end == after(corner)):  # Round a free vertex, each x is also a y.
+                    stretch = self.stretch(v, x)
+                    longest = maximum(stretch, longest)
+                    if (stretch < shortest) & (stretch > tried):
+                        if (rank == FREE) or (self.corner(side, SHARP) != 0 and self.node(x, RANK) >= rank):
+                            u, shortest = x, stretch
+            corner, count = self.next(corner), count + 1
+        return where(count <= CROWDED, u, -1), shortest, longest
+
+    @ti.func
+    def _allowed(self, v: Int, u: Int, longest: float):
+        corner, sound, wings, far = self.first(v), True, ti.i64(0), ti.i64(0)
         while (corner >= 0) & sound:
             x, y = self.others(corner)
             if (x == u) | (y == u):  # The face goes, and must not take a second sharp edge with it.
                 sound = self.corner(where(x == u, after(corner), before(corner)), SHARP) == 0
+                wings = wings << 32 | (x + y - u + 1)
             else:
                 b, c = self.point(x), self.point(y)
                 upright = _agrees(normal(self.point(u), b, c), normal(self.point(v), b, c), self.size(v))
                 sound = upright & (maximum(self.stretch(u, x), self.stretch(u, y)) <= longest)
+                far |= _bit(x) | _bit(y)
             corner = self.next(corner)
-        return sound
-
-    @ti.func
-    def _keeps_topology(self, v: Int, u: Int):
-        """The link condition (Dey et al., 1999): both ends have only what their shared faces give them."""
-        corner, sound, count = self.first(u), True, 0
+        # The link condition (Dey et al., 1999): both ends share only what their shared faces give them.
+        corner, count = self.first(u), 0
         while (corner >= 0) & sound:
             x, y = self.others(corner)
             if (x != v) & (y != v):
-                to_x, to_y = self.relation(v, x, u), self.relation(v, y, u)
-                sound = (to_x != 1) & (to_y != 1) & (count < CROWDED)
-                if to_x + to_y == 4:
+                shared = 0
+                for z in ti.static((x, y)):
+                    relation = where((z + 1 == ti.i32(wings)) | (z + 1 == wings >> 32), 2, 0)
+                    if (relation == 0) & (far & _bit(z) != 0):
+                        relation = self.relation(v, z, u)
+                    sound, shared = sound & (relation != 1) & (count < CROWDED), shared + relation
+                if shared == 4:
                     sound &= self.relation(v, x, y) != 2
             corner, count = self.next(corner), count + 1
         return sound
@@ -265,8 +282,8 @@ def make_edits(
                 put(web.node(v, AWAKE), 1)
 
 
-def edit(backend: Backend, kind: type[Edit], web: Arrays, rounds: int) -> None:
-    """Make edits of one kind until there are none left, or for so many rounds."""
+def edit(backend: Backend, kind: type[Edit], web: Arrays, rounds: int) -> float:
+    """Make edits of one kind, for at most so many rounds. Gives the share of vertices that want more."""
     claims = web.nodes.new_zeros(len(web.nodes), dtype=torch.int64)
     counts, busy = web.nodes.new_zeros(rounds + 1), len(web.nodes)
     for turn in range(1, rounds + 1):
@@ -274,3 +291,4 @@ def edit(backend: Backend, kind: type[Edit], web: Arrays, rounds: int) -> None:
         if not (busy := int(counts[turn])):
             break
         for_vertices(backend, make_edits, (kind,), web, claims, turn, busy=busy // 4)
+    return busy / len(web.nodes)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import V3, Bundle, cells, cross, dot, flat, inline, let, put, where
-from geomtaichi_kernels.runtime.annotations import Int, Ints3
+from geomtaichi_kernels.evaluate.rows import SMALL
+from geomtaichi_kernels.lanes import V3, Bundle, cells, cross, dot, flat, inline, let, minimum, put, where
+from geomtaichi_kernels.runtime.annotations import Int, Ints3, Reals1, Reals3
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, grain, task_count
 from geomtaichi_kernels.runtime.compiler import ti
@@ -149,3 +150,19 @@ def weave(backend: Backend, points: Tensor, faces: Tensor, ranks: Tensor) -> Arr
         corners[order, LINK] = order.roll(1).where(follows, -1).int()
         nodes[:, FIRST].scatter_reduce_(0, owners, order.int(), "amax")
     return Arrays(points, corners, nodes)
+
+
+@ti.kernel
+def measure_sides(points: Reals3, corners: Ints3, stretch: Reals1, block: Int):
+    for task in range(task_count((corners.shape[1] - 1) // block + 1)):
+        web = Web(points, corners, None)
+        for corner in range(task * block, minimum(task * block + block, corners.shape[1])):
+            stretch[corner] = web.stretch(*web.others(corner))
+
+
+def stretches(backend: Backend, points: Tensor, faces: Tensor) -> Tensor:
+    """(F, 3): the square of each side's length over the wanted one."""
+    stretch, count = empty(points, 3 * len(faces)), 3 * len(faces)
+    values = points, faces.view(-1, 3), stretch, grain(backend, 1, count, FEW)
+    launch(backend, measure_sides, points.dtype, (), *values, serial=count <= SMALL)
+    return stretch.view(-1, 3)

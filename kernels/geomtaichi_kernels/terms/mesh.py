@@ -188,5 +188,10 @@ DIRECTION = Term(_direction, [ROW], Into.ROWS, 3, wide=True)
 ROOT_AREA = Term(_root_area, [CORNERS], Into.ROWS, wide=True)
 BLEND = Term(_blend, [CORNERS, ROW], Into.ROWS, 3, missing=NAN, crowded=True)
 CROSSING = Term(
-    _crossing, [Read(1, slice(2)), Read(3, slice(2)), Read(7, slice(2, 3))], Into.ROWS, 3, crowded=True
+    _crossing,
+    [Read(1, slice(2)), Read(3, slice(2)), Read(7, slice(2, 3))],
+    Into.ROWS,
+    3,
+    crowded=True,
+    wide=True,
 )

@@ -1,0 +1,26 @@
+"""pytorch3d's marching cubes."""
+
+from typing import Any
+
+from torch import Tensor
+
+from geomtaichi.checks import check_shape
+from geomtaichi.surfaces.isosurfaces import isosurface
+
+
+def marching_cubes(
+    vol_batch: Tensor, isolevel: float | None = None, return_local_coords: bool = True
+) -> tuple[list[Any], list[Any]]:
+    """Lists of the vertices and the faces of each volume (N, D, H, W), in which x runs along W.
+
+    The default level is midway between a volume's extremes. Coordinates are in [-1, 1], or else in voxels. A
+    volume with no surface gives two empty lists. Unlike pytorch3d's, the vertices are differentiable.
+    """
+    check_shape("vol_batch", vol_batch, "N", "D", "H", "W", batched=False)
+    all_verts, all_faces = [], []
+    for volume in vol_batch:
+        level = (volume.max() + volume.min()).detach() / 2 if isolevel is None else isolevel
+        verts, faces = isosurface(volume, level=level, bounds=(-1, 1) if return_local_coords else None)
+        all_verts.append(verts.flip(1) if len(faces) else [])
+        all_faces.append(faces.flip(1) if len(faces) else [])  # Swapping x and z is a reflection.
+    return all_verts, all_faces
