@@ -25,8 +25,9 @@ CPU_ONLY = {
     "sort_edges",
     "sparse_sort",
 }
-# Registration finds features in float32, and poses in float64.
+# Registration finds features in float32, and poses in float64. Marching cubes reads only signs.
 ONE_PRECISION = {
+    **dict.fromkeys(["mark_cells", "count_crossings", "write_surface"], (32,)),
     **dict.fromkeys(["neighborhood_axes", "pair_histograms", "compatible_matches"], (32,)),
     **dict.fromkeys(["pair_sums", "pose_step"], (64,)),
 }

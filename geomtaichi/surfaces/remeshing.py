@@ -29,20 +29,23 @@ class Remeshed(NamedTuple):
     barycentric: Tensor  # (W, 3), the weights of that face's corners
 
 
-def _sewn(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
-    """The faces with their seams shut, and which of them are neither padding, collapsed nor repeated.
-
-    Only vertices on a border are merged: a closed surface that touches itself keeps its topology.
-    """
-    topology = MeshTopology(faces, len(verts))
-    uses = (topology.face_edges.flatten() + 1).bincount(minlength=1)[1:]
-    rim = topology.edges[uses == 1].unique()
-    merged = torch.arange(len(verts), device=verts.device).index_copy(0, rim, rim[first_equal(verts[rim])])
-    faces = merged[faces]
+def _proper(faces: Tensor) -> Tensor:
+    """The rows that are neither padding, collapsed nor repeated."""
     low, high = faces.aminmax(dim=1)
     middle = faces.sum(1) - low - high
     first = numbered(first_equal(torch.stack([low, middle, high], 1)))[0]
-    return faces, (first & (low < middle) & (middle < high)).nonzero()[:, 0]
+    return (first & (low < middle) & (middle < high)).nonzero()[:, 0]
+
+
+def _sewn(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
+    """The faces with their seams shut, and the proper rows among them.
+
+    Only vertices on a border are merged: a closed surface that touches itself keeps its topology.
+    """
+    topology = MeshTopology(faces[_proper(faces)], len(verts))
+    rim = topology.edges[topology.face_edges.flatten().bincount() == 1].unique()
+    merged = torch.arange(len(verts), device=verts.device).index_copy(0, rim, rim[first_equal(verts[rim])])
+    return merged[faces], _proper(merged[faces])
 
 
 def _remesh(
