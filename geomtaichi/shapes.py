@@ -36,7 +36,7 @@ def check_dtype(dtype: torch.dtype) -> None:
 
 
 def split_in_four(faces: Tensor, middles: Tensor) -> Tensor:
-    """(..., 4 F, 3), from the vertices (..., F, 3) in the middle of the sides from each corner to the next."""
+    """(..., 4 F, 3), from the vertices (..., F, 3) midway from each corner to the next."""
     at_corners = torch.stack([faces, middles, middles.roll(1, -1)], -1)
     return torch.cat([at_corners, middles[..., None, :]], -2).flatten(-3, -2)
 

@@ -41,7 +41,7 @@ def graph_leaf(function: F) -> F:
 
 
 def plain_eager(tensor: Any) -> bool:
-    """Whether this is an ordinary tensor and nothing records or wraps the ops, so that results may be kept."""
+    """Whether this is an ordinary tensor and nothing records or wraps the ops, so results may be kept."""
     if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or tensor.is_meta:
         return False
     watched = internals.maybe_transformed() or internals.maybe_watched() or torch.jit.is_tracing()

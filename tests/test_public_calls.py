@@ -61,7 +61,9 @@ CALLS = {
     "ico_sphere": lambda p, v, f: gt.ico_sphere(1, device=p.device),
     "knn": lambda p, v, f: [gt.knn(x, x, 3, radius=1, lengths=count(p, 50)) for x in (p, p.repeat(1, 2))],
     "knn-dense": lambda p, v, f: gt.knn(p.repeat(15, 1), v, 3),
-    "isosurface": lambda p, v, f: gt.isosurface(p[:, 0].view(5, 5, 8), bounds=(-1, 1), offsets=p.view(5, 5, 8, 3)),
+    "isosurface": lambda p, v, f: gt.isosurface(
+        p[:, 0].view(5, 5, 8), bounds=(-1, 1), offsets=p.view(5, 5, 8, 3)
+    ),
     "orient_normals": lambda p, v, f: gt.orient_normals(v, v.flip(0), 6),
     "remesh": lambda p, v, f: gt.remesh(v, f[9:], 0.3, steps=2, crease_angle=40),
     "subdivide": lambda p, v, f: gt.subdivide(v, f, method="loop"),

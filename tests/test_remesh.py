@@ -113,7 +113,9 @@ def test_the_length_may_vary():
     new = gt.remesh(verts, faces, 0.12 + 0.08 * verts[:, 0])
     wanted = 0.12 + 0.08 * new.verts[gt.mesh_edges(new.faces)].mean(1)[:, 0]
     ratio = lengths(*new[:2]) / wanted
-    assert all(0.85 < ratio[part].mean() < 1.1 for part in (wanted < 0.06, wanted > 0.18))
+    # Botsch and Kobbelt leave an edge alone between 4/5 and 4/3 of its length.
+    assert all(4 / 5 < ratio[part].mean() < 4 / 3 for part in (wanted < 0.06, wanted > 0.18))
+    assert ratio.min() > 0.5 and ratio.max() < 1.6
 
 
 @pytest.mark.parametrize("scale", [2.0**-90, 2.0**90])

@@ -61,10 +61,9 @@ def constant(
 
 def open_ended(like: Tensor, batch: tuple[int, ...], width: int, dtype: Any, most: int = LIMIT) -> Tensor:
     """A result (..., N, width) whose N depends on the data. Only a tracer keeps it; `fill` replaces it."""
-    count = 0
-    if (
-        like.untyped_storage().device.type == "meta"
-    ):  # The bound lets later size checks pass without the value.
+    count: Any = 0
+    if like.untyped_storage().device.type == "meta":
+        # The bound lets later size checks pass without the value.
         bound = max(2, min(int(most), LIMIT // (8 * width * max(1, int(prod(batch))))))
         count = torch.library.get_ctx().new_dynamic_size(max=bound)
     return like.new_empty((*batch, count, width), dtype=dtype)

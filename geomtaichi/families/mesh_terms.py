@@ -110,7 +110,7 @@ def _blend(corners: Tensor, weights: Tensor, **_: Any) -> Tensor:
 
 
 def _crossing(values: Tensor, offsets: Tensor | None, frame: Tensor, cells: Tensor, **_: Any) -> Tensor:
-    """Where the field meets the level on an edge of a grid. A frame is the level, the origin and the spacing."""
+    """Where the field meets the level on a grid's edge. A frame is the level, origin and spacing."""
     level, origin, spacing = frame[..., 0, :].split([1, 3, 3], -1)
     share = divide(level - values[..., 0, :], span(values))
     along = cells[..., 6:] == torch.arange(3, device=cells.device)

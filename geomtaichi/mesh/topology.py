@@ -57,7 +57,7 @@ _found: Any = WeakIdKeyDictionary()
 
 
 def _topology_of(faces: Tensor, count: int) -> MeshTopology:
-    """A loop passes the same faces every time, and comparing them is much quicker than finding their edges."""
+    """A loop passes the same faces every time, and comparing them is quicker than finding their edges."""
     if not plain_eager(faces):
         return MeshTopology(faces, count, compact=False)
     kept = _found.get(faces)

@@ -64,9 +64,10 @@ class Remeshing:
         self.ranks = arrays.nodes[:, RANK]
 
     def even_out(self) -> None:
-        """Bring every edge near its length. Collapses come between the splits, or slivers would multiply."""
-        while self.collapse() > 0.05 or self.split() > 2:
-            pass
+        """Split until no edge is far too long. Collapses come between, or slivers would multiply."""
+        self.collapse()
+        while self.split() > 2:
+            self.collapse()
 
     def split(self) -> float:
         """Halve the long edges, the longest of each face first. Gives the longest, over its wanted length."""
@@ -98,7 +99,11 @@ class Remeshing:
         )
         return float(stretch.max()) ** 0.5
 
-    def collapse(self) -> float:
+    def collapse(self) -> None:
+        while self._collapse_rounds() > 0.05:
+            pass
+
+    def _collapse_rounds(self) -> float:
         """Gives the share of vertices that are still to go."""
         arrays = self._web()
         left = edits.edit(self.backend, edits.Collapse, arrays, _ROUNDS)
@@ -130,8 +135,8 @@ class Remeshing:
 
 
 def _bisected(faces: Tensor) -> Tensor:
-    """Both halves of faces (N, 3, 4), cut from their first corner. A corner holds its vertex, and of its side:
-    whether it is sharp, its middle vertex, and how urgently it is to be split."""
+    """Both halves of faces (N, 3, 4), cut from their first corner. A corner holds its vertex, and of its
+    side: whether it is sharp, its middle vertex, and how urgently it is to be split."""
     halves = faces.repeat(2, 1, 1).view(2, -1, 3, 4)
     halves[:, :, 0, 2:] = 0
     for half, moved in enumerate((2, 1)):

@@ -71,7 +71,7 @@ def _signs(_: Any, points: Tensor, normals: Tensor, k: int) -> list[Tensor]:
 
 
 def _outwards(points: Tensor, normals: Tensor, areas: Tensor, piece: Tensor, sign: Tensor) -> Tensor:
-    """1 or -1 for each point, so that its piece has a positive volume. A flat piece follows most of its points."""
+    """Each point's sign that gives its piece a positive volume. A flat piece follows most of its points."""
 
     def total(values: Tensor) -> Tensor:
         return torch.zeros_like(values, dtype=torch.float64).index_add_(0, piece, values.double())[piece]
@@ -91,7 +91,8 @@ def orient_normals(points: Tensor, normals: Tensor, k: int = 16) -> Tensor:
     """`normals` (..., N, 3) of `points` (..., N, 3), each kept or reversed so that all point outwards.
 
     The side is passed on among each point's `k` nearest, and each connected piece is then turned to enclose a
-    positive volume. A point with NaN, inf or a zero normal is left out and keeps its normal, so those pad a batch.
+    positive volume. A point with NaN, inf or a zero normal is left out and keeps its normal, so those pad a
+    batch.
     """
     check_shape("points", points, "N", 3)
     check_shape("normals", normals, points.shape[-2], 3)

@@ -73,7 +73,7 @@ def _remesh(
     for step in range(steps):
         if step:
             mesh.split()
-            mesh.collapse()
+        mesh.collapse()
         mesh.flip_and_relax(2)
         mesh.project()
     found = mesh.surface.closest_point(mesh.points[:, :3])
@@ -99,9 +99,9 @@ def remesh(
     """Nearly equilateral triangles on the surface of one mesh, `verts` (V, 3) and `faces` (F, 3).
 
     The topology stays, and so do borders and edges with more than two faces. Seams are shut; unused vertices
-    and collapsed or repeated faces are dropped. Faces must be wound consistently, as by `orient_faces`: an edge
-    between two that disagree is kept as a crease. The result is repeatable. Its vertices move with the old
-    faces that they lie on, so they are differentiable in `verts`.
+    and collapsed or repeated faces are dropped. Faces must be wound consistently, as by `orient_faces`: an
+    edge between two that disagree is kept as a crease. The result is repeatable. Its vertices move with the
+    old faces that they lie on, so they are differentiable in `verts`.
 
     Args:
         edge_length: a number, or (V,) for a length that varies over the surface. One that would give more

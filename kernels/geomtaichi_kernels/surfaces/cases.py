@@ -59,7 +59,7 @@ def _triangulated(loop: tuple[Edge, ...]) -> tuple[float, Triangles]:
 
 @cache
 def table() -> list[list[int]]:
-    """For each case: its number of triangles, then for each of their corners 4 * the edge's start + its axis."""
+    """For each case: its number of triangles, then for each corner 4 * the edge's start + its axis."""
     rows = []
     for low in range(256):
         edges = [

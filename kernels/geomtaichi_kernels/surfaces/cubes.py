@@ -204,8 +204,8 @@ def count_crossings(
 
 @ti.kernel
 def write_surface(
-    bits: Ints3, x: Int, y: Int, z: Int, table: Ints2, busy: Longs1, edges: Ints1, vertices: Longs1, faces: Longs1,
-    firsts: Longs2, hits: Ints3, triangles: Longs3, block: Int,
+    bits: Ints3, x: Int, y: Int, z: Int, table: Ints2, busy: Longs1, edges: Ints1, vertices: Longs1,
+    faces: Longs1, firsts: Longs2, hits: Ints3, triangles: Longs3, block: Int,
 ):  # fmt: skip
     for task in range(task_count((busy.shape[0] - 1) // block + 1)):
         grid = Grid(bits, x, y, z)

@@ -1,8 +1,8 @@
 """Edge collapses and flips, in parallel rounds.
 
 In a round, each vertex that is awake proposes its best edit, and claims the vertices that it would touch with
-an atomic minimum. An edit is made if it won the vertices that it needs. So the result is the same for any order
-of threads. The vertices that were claimed are awake in the next round.
+an atomic minimum. An edit is made if it won the vertices that it needs. So the result is the same for any
+order of threads. The vertices that were claimed are awake in the next round.
 """
 
 from typing import Any

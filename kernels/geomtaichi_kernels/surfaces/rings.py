@@ -68,15 +68,14 @@ def _zero() -> V3:
 
 @ti.func
 def _across_surface(web: Static, v: Int, step: Static):
-    """To the mean of the neighbours, within the tangent plane. Those that should be near pull harder."""
+    """To the mean of the neighbours, within the tangent plane."""
     own, area, pull, total, corner = web.point(v), _zero(), _zero(), 0.0, web.first(v)
     while corner >= 0:
         x, y = web.others(corner)
         b, c = web.point(x), web.point(y)
-        weight = 1.0 / (web.size(v) + web.size(x))
         area.set(area + normal(own, b, c))
-        pull.set(pull + (b - own) * weight)
-        corner, total = web.next(corner), total + weight
+        pull.set(pull + (b - own))
+        corner, total = web.next(corner), total + 1.0
     step.set((pull - area * (dot(pull, area) * inverse(dot(area, area)))) * inverse(total))
 
 

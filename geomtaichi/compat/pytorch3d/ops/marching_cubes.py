@@ -17,7 +17,8 @@ def marching_cubes(
     volume with no surface gives two empty lists. Unlike pytorch3d's, the vertices are differentiable.
     """
     check_shape("vol_batch", vol_batch, "N", "D", "H", "W", batched=False)
-    all_verts, all_faces = [], []
+    all_verts: list[Any] = []
+    all_faces: list[Any] = []
     for volume in vol_batch:
         level = (volume.max() + volume.min()).detach() / 2 if isolevel is None else isolevel
         verts, faces = isosurface(volume, level=level, bounds=(-1, 1) if return_local_coords else None)
