@@ -13,9 +13,21 @@ import geomtaichi as gt
 import inputs
 import loops
 import stages
+import steps
 from timing import ms, table
 
-SECTIONS = ["headline", "cliffs", "stages", "overhead", "loops", "accuracy", "compile", "theseus", "scaling"]
+SECTIONS = [
+    "headline",
+    "step",
+    "cliffs",
+    "stages",
+    "overhead",
+    "loops",
+    "accuracy",
+    "compile",
+    "theseus",
+    "scaling",
+]
 
 
 def hardware(device: str) -> str:
@@ -80,6 +92,7 @@ def main() -> None:
 
     sections = {
         "headline": lambda: raced(contests.headline(large, small, args.device)),
+        "step": lambda: steps.report(args.device),
         "cliffs": lambda: raced(contests.cliffs(large, args.device)),
         "stages": lambda: stages.split(large, args.device),
         "accuracy": lambda: stages.accuracy({"large": large, "small": small}),

@@ -1,10 +1,12 @@
 """A step of mesh fitting and its parts, forward and backward."""
 
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 
 import torch
 
 import geomtaichi as gt
+from timing import ms, race, table
 
 SAMPLES = 5000
 
@@ -14,11 +16,11 @@ def with_gradient(loss: Callable, verts: torch.Tensor) -> Callable[[], object]:
     return lambda: torch.autograd.grad(loss(leaf), leaf)
 
 
-def scene(batch: int, device: str) -> tuple[torch.Tensor, ...]:
+def scene(batch: int, device: str, samples: int = SAMPLES) -> tuple[torch.Tensor, ...]:
     """A sphere of 2,562 vertices, its faces, and samples of a target."""
     verts, faces = gt.ico_sphere(4)
     target = gt.samples.dolphin()
-    targets = torch.stack([gt.sample_surface(*target, SAMPLES).points for _ in range(batch)])
+    targets = torch.stack([gt.sample_surface(*target, samples).points for _ in range(batch)])
     verts = 0.5 * verts + 0.002 * torch.randn(batch, *verts.shape)
     return verts.squeeze(0).to(device), faces.to(device), targets.squeeze(0).to(device)
 
@@ -26,7 +28,7 @@ def scene(batch: int, device: str) -> tuple[torch.Tensor, ...]:
 def our_step(verts: torch.Tensor, faces: torch.Tensor, targets: torch.Tensor) -> Callable[[], object]:
     def loss(verts):
         return (
-            gt.chamfer_loss(gt.sample_surface(verts, faces, SAMPLES).points, targets)
+            gt.chamfer_loss(gt.sample_surface(verts, faces, targets.shape[-2]).points, targets)
             + gt.edge_loss(verts, faces)
             + 0.1 * gt.laplacian_loss(verts, faces)
             + 0.01 * gt.normal_consistency_loss(verts, faces)
@@ -39,14 +41,14 @@ def pytorch3d_step(verts: torch.Tensor, faces: torch.Tensor, targets: torch.Tens
     """Its meshes keep their edges from one step to the next."""
     from pytorch3d import loss, ops, structures
 
-    verts, targets = verts.view(-1, *verts.shape[-2:]), targets.view(-1, SAMPLES, 3)
+    verts, targets = verts.view(-1, *verts.shape[-2:]), targets.view(-1, *targets.shape[-2:])
     start = structures.Meshes(verts, faces.expand(len(verts), -1, -1))
     start.edges_packed()
 
     def total(offsets):
         meshes = start.offset_verts(offsets)
         return (
-            loss.chamfer_distance(ops.sample_points_from_meshes(meshes, SAMPLES), targets)[0]
+            loss.chamfer_distance(ops.sample_points_from_meshes(meshes, targets.shape[1]), targets)[0]
             + loss.mesh_edge_loss(meshes)
             + 0.1 * loss.mesh_laplacian_smoothing(meshes)
             + 0.01 * loss.mesh_normal_consistency(meshes)
@@ -85,3 +87,14 @@ def everything(device: str) -> Iterator[tuple[str, Callable[[], object]]]:
         yield f"The step, batch of {batch}", our_step(*scene(batch, device))
     for side in 84, 400:
         yield from parts(*(tensor.to(device) for tensor in torus(side)))
+
+
+def report(device: str, samples: int = SAMPLES) -> str:
+    """The step beside pytorch3d's, if that is installed."""
+    steps = {"Ours": our_step} | ({"pytorch3d": pytorch3d_step} if find_spec("pytorch3d") else {})
+    rows = []
+    for batch in 1, 16:
+        inputs = scene(batch, device, samples)
+        times = race({name: step(*inputs) for name, step in steps.items()})
+        rows.append([f"Batch of {batch}", *(ms(times[name]) for name in steps)])
+    return table(["A fitting step", *(f"{name}, ms" for name in steps)], rows)

@@ -19,6 +19,7 @@ sys.path.insert(0, str(ROOT / "benchmarks"))
 
 import contests  # noqa: E402
 import inputs  # noqa: E402
+import steps  # noqa: E402
 
 TEST_SECONDS, RACE_SECONDS = 360, 150  # With the last race, under ten minutes in all.
 
@@ -34,7 +35,9 @@ def run_tests(marker: str, paths: list[str]) -> tuple[str, bool]:
 
 def run_races(device: str, counts: tuple[int, int]) -> str:
     deadline, dolphin, results, note = time.monotonic() + RACE_SECONDS, gt.samples.dolphin(), [], ""
+    step = ""
     try:
+        step = steps.report(device, counts[1])
         for result in contests.headline(inputs.subdivided(dolphin, 2), dolphin, device, counts):
             results.append(result)
             if time.monotonic() > deadline:
@@ -42,7 +45,7 @@ def run_races(device: str, counts: tuple[int, int]) -> str:
                 break
     except Exception as error:  # A failure is just what the report is for.
         note = f"The races stopped: {error!r}"
-    return f"{contests.as_table(results)}\n\n{note}"
+    return f"{step}\n\n{contests.as_table(results)}\n\n{note}"
 
 
 def main() -> None:
