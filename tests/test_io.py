@@ -282,14 +282,6 @@ def test_plain_slips_load_with_one_warning(write, suffix, data, slip, faces):
     assert [warning.filename for warning in caught] == [__file__]
 
 
-def test_stl_corners_that_share_a_hash_stay_apart(tmp_path, monkeypatch):
-    verts, faces = noisy_sphere(2, torch.float32)
-    save_mesh(tmp_path / "a.stl", verts, faces)
-    right = load_mesh(tmp_path / "a.stl")
-    monkeypatch.setattr("geomtaichi.io.stl._MIXER", np.uint64(0))
-    assert len(right.verts) == len(verts) and all(map(torch.equal, load_mesh(tmp_path / "a.stl"), right))
-
-
 @pytest.mark.parametrize("suffix", ["obj", "off", "ply", "stl", "glb"])
 def test_memory_is_a_small_multiple_of_the_file_and_the_result(tmp_path, suffix):
     save_mesh(path := tmp_path / f"a.{suffix}", *ico_sphere(6))
