@@ -1,6 +1,6 @@
 """Accuracy, tangles, thin faces and the verdict of `fit_mesh`, on the scenes of fit_scenes.py.
 
-    python benchmarks/fit_quality.py [MESH ...] [--tuning] [--each] [--release FOLDER]
+    python benchmarks/fit_quality.py [MESH ...] [--seed N] [--each] [--release FOLDER]
 
 Errors are mean distances over the diagonal of the true shape's box: between the two surfaces, and from each
 vertex to its true place. A row has the median and the worst of its scenes. A fit is wrong if its vertex error
@@ -64,11 +64,11 @@ def spread(values, form):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("meshes", nargs="*", help="files to use as shapes too")
-    parser.add_argument("--tuning", action="store_true", help="the half that the defaults were tuned on")
+    parser.add_argument("--seed", type=int, default=4, help="the defaults were chosen on 1 to 3")
     parser.add_argument("--each", action="store_true", help="a row for each scene")
     parser.add_argument("--release", help="a checkout of another version, to compare times with")
     options = parser.parse_args()
-    chosen = list(scenes("tuning" if options.tuning else "report", tuple(options.meshes)))
+    chosen = list(scenes(options.seed, tuple(options.meshes)))
     before = release_seconds(options.release, chosen) if options.release else [math.nan] * len(chosen)
     rows = defaultdict(list)
     for scene, seconds in zip(chosen, before):

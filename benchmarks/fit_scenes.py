@@ -1,4 +1,4 @@
-"""Seeded scenes with a known answer, for `fit_mesh`. The two halves share no shape and no seed."""
+"""Seeded scenes with a known answer, for `fit_mesh`. Different seeds share no shape."""
 
 import math
 from collections.abc import Iterator
@@ -73,6 +73,15 @@ def beast(legs: float) -> list[Any]:
         for y in (-0.3, 0.42)
     ]
     return both_sides(trunk, limbs)
+
+
+def hand(spread: float) -> list[Any]:
+    """A palm with five fingers, whose tips are `spread` times as far apart as their roots."""
+    bones = [(-1, (0, 0, -0.9), (0, 0, -0.55), 0.17)]
+    for x, length in (-0.27, 0.55), (-0.09, 0.72), (0.09, 0.78), (0.27, 0.7):
+        bones += [(0, (0.3 * x, 0, -0.5), (x, 0, 0.05), 0.1)]
+        bones += [(len(bones) - 1, (x, 0, 0.05), (spread * x, -0.1, 0.05 + length), 0.062)]
+    return [*bones, (0, (0.15, 0, -0.45), (0.7, -0.12, 0), 0.075)]
 
 
 class Figure:
@@ -154,22 +163,21 @@ def torus() -> gt.Mesh:
     return gt.Mesh(verts, torch.cat([quads[:, :3], quads[:, [0, 2, 3]]]))
 
 
-def scenes(half: str, files: tuple[str, ...] = ()) -> Iterator[Scene]:
+def scenes(seed: int, files: tuple[str, ...] = ()) -> Iterator[Scene]:
     """Collect them before fitting, as they draw on torch's global generator."""
-    tuning = half == "tuning"
-    torch.manual_seed(1 if tuning else 2)
-    human = Figure(person(1, 0.25), 0.027) if tuning else Figure(person(1.15, 0.4), 0.024)
-    animal = Figure(beast(0.45), 0.04) if tuning else Figure(beast(0.55), 0.045)
+    torch.manual_seed(seed)
+    human = Figure(person(uniform(1, 1.2), uniform(0.2, 0.45)), uniform(0.024, 0.027))
+    animal = Figure(beast(uniform(0.4, 0.6)), uniform(0.04, 0.045))
     figures = {"person": human, "beast": animal}
     shapes = {name: gt.Mesh(figure.verts, figure.faces) for name, figure in figures.items()}
     shapes |= {"rock": normalized(rock()), "creature": normalized(creature())}
-    shapes |= {"dolphin": gt.samples.dolphin()} if tuning else {}
+    shapes |= {"dolphin": gt.samples.dolphin()} if seed == 1 else {}
     shapes |= {path.rpartition("/")[2]: normalized(gt.load_mesh(path)) for path in files}
     arap = {"regularizer": "arap"}
 
     for name, shape in shapes.items():
         yield Scene("sphere", name, gt.ico_sphere(5), shape, shape, {})
-    for name in "beast", "dolphin" if tuning else "creature":
+    for name in "beast", "creature":
         shape, sphere = shapes[name], gt.ico_sphere(4)
         yield Scene("sphere to a cloud", name, sphere, (cloud(shape, 10_000, 0.002),), shape, {})
         yield Scene("uneven cloud", name, sphere, (uneven(shape, 30),), shape, {})

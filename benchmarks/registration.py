@@ -1,8 +1,8 @@
 """`register` beside Open3D, on seeded scenes with a known pose. Prints Markdown tables.
 
-    python benchmarks/registration.py [--half held-out|tuning] [--rounds N] [MESH ...]
+    python benchmarks/registration.py [--seed N] [--rounds N] [MESH ...]
 
-The solver's constants were chosen on the tuning half. Mesh files are added to the shapes that are scanned.
+The solver's constants were chosen on seeds 1 to 3. Mesh files are added to the shapes that are scanned.
 """
 
 import argparse
@@ -150,19 +150,19 @@ def report_tracking(meshes: list[gt.Mesh], frames: int = 8) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--half", choices=["held-out", "tuning"], default="held-out")
+    parser.add_argument("--seed", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=4, help="scenes of each kind (default: 4)")
     parser.add_argument("meshes", nargs="*", metavar="MESH")
     options = parser.parse_args()
-    cases = list(scenes(options.half, options.rounds, tuple(options.meshes)))
-    for target in cases[0].target, shapes(options.half, tuple(options.meshes))[0]:  # Compile the kernels.
+    cases = list(scenes(options.seed, options.rounds, tuple(options.meshes)))
+    for target in cases[0].target, shapes(options.seed, tuple(options.meshes))[0]:  # Compile the kernels.
         gt.register(cases[0].scan, *target, starts="features")
     if open3d is not None:
         open3d.utility.set_verbosity_level(open3d.utility.VerbosityLevel.Error)
         open3d.utility.random.seed(0)
     for name in JOBS:
         report(name, cases)
-    report_tracking(shapes(options.half, tuple(options.meshes)))
+    report_tracking(shapes(options.seed, tuple(options.meshes)))
 
 
 if __name__ == "__main__":

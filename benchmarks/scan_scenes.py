@@ -1,4 +1,4 @@
-"""Seeded scenes with a known pose, for `register`. The two halves share no shape and no seed."""
+"""Seeded scenes with a known pose, for `register`. Different seeds share no shape."""
 
 import math
 from collections.abc import Iterator
@@ -84,9 +84,9 @@ def creature() -> gt.Mesh:
 
 
 @cache
-def shapes(half: str, files: tuple[str, ...] = ()) -> list[gt.Mesh]:
-    torch.manual_seed(1 if half == "tuning" else 2)
-    made = [rock(), blocks(), creature(), gt.samples.dolphin() if half == "tuning" else creature()]
+def shapes(seed: int, files: tuple[str, ...] = ()) -> list[gt.Mesh]:
+    torch.manual_seed(seed)
+    made = [rock(), blocks(), creature(), gt.samples.dolphin() if seed == 1 else creature()]
     return [normalized(mesh) for mesh in (*map(gt.load_mesh, files), *made)]
 
 
@@ -206,9 +206,9 @@ def one_of_each(mesh: gt.Mesh, number: int) -> Iterator[Scene]:
     yield Scene("another shape", scan, (depth_scan(mesh, 3.2 * direction(), noise),), scan, 0.0)
 
 
-def scenes(half: str, rounds: int, files: tuple[str, ...] = ()) -> Iterator[Scene]:
-    """`rounds` scenes of each kind, from the "tuning" or the "held-out" half. `files` adds meshes."""
-    meshes = shapes(half, files)
+def scenes(seed: int, rounds: int, files: tuple[str, ...] = ()) -> Iterator[Scene]:
+    """`rounds` scenes of each kind. `files` adds meshes."""
+    meshes = shapes(seed, files)
     for number in range(rounds):
-        torch.manual_seed(number + (1000 if half == "tuning" else 2000))
+        torch.manual_seed(number + 1000 * seed)
         yield from list(one_of_each(meshes[number % len(meshes)], number))

@@ -28,7 +28,7 @@ KINDS = [
 
 @pytest.fixture(scope="module")
 def scenes():
-    return {scene.kind: scene for scene in scan_scenes.scenes("tuning", 1)}
+    return {scene.kind: scene for scene in scan_scenes.scenes(1, 1)}
 
 
 def run(scene, away, **options):
@@ -178,7 +178,7 @@ def test_bad_options(options, message):
 
 def test_two_shapes_that_only_touch_are_not_called_converged():
     """Scans of a machined part that share a fifth: a corner of one block fits a corner of another."""
-    scene = list(scan_scenes.scenes("held-out", 2))[16]
+    scene = list(scan_scenes.scenes(2, 2))[16]
     torch.manual_seed(16)
     result, off = run(scene, pose(120, 1.0), starts="features")
     assert scene.kind == "overlap 20%" and off > scene.limit, (
