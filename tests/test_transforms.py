@@ -388,13 +388,11 @@ def test_jit_trace_is_right_or_refused_by_name(op):
         torch.jit.trace(lambda p, v: OPS[op][0](p, v), scene())
 
 
-def torch_compiles_jvp_through_data_dependent_sizes():
-    def work(x):
-        return func.jvp(lambda x: x * x.nonzero().sum(), (x,), (x,))
-
+def torch_compiles_jvp_through(function):
+    compiled = torch.compile(lambda x: func.jvp(function, (x,), (x,)), fullgraph=True, backend="aot_eager")
     try:
-        torch.compile(work, fullgraph=True, backend="aot_eager")(torch.ones(3))
-    except AssertionError:  # As in torch 2.10.
+        compiled(torch.ones(3))
+    except (AssertionError, torch._dynamo.exc.UserError):
         return False
     return True
 
@@ -402,11 +400,13 @@ def torch_compiles_jvp_through_data_dependent_sizes():
 @pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
 def test_jvp_inside_compile(op):
-    if ("collision" in op or op in SURFACES) and not torch_compiles_jvp_through_data_dependent_sizes():
+    if "collision" in op and not torch_compiles_jvp_through(lambda x: x * x.nonzero().sum()):
         pytest.skip("this torch fails on its own `nonzero` there")
+    # Up to 2.13, torch cannot trace the tangent of a result whose size depends on the data.
+    whole = op not in SURFACES or torch_compiles_jvp_through(lambda x: x[x > 0].sum())
     ours, reference = (partial(TRANSFORMS["jvp"], f) for f in OPS[op])
     torch.compiler.reset()
-    assert_same(torch.compile(ours, fullgraph=True, backend="aot_eager")(*scene()), reference(*scene()))
+    assert_same(torch.compile(ours, fullgraph=whole, backend="aot_eager")(*scene()), reference(*scene()))
 
 
 def test_new_options_and_index_sizes_stay_under_the_recompile_limit():

@@ -42,6 +42,8 @@ class Operator:
         )
 
     def run(self, tensors: Sequence[Any], options: Sequence[Any]) -> list[Tensor]:
+        if torch.compiler.is_dynamo_compiling():  # After a graph break, it enters every function that runs.
+            return torch.compiler.disable(self.run)(tensors, options)
         rank = tensors[0].ndim - 2
         batch = leading(rank, *tensors)
         with backend.lock:
