@@ -32,12 +32,14 @@ def graph_leaf(function: F) -> F:
     """Keep Dynamo out of a function of tensors and numbers. AOTAutograd still traces it."""
     _leaves.append(function)
 
+    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             _allow_leaves()
-        return function(*args, **kwargs)
+        # Torch 2.6 would look at `function` in the closure on entry, before it is allowed.
+        return call.__wrapped__(*args, **kwargs)
 
-    return cast(F, functools.wraps(function)(call))
+    return cast(F, call)
 
 
 def plain_eager(tensor: Any) -> bool:

@@ -135,6 +135,7 @@ def test_bad_arguments_are_named():
         self_intersections(verts, faces + 1)
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # Torch 2.6 needs it.
 def test_it_compiles_as_one_graph():
     verts, faces = crumpled(1, 0.3)
     compiled = torch.compile(self_intersections, fullgraph=True, backend="aot_eager")
