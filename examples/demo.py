@@ -108,12 +108,12 @@ def solve_whole_mesh(sphere: gt.Mesh, index: gt.MeshIndex) -> Tensor:
     return solved
 
 
-def fit(sphere: gt.Mesh, mesh: gt.Mesh) -> Tensor:
-    gt.fit_mesh(*gt.ico_sphere(1), *mesh)  # Compiles.
-    result, seconds = timed(lambda: gt.fit_mesh(*sphere, *mesh))
-    print(f"The same sphere by fit_mesh: {seconds:.2f} s")
+def fit(sphere: gt.Mesh, mesh: gt.Mesh) -> gt.Mesh:
+    gt.fit_mesh(*gt.ico_sphere(1), *mesh, edge_length=0.1)  # Compiles.
+    result, seconds = timed(lambda: gt.fit_mesh(*sphere, *mesh, edge_length=0.02))
+    print(f"The same sphere by fit_mesh, remeshed to {len(result.verts):,} vertices: {seconds:.2f} s")
     print(f"  surface error {result.relative_error:.1e} of the diagonal; folded edges: {result.folded_edges}")
-    return result.verts
+    return gt.Mesh(result.verts, result.faces)
 
 
 def main() -> None:
@@ -131,7 +131,7 @@ def main() -> None:
     aligned = align(index, scan, truth)
     sphere = gt.ico_sphere(4)
     fits = {
-        "A sphere, in theseus": solve_whole_mesh(sphere, index),
+        "A sphere, in theseus": gt.Mesh(solve_whole_mesh(sphere, index), sphere.faces),
         "A sphere, by fit_mesh": fit(sphere, mesh),
     }
 
@@ -143,13 +143,13 @@ def main() -> None:
             "colorbar": ax is top[1] and "distance",
         }
         gt.plot.show(*mesh, points=points, ax=ax, title=title, **colours)
-    for ax, (title, verts) in zip(bottom, fits.items()):
+    for ax, (title, (verts, faces)) in zip(bottom, fits.items()):
         colours = {
             "values": index.distance(verts),
             "limits": (0, 0.05),
             "colorbar": ax is bottom[1] and "distance",
         }
-        gt.plot.show(verts, sphere.faces, ax=ax, title=title, **colours)
+        gt.plot.show(verts, faces, ax=ax, title=title, **colours)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     gt.plot.save(args.out, figure, dpi=100)
     print(f"Saved {args.out}")

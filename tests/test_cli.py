@@ -41,6 +41,14 @@ def test_fit(run, source):
     assert gt.point_face_distance(gt.load_points("egg.ply"), *fitted).max() < 0.02
 
 
+@pytest.mark.parametrize("source", ["sphere:1", "ball.obj"])
+def test_fit_remeshes(run, source):
+    assert run(f"fit {source} egg.ply -o out.ply --edge-length 0.1")[0] == 0
+    verts, faces = gt.load_mesh("out.ply")
+    assert (verts[faces] - verts[faces.roll(1, 1)]).norm(dim=-1).mean() == pytest.approx(0.1, rel=0.15)
+    assert gt.point_face_distance(verts, *gt.load_mesh("egg.ply")).max() < 0.01
+
+
 def test_fit_crosses_itself_only_if_allowed(run):
     gt.save_mesh("sheet.ply", torch.rand(2000, 3) * torch.tensor([1, 1, 0.002]))
     for flag in "", "--allow-intersections":
@@ -108,6 +116,7 @@ def test_warnings_take_one_line_each(run):
         ("fit sphere empty.ply -o old.obj", 1, "empty.ply: the file is empty"),
         ("fit cloud.xyz egg.ply -o old.obj", 1, "only a mesh"),
         ("fit sphere egg.ply -o old.obj --steps 0", 1, "steps must be at least 1"),
+        ("fit sphere egg.ply -o old.obj --edge-length 0.1 --partial target", 1, "replaces the vertices"),
         ("fit sphere gone.obj -o out.xyz", 1, "cannot hold a mesh"),
         ("fit sphere gone.obj -o nowhere/out.obj", 1, "there is no folder"),
         ("fit sphere gone.obj -o old.obj --plot out.obj", 1, "kind of picture"),

@@ -247,7 +247,7 @@ def test_the_bending_gradient_is_that_of_its_energy():
     joined[first, second] = joined[second, first] = 1
     bending = move - joined @ move / joined.sum(1, keepdim=True)
     energy = bending.square().sum() + 0.03 * (move[first] - move[second]).square().sum()
-    blocks = regularizers.SmoothDisplacement(level).blocks(moved.detach(), None, None, 3.0)
+    blocks = regularizers.Displacement(level).blocks(moved.detach(), None, torch.zeros(42), 3.0)
     torch.testing.assert_close(gradient_of(blocks), torch.autograd.grad(3 * energy / 2, moved)[0])
 
 
@@ -274,6 +274,11 @@ def test_the_arap_gradient_is_that_of_the_loss():
         ({"direction": "up"}, "direction must be one of"),
         ({"robust": None, "scale": 1.0}, "needs a robust weight"),
         ({"stiffness": -1.0}, "stiffness must be positive"),
+        ({"edge_length": 0.0}, "edge_length must be positive"),
+        ({"edge_length": 1e-5}, "faces"),
+        ({"edge_length": 0.1, "regularizer": "arap"}, "edge_length replaces the vertices"),
+        ({"edge_length": 0.1, "direction": "target_to_mesh"}, "edge_length replaces the vertices"),
+        ({"edge_length": 0.1, "landmarks": (torch.tensor([1]), torch.zeros(1, 3))}, "edge_length replaces"),
         ({"steps": 0}, "steps must be at least 1"),
         ({"landmarks": (torch.tensor([12]), torch.zeros(1, 3))}, "landmarks must name vertices"),
         ({"landmarks": (torch.tensor([1]), torch.zeros(2, 3))}, r"landmarks\[1\] must have shape"),

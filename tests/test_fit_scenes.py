@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import geomtaichi as gt
-from geomtaichi.fitting.barrier import Barrier
 from geomtaichi.fitting.frame import Frame
-from geomtaichi.fitting.growth import Front
+from geomtaichi.fitting.guard import Guard
 from geomtaichi.fitting.levels import levels_of
 from geomtaichi.graphs import components
 from recording import recorded
@@ -37,20 +36,66 @@ def test_a_sphere_grows_legs_without_webs_or_thin_faces(beast):
     assert gt.point_face_distance(fit.verts, beast.verts, beast.faces).max() < 0.02
 
 
-def test_legs_too_long_to_wrap_are_grown_from_inside():
-    figure = scenes.Figure(scenes.beast(0.7), 0.04)
-    fit = gt.fit_mesh(*gt.ico_sphere(4), figure.verts, figure.faces)
-    assert fit.converged and fit.self_intersections == 0 and scenes.thin_share(*fit[:2]) < 0.01
-    gaps = gt.point_face_distance(gt.sample_surface(*fit[:2], 10_000).points, figure.verts, figure.faces)
-    assert (gaps > 0.02).float().mean() < 0.015
+@pytest.mark.parametrize("shape", ["legs", "fingers"])
+def test_remeshing_reaches_into_long_limbs(shape):
+    bones, cell = (scenes.beast(0.7), 0.04) if shape == "legs" else (scenes.hand(1.5), 0.025)
+    figure = scenes.Figure(bones, cell)
+    fit = gt.fit_mesh(*gt.ico_sphere(3), figure.verts, figure.faces, edge_length=cell)
+    assert fit.converged and fit.self_intersections == 0 == fit.folded_edges
+    assert scenes.thin_share(*fit[:2]) < 0.001
+    assert gt.point_face_distance(fit.verts, figure.verts, figure.faces).max() < cell / 4
+    assert gt.point_face_distance(figure.verts, *fit[:2]).max() < cell / 4
+    lengths = (fit.verts[fit.faces] - fit.verts[fit.faces.roll(1, 1)]).norm(dim=-1)
+    assert lengths.mean() == pytest.approx(cell, rel=0.15)
 
 
-def test_the_front_follows_the_surface_and_ends_by_covering_it():
-    along = torch.linspace(0, 1, 200)[:, None]
-    out, back = along * torch.tensor([1.0, 0, 0]), torch.tensor([1, 0.3, 0]) - along * torch.eye(3)[0]
-    front = Front(torch.cat([out, out[-1] + 0.3 * along * torch.eye(3)[1], back]))
-    assert front.weights(0.3)[:200].min() == 1 and front.weights(0.3)[-100:].max() == 0
-    assert front.weights(0.8).min() == 1
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+def test_remeshing_onto_a_noisy_cloud_in_any_unit(beast, unit):
+    shape = gt.Mesh(beast.verts, beast.faces)
+    points = scenes.cloud(shape, 10_000, 0.002)
+    fit = gt.fit_mesh(*gt.ico_sphere(3), unit * points, edge_length=0.05 * unit)
+    assert fit.converged and fit.self_intersections == 0
+    noise = gt.point_face_distance(points, *shape).mean() / (shape.verts.amax(0) - shape.verts.amin(0)).norm()
+    assert scenes.surface_error((fit.verts / unit, fit.faces), shape) < noise
+
+
+def test_remeshing_keeps_the_topology_and_says_if_that_is_wrong():
+    verts, faces = ring = scenes.torus()
+    fit = gt.fit_mesh(verts * torch.tensor([1, 1, 1.5]), faces, *ring, edge_length=0.05, align=False)
+    assert fit.converged and 2 * len(fit.verts) == len(fit.faces) and fit.relative_error < 3e-4
+    assert not gt.fit_mesh(*gt.ico_sphere(3), *ring, edge_length=0.05).converged
+
+
+def test_a_remeshed_fit_that_is_stopped_gives_the_mesh_that_the_callback_saw(egg):
+    seen = []
+    fit = gt.fit_mesh(
+        *gt.ico_sphere(1),
+        *egg,
+        edge_length=0.05,
+        callback=lambda step, verts: seen.append(verts) or step.step == 7,
+    )
+    assert (
+        "callback" in fit.message
+        and torch.equal(fit.verts, seen[-1])
+        and fit.faces.max() == len(fit.verts) - 1
+    )
+
+
+@pytest.mark.parametrize("direction", ["target_to_mesh", "mesh_to_target"])
+@pytest.mark.parametrize("regularizer", ["laplacian", "arap"])
+def test_views_that_overlap_in_part_stay_on_their_shape(egg, direction, regularizer):
+    verts, faces = egg
+    ours, theirs = (faces[(side * verts[faces, 0] > -0.3).all(1)] for side in (1, -1))
+    fit = gt.fit_mesh(verts, ours, verts, theirs, regularizer=regularizer, direction=direction, align=False)
+    assert fit.converged and (fit.verts - verts).norm(dim=1).max() < 1e-3
+
+
+@pytest.mark.parametrize("cloud", [False, True])
+def test_an_index_is_the_same_target_as_its_data(egg, cloud):
+    padded = torch.cat([egg.verts, torch.full((5, 3), 9.0)])
+    index = gt.PointIndex(padded, lengths=torch.tensor(len(egg.verts))) if cloud else gt.MeshIndex(*egg)
+    a, b = (gt.fit_mesh(*gt.ico_sphere(2), *target, steps=5) for target in ([index], egg[: 2 - cloud]))
+    assert torch.equal(a.verts, b.verts)
 
 
 @pytest.mark.parametrize(("offset", "stop"), [(0, None), (1000, None), (0, 7)])
@@ -64,15 +109,15 @@ def test_a_sphere_that_is_flattened_never_crosses_itself(offset, stop):
     assert guarded.relative_error < 0.02  # It stops short of the sheet, but does not collapse.
 
 
-def test_the_barrier_takes_back_only_moves_near_a_crossing():
+def test_the_guard_takes_back_only_moves_near_a_crossing():
     verts, faces = gt.ico_sphere(3)
-    frame = Frame(torch.zeros(1, 3).double(), torch.eye(3).double() / 3)
-    barrier, after = Barrier(levels_of(verts, faces, 1000)[0], frame), 1.01 * verts
+    frame = Frame(torch.zeros(3).double(), 1.0, torch.eye(3).double() / 3)
+    guard, after = Guard(levels_of(verts, faces, 1000)[0], frame), 1.01 * verts
     after[0] = -2 * verts[0]
-    moved, far = barrier.advance(verts, after)[0], (verts @ verts[0]).abs() < 0.4
+    moved, far = guard.check(after, after - verts, True)[0], (verts @ verts[0]).abs() < 0.4
     assert len(gt.self_intersections(after, faces)) > 0 == len(gt.self_intersections(moved, faces))
     assert torch.equal(moved[far], after[far])
-    assert len(gt.self_intersections(barrier.untangle(torch.randn_like(verts)), faces)) == 0
+    assert guard.untangle(torch.randn_like(verts)) is None
 
 
 def test_a_mesh_that_starts_crossed_is_fitted_unchecked(egg):

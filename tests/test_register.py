@@ -99,7 +99,7 @@ def test_many_starts_find_any_orientation(dolphin):
 
 def test_starts_are_searched_as_one_batch(dolphin, monkeypatch):
     sizes, pair = [], Problem.pair
-    monkeypatch.setattr(Problem, "pair", lambda *given: sizes.append(given[2].shape[1]) or pair(*given))
+    monkeypatch.setattr(Problem, "pair", lambda *given: sizes.append(len(given[3])) or pair(*given))
     gt.register(half_scan(dolphin, pose(20)), *dolphin, starts=100, steps=3)
     assert len(sizes) < 50 and max(sizes) == 100
 

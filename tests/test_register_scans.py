@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import geomtaichi as gt
-from geomtaichi.fitting.rigid import target as prepared
+from geomtaichi.fitting.rigid import solver
 
 spec = importlib.util.spec_from_file_location(
     "scan_scenes", Path(__file__).parents[1] / "benchmarks/scan_scenes.py"
@@ -107,12 +107,14 @@ def test_a_rounded_initial_is_made_rigid(size):
 
 @pytest.mark.parametrize("kind", [gt.MeshIndex, gt.PointIndex])
 def test_an_index_is_prepared_once_and_followed(kind, monkeypatch):
-    (mesh, points), made, make = rock_samples(6000), [], prepared.Target
-    monkeypatch.setattr(prepared, "Target", lambda *given: made.append(1) or make(*given))
+    (mesh, points), made, make = rock_samples(6000), [], solver.Surface
+    monkeypatch.setattr(
+        solver, "Surface", lambda *given, **more: made.append(given[0]) or make(*given, **more)
+    )
     target, scan = tuple(mesh) if kind is gt.MeshIndex else (points,), apply(pose(5, 0.02), points[:999])
     index, plain = kind(*target), gt.register(scan, *target)
     assert all(torch.equal(gt.register(scan, index).transform, plain.transform) for _ in range(3))
-    assert len(made) == 2
+    assert made.count("verts") == 2
     target[0].numpy()[:] += 0.03  # No version counter sees this.
     assert_close(gt.register(scan, index).points, plain.points + 0.03, atol=1e-4, rtol=0)
     with pytest.raises(ValueError, match="its own faces"):

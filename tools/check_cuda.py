@@ -29,7 +29,7 @@ CPU_ONLY = {
 ONE_PRECISION = {
     **dict.fromkeys(["mark_cells", "count_crossings", "write_surface"], (32,)),
     **dict.fromkeys(["neighborhood_axes", "pair_histograms", "compatible_matches"], (32,)),
-    **dict.fromkeys(["pair_sums", "pose_step"], (64,)),
+    **dict.fromkeys(["pair_sums", "place_scan", "pose_step"], (64,)),
 }
 
 

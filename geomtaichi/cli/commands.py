@@ -16,7 +16,7 @@ from geomtaichi import fitting
 from geomtaichi.checks import check_count
 from geomtaichi.cli.inputs import Shape, check_options, read_inputs
 from geomtaichi.cli.outputs import draw, save
-from geomtaichi.fitting.guards import check_positive
+from geomtaichi.fitting.inputs import check_positive
 from geomtaichi.fitting.surface import sample_evenly
 from geomtaichi.io.transform import load_transform
 from geomtaichi.shapes import ico_sphere
@@ -30,7 +30,12 @@ def fit(options: Namespace) -> Report:
     """Deform a mesh, or a sphere, onto a mesh or cloud."""
     device = check_options(options)
     check_count("--steps", options.steps, 1)
-    check_positive(**{"--stiffness": options.stiffness, "--scale": options.scale})
+    length = options.edge_length
+    check_positive(**{"--stiffness": options.stiffness, "--scale": options.scale, "--edge-length": length})
+    if length and (options.partial or options.regularizer == "arap"):
+        raise ValueError(
+            "--edge-length replaces the vertices, but --partial and arap refer to the given ones"
+        )
     sphere = re.fullmatch(r"sphere(?::(\d))?", options.source)
     start = Shape(*ico_sphere(int(sphere[1] or 4), device=device)) if sphere else None
     source, target, contents = read_inputs(options, device, start, needs_faces=True)
@@ -39,8 +44,9 @@ def fit(options: Namespace) -> Report:
         source.verts,
         source.faces,
         *target,
-        regularizer=options.regularizer or ("laplacian" if sphere else "arap"),
+        regularizer=options.regularizer or ("laplacian" if sphere or length else "arap"),
         direction=_DIRECTIONS[options.partial],
+        edge_length=length,
         stiffness=options.stiffness,
         steps=options.steps,
         align=not options.no_align,
@@ -50,7 +56,7 @@ def fit(options: Namespace) -> Report:
     )
     fitted = Shape(result.verts, result.faces)
     draw(options, fitted, target, "fitted")
-    save(options, contents, fitted)
+    save(options, None if length else contents, fitted)
     if not result.converged:
         warnings.warn(f"the fit did not converge: {result.message}", stacklevel=1)
     report = {key: getattr(result, key) for key in ("error", "relative_error", "folded_edges", "converged")}

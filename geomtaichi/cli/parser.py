@@ -60,8 +60,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--regularizer",
         choices=["laplacian", "arap"],
-        help="(default: laplacian for sphere, arap for a file)",
+        help="(default: laplacian for sphere or with --edge-length, else arap)",
     )
+    add("--edge-length", type=float, metavar="D", help="remesh on the way, down to edges of this length")
     add("--partial", choices=["source", "target"], help="which of the two covers only part of the other")
     add("--stiffness", type=float, default=1.0, metavar="X", help="raise it for noisy targets (default: 1)")
     add("--steps", type=int, default=30, metavar="N", help="annealing steps (default: 30)")

@@ -16,20 +16,24 @@ def _fill(backend: Any, batch: Any, inputs: list[Tensor], results: list[Tensor])
     if not voxel.numel():
         lengths.zero_()
         return
-    cells = (points.double() / size.double()).floor().expand(*batch, -1, -1)
-    real = cells.isfinite().all(-1, keepdim=True)
-    shifted = (cells - cells.where(real, torch.inf).amin(-2, keepdim=True)).where(real, 2**20)
-    if (shifted.amax() <= 2**20) & ((shifted < 2**20) == real).all():  # One integer can name a cell.
-        x, y, z = shifted.long().unbind(-1)
-        keys = [x << 42 | y << 21 | z]
+    # With the axes apart: torch is several times as fast along the last one.
+    cells = points.mT.to(torch.float64, memory_format=torch.contiguous_format).div(size.double()).floor_()
+    cells = cells.expand(*batch, -1, -1)
+    real = (cells - cells).sum(-2, keepdim=True) == 0
+    cells = cells.where(real, torch.inf)
+    shifted = (cells - cells.amin(-1, keepdim=True)).where(real, 0)
+    sides = shifted.amax(-1, keepdim=True) + 1
+    if (sides.prod(-2) < 2**53).all():  # One integer can name a cell. The smaller it is, the sooner it sorts.
+        (x, y, z), (width, depth, height) = shifted.unbind(-2), sides.unbind(-2)
+        keys = [((x * depth + y) * height + z).where(real[..., 0, :], width * depth * height).long()]
     else:
-        keys = list(cells.where(real, torch.inf).unbind(-1))
+        keys = list(cells.unbind(-2))
     order = keys[-1].argsort(dim=-1, stable=True)
     for key in keys[-2::-1]:
         order = order.gather(-1, key.gather(-1, order).argsort(dim=-1, stable=True))
     ranked = torch.stack([key.gather(-1, order) for key in keys])
     changes = torch.nn.functional.pad((ranked[..., 1:] != ranked[..., :-1]).any(0), (1, 0))
-    voxel.scatter_(-1, order, changes.cumsum(-1)).masked_fill_(~real[..., 0], -1)
+    voxel.scatter_(-1, order, changes.cumsum(-1)).masked_fill_(~real[..., 0, :], -1)
     lengths.copy_(voxel.amax(-1) + 1)
 
 

@@ -5,46 +5,37 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.rows import take_rows
+from geomtaichi.fitting.inputs import finite_rows
+from geomtaichi.vectors import area_vectors
 
 _PICKS = 2048
 _GOLDEN = (5**0.5 - 1) / 2
 
 
 def spread_evenly(weights: Tensor, count: int) -> Tensor:
-    """Indices (..., count), each as frequent as its share of `weights` (..., N). Nothing is random."""
+    """Indices (count,), each as frequent as its share of `weights` (N,). Nothing is random."""
     # In integers, because CUDA has no deterministic running sum of floats.
-    running = (weights.double() / weights.amax(-1, keepdim=True) * 2**31).ceil().long().cumsum(-1)
+    running = (weights.double() / weights.max() * 2**31).ceil().long().cumsum(0)
     order = torch.arange(count, dtype=torch.float64, device=weights.device)
     # One pick in each equal share. A fixed stride could fall in step with the rows of a scanner.
     picks = (order + (0.5 + order * _GOLDEN) % 1) / count
-    return torch.searchsorted(running, (picks * running[..., -1:]).long(), right=True)
-
-
-def scrambled(count: int, device: torch.device) -> Tensor:
-    """Numbers (count,) from 0 to 1 that look random, and are the same at every call."""
-    key = torch.arange(1, count + 1, device=device) * 6364136223846793005
-    return ((((key ^ (key >> 32)) * 6364136223846793005) >> 24 & 2**40 - 1) + 0.5).double() / 2**40
+    return torch.searchsorted(running, (picks * running[-1]).long(), right=True)
 
 
 def quantile(values: Tensor, share: float) -> Tensor:
     """The value (...) that `share` of `values` (..., N) lie below, judged on an even sample of them."""
     if values.shape[-1] > 2 * _PICKS:
         values = values[..., spread_evenly(values.new_ones(values.shape[-1]), _PICKS)]
-    # By sorting, because CUDA has no deterministic median or kthvalue.
-    return values.sort(-1).values[..., int(share * (values.shape[-1] - 1))]
+    # Not by median or kthvalue, which have no deterministic form on CUDA.
+    return values.topk(int(share * (values.shape[-1] - 1)) + 1, largest=False, sorted=False).values.amax(-1)
 
 
 class Frame(NamedTuple):
-    """A `center` (..., 1, 3) and the `covariance` (..., 3, 3) about it, in float64."""
+    """A `center` (3,), the root mean square distance from it, and the `covariance` (3, 3), in float64."""
 
     center: Tensor
+    radius: float
     covariance: Tensor
-
-    @property
-    def radius(self) -> Tensor:
-        """(..., 1, 1): the root mean square distance from the centre."""
-        return self.covariance.diagonal(dim1=-2, dim2=-1).sum(-1).sqrt()[..., None, None]
 
     def enter(self, points: Tensor) -> Tensor:
         return ((points.double() - self.center) / self.radius).to(points.dtype)
@@ -54,14 +45,26 @@ class Frame(NamedTuple):
 
 
 def frame_of(name: str, points: Tensor, weights: Tensor) -> Frame:
-    """The frame of `points` (..., N, 3) with `weights` (..., N). Points far from the rest are ignored."""
-    if points.shape[-2] == 0 or not (weights > 0).any(-1).all():
+    """The frame of `points` (N, 3) with `weights` (N,). Points far from the rest are ignored."""
+    if not weights.any():
         raise ValueError(f"{name} is empty: there is nothing to fit")
-    points = take_rows(points, spread_evenly(weights, _PICKS)).double()
-    reach = (points - quantile(points.mT, 0.5)[..., None, :]).norm(dim=-1, keepdim=True)
-    share = (reach <= 3 * quantile(reach.mT, 0.75)[..., None]).double()
-    share /= share.sum(-2, keepdim=True)
-    center = (share * points).sum(-2, keepdim=True)
-    if (reach * share == 0).all(-2).any():
+    points = points[spread_evenly(weights, _PICKS)].double()
+    reach = (points - quantile(points.T, 0.5)).norm(dim=1)
+    points = points[reach <= 3 * quantile(reach, 0.75)]
+    if (points == points[0]).all():
         raise ValueError(f"{name} has no extent: all or most of it lies at one point")
-    return Frame(center, (share * (points - center)).mT @ (points - center))
+    offsets = points - points.mean(0)
+    covariance = offsets.T @ offsets / len(points)
+    return Frame(points.mean(0), float(covariance.trace().sqrt()), covariance)
+
+
+def mesh_frame(name: str, verts: Tensor, faces: Tensor) -> tuple[Tensor, Frame]:
+    """Finite vertices, and the frame of the surface, whichever way it is cut into faces."""
+    verts = finite_rows(name, verts, faces.flatten().bincount(minlength=len(verts)) > 0)
+    corners = verts.double()[faces]
+    areas = area_vectors(corners).norm(dim=1)
+    if not areas.any():
+        raise ValueError(f"{name} has no face with an area; a cloud is given without faces")
+    # These three points have the same mean and covariance as the whole triangle.
+    points = (corners + corners.mean(1, keepdim=True)) / 2
+    return verts, frame_of(name, points.flatten(0, 1), areas.repeat_interleave(3))

@@ -9,20 +9,23 @@ from torch import Tensor
 from tqdm import tqdm
 
 from geomtaichi.checks import as_floats, as_long, check_choice, check_count, check_shape
-from geomtaichi.fitting.barrier import Barrier
-from geomtaichi.fitting.data_term import Goal
 from geomtaichi.fitting.descent import AT_REST, descend
-from geomtaichi.fitting.guards import check_positive, finite_rows, solving
+from geomtaichi.fitting.frame import mesh_frame
+from geomtaichi.fitting.guard import Guard
+from geomtaichi.fitting.inputs import check_positive, finite_rows, solving, unpacked
 from geomtaichi.fitting.levels import finest, levels_of
-from geomtaichi.fitting.pieces import stray_faces
+from geomtaichi.fitting.pairs import Goal
+from geomtaichi.fitting.pieces import stray_faces, trimmed
 from geomtaichi.fitting.placing import place, turn
-from geomtaichi.fitting.quality import distorted, folded_edges, gaps, missed
-from geomtaichi.fitting.regularizers import Rigid, Smooth, SmoothDisplacement
-from geomtaichi.fitting.surface import CloudSurface, MeshSurface, Surface, mesh_frame
+from geomtaichi.fitting.quality import distorted, folded_edges, gaps, mean_gap, missed
+from geomtaichi.fitting.schedules import BEND, DISPLACE, GROW, REMESH, on_levels, remeshing
 from geomtaichi.graphs import first_equal, numbered
+from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.ops import self_intersections
 from geomtaichi.ranges import checked_cells
 from geomtaichi.robust import PENALTIES
+from geomtaichi.surfaces.isotropic import check_faces
+from geomtaichi.vectors import area_vectors
 
 # How far from the rest, in target radii, a small piece of the target is stray. Shadows cut up a partial scan.
 _GAPS = {"both": 0.02, "target_to_mesh": 0.3, "mesh_to_target": math.inf}
@@ -41,7 +44,7 @@ class MeshFit(NamedTuple):
     """What `fit_mesh` made."""
 
     verts: Tensor  # (V, 3)
-    faces: Tensor  # (F, 3), as given
+    faces: Tensor  # (F, 3), as given unless it was remeshed
     error: float  # the mean distance between the surfaces, over the directions that were fitted
     relative_error: float  # the same over the diagonal of the target's bounding box
     folded_edges: int  # how many edges have faces that meet at under 30 degrees
@@ -58,11 +61,12 @@ class MeshFit(NamedTuple):
 def fit_mesh(
     verts: Tensor,
     faces: Tensor,
-    target_verts: Tensor,
+    target_verts: Tensor | MeshIndex | PointIndex,
     target_faces: Tensor | None = None,
     *,
     regularizer: str = "laplacian",
     direction: str = "both",
+    edge_length: float | None = None,
     stiffness: float = 1.0,
     steps: int = 30,
     align: bool = True,
@@ -76,13 +80,17 @@ def fit_mesh(
 ) -> MeshFit:
     """Deform `verts` (V, 3), `faces` (F, 3) onto a mesh, or onto a cloud if `target_faces` is None.
 
-    Equal vertices move as one, and those that no face uses stay put. The result has no gradient.
+    The target may also be a `MeshIndex` or a `PointIndex`. Equal vertices move as one, and those that no
+    face uses stay put. The result has no gradient.
 
     Args:
         regularizer: "laplacian" grows a plain shape, such as a sphere, into the target. "arap" bends a
             template and keeps its details.
         direction: "both"; "target_to_mesh" if the target is a partial scan; or "mesh_to_target" if the
-            mesh covers only part of the target. One way, "laplacian" smooths the displacement instead.
+            mesh covers only part of the target. One way, pairs that land on a border are dropped, so the two
+            may overlap in part, and "laplacian" smooths the displacement instead.
+        edge_length: remesh on the way, from coarse to this length, so that the result has new vertices and
+            faces. It needs the default `regularizer` and `direction`, and no `landmarks`.
         stiffness: multiplies the regulariser's final weight. Raise it for noisy targets.
         steps: the number over which that weight is lowered. Up to half as many again let the mesh settle.
         align: first lay the mesh over the target. One way, that takes three landmarks.
@@ -91,11 +99,13 @@ def fit_mesh(
         robust, scale: "huber", "cauchy", "welsch" or None, and the distance at which outliers begin by the
             last step. By default that follows the mean distance.
         allow_intersections: do not check for them. Otherwise a mesh that starts without any ends so.
-        callback: gets each `FitStep` and the vertices (V, 3) after it. Returning True stops the fit.
+        callback: gets each `FitStep` and the vertices (V, 3) after it, whose number changes with
+            `edge_length`. Returning True stops the fit.
         progress: draw a bar on standard error.
     """
     check_shape("verts", verts, "V", 3, batched=False)
     check_shape("faces", faces, "F", 3, batched=False)
+    target_verts, target_faces, length = unpacked("target_verts", target_verts, "target_faces", target_faces)
     check_shape("target_verts", target_verts, "N", 3, batched=False)
     if target_faces is not None:
         check_shape("target_faces", target_faces, "F", 3, batched=False)
@@ -104,10 +114,18 @@ def fit_mesh(
     check_choice("robust", robust, None, *PENALTIES)
     if robust is None and scale is not None:
         raise ValueError(f"scale={scale} needs a robust weight, but robust is None")
-    check_positive(stiffness=stiffness, landmark_weight=landmark_weight, scale=scale)
+    check_positive(stiffness=stiffness, landmark_weight=landmark_weight, scale=scale, edge_length=edge_length)
     steps, whole = check_count("steps", steps, 1), direction == "both"
-    verts, target_verts = as_floats(verts=verts, target_verts=target_verts)
-    kind = Rigid if regularizer == "arap" else Smooth if whole else SmoothDisplacement
+    verts, target_verts = as_floats(
+        verts=verts, target_verts=target_verts[: length if length is None else int(length)]
+    )
+    recipe = BEND if regularizer == "arap" else GROW if whole else DISPLACE
+    if edge_length and (recipe is not GROW or landmarks is not None):
+        raise ValueError(
+            'edge_length replaces the vertices, but landmarks, "arap" and one-way fits refer to the given '
+            "ones; remesh the template first, or pass the result of such a fit to a second one"
+        )
+    recipe = REMESH if edge_length else recipe
 
     look = "{l_bar}{bar}| {elapsed}{postfix}"
     with (
@@ -115,69 +133,84 @@ def fit_mesh(
         tqdm(desc="fit", total=100, bar_format=look, disable=not progress) as bar,
     ):
         verts, cells = verts.detach(), checked_cells("faces", faces, 3, verts)
+        cells = cells[cells[:, 0] >= 0]
         finite, own = mesh_frame("verts", verts, cells)
         start, cells, rows = _welded(finite, cells)
         marked, marks = _checked_landmarks(landmarks, verts, rows)
         # A mesh with loose pieces of its own needs those of the target.
-        gap = math.inf if stray_faces(own.enter(start), cells, _GAPS["both"]).any() else _GAPS[direction]
-        target = _surface(target_verts, target_faces, gap)
-        frame, radius, start = target.frame, float(target.frame.radius), start.double()
+        apart = math.inf if stray_faces(own.enter(start), cells, _GAPS["both"]).any() else _GAPS[direction]
+        target = trimmed("target_verts", target_verts, target_faces, apart)
+        if edge_length and not target.mesh:  # Thin parts collapse unless a pair can tell their sides apart.
+            target.orient()
+        frame, radius, start, doubtful = target.frame, target.frame.radius, start.double(), False
         if align:
-            start = place(start, own, frame, marked, marks, whole=whole, stretch=kind is Smooth)
-        start, aligned, doubtful = frame.enter(start), False, False
-        if align and kind is Rigid and not len(marks):
-            start, aligned, doubtful = turn(start, cells, target, direction)
-        levels = levels_of(start.to(verts.dtype), cells, math.inf if aligned else kind.tuning.coarsest)
-        barrier = None if allow_intersections else Barrier(levels[0], frame)
-        if barrier and barrier.crossing(levels[0].rest) is not None:
-            barrier = None
-        moves = (frame.enter(marks) - levels[0].rest[marked]).to(verts.dtype)
+            start = place(start, own, frame, marked, marks, whole=whole, stretch=recipe is not BEND)
+        start = frame.enter(start)
+        if align and recipe is BEND and not len(marks):
+            start, doubtful = turn(start, cells, target, direction)
+        moves, start = (frame.enter(marks) - start[marked]).to(verts.dtype), start.to(verts.dtype)
         goal = Goal(target, direction, robust, scale and scale / radius, marked, moves, landmark_weight)
 
+        gap = max(mean_gap(gaps(start, cells, target, direction, 1000)), float(moves.norm(dim=1).sum()))
+        levels = levels_of(start, cells, math.inf if gap < recipe.near else recipe.coarsest)
+        last = stiffness * (recipe.last if target.mesh else recipe.last_on_cloud)
+        if edge_length:
+            check_faces(
+                float(area_vectors(start[cells]).norm(dim=1).sum()) * (radius / edge_length) ** 2 / 0.433
+            )
+            stages = remeshing(recipe, edge_length / radius, last, steps, gap)
+        else:
+            stages = on_levels(recipe, levels, last, steps, gap)
+        guard = Guard(levels[0], frame)
+        guarded = not allow_intersections and (bool(edge_length) or guard.crossing(start) is None)
+
         def finished(fitted: Tensor) -> Tensor:
-            return torch.where(rows[:, None] < 0, verts, frame.leave(fitted)[rows])
+            return (
+                frame.leave(fitted)
+                if edge_length
+                else frame.leave(fitted)[rows].where(rows[:, None] >= 0, verts)
+            )
 
         history: list[FitStep] = []
         message = None
-        for iterate in descend(goal, levels, kind, stiffness, steps, barrier, rough=not aligned):
+        for step in descend(goal, recipe, levels, stages, guarded):
             history.append(
-                FitStep(len(history), iterate.stiffness, iterate.distance * radius, iterate.movement * radius)
+                FitStep(len(history), step.stiffness, step.distance * radius, step.movement * radius)
             )
             bar.set_postfix_str(f"error {history[-1].error:.2e}", refresh=False)
-            bar.update(max(int(100 * iterate.done) - bar.n, 0))
+            bar.update(max(int(100 * step.done) - bar.n, 0))
             if callback is not None and callback(
-                history[-1], finished(finest(levels, iterate.level, iterate.verts))
+                history[-1], finished(finest(levels, step.level, step.verts))
             ):
                 message = "stopped by the callback"
                 break
 
-        fitted = finest(levels, iterate.level, iterate.verts)
-        if barrier and not iterate.clear:
-            fitted = barrier.untangle(fitted)
-        found, diagonal = gaps(fitted, cells, target, direction), target.diagonal()
-        error = sum(float(gap.mean()) for gap in found.values()) / len(found)
+        fitted = finest(levels, step.level, step.verts)
+        if edge_length:
+            faces = cells = step.faces
+            if guarded and not step.checked:
+                message = message or "the mesh crosses itself; its topology may differ from the target's"
+        elif guarded and not step.checked:
+            fitted = start if (untangled := guard.untangle(fitted)) is None else untangled
+        found, diagonal = (
+            gaps(fitted, cells, target, direction, overlap=1 if whole else 0.2),
+            target.diagonal(),
+        )
         message = message or missed(found, diagonal, clutter=scale is not None)
-        if not message and kind is not Smooth:
+        if not message and recipe in (BEND, DISPLACE):
             message = distorted(fitted, levels[0])
         if not message and doubtful:
             message = "the template was turned far, to a place that it fitted only roughly; try landmarks"
-        if not message and iterate.movement >= AT_REST:
+        if not message and step.movement >= AT_REST:
             message = "the mesh was still moving at the last step; try more steps"
         return MeshFit(
-            finished(fitted), faces, error * radius, error / diagonal, folded_edges(fitted, cells),
-            message is None, message or "converged", tuple(history),
+            finished(fitted), faces, mean_gap(found) * radius, mean_gap(found) / diagonal,
+            folded_edges(fitted, cells), message is None, message or "converged", tuple(history),
         )  # fmt: skip
 
 
-def _surface(verts: Tensor, faces: Tensor | None, gap: float) -> Surface:
-    if faces is None:
-        return CloudSurface("target_verts", verts, gap)
-    return MeshSurface("target_verts", verts, checked_cells("target_faces", faces, 3, verts), gap)
-
-
 def _welded(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mesh without padding, unused vertices or seams, and each old vertex's row in it, or -1."""
-    faces = faces[faces[:, 0] >= 0]
+    """The mesh without unused vertices or seams, and each old vertex's row in it, or -1."""
     used = faces.unique()
     first, merged = numbered(first_equal(verts[used]))
     kept = verts[used[first]]

@@ -1,16 +1,22 @@
-"""Small pieces that float apart from the rest of a shape."""
+"""What a fit leaves out of its target: outliers, and small pieces that float apart from the rest."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from geomtaichi.fitting.frame import quantile
+from geomtaichi.fitting.patches import NEIGHBORS
+from geomtaichi.fitting.surface import Surface
 from geomtaichi.graphs import components, first_equal
-from geomtaichi.ops import point_face_distance, self_intersections
-from geomtaichi.vectors import area_vectors
+from geomtaichi.ops import knn, point_face_distance, self_intersections
+from geomtaichi.vectors import area_vectors, divide
+from geomtaichi_kernels.clouds.principal import principal_axes
 
 # Shares of the whole area: the most for a small piece, and for all stray ones together.
 _SMALL, _ALL_STRAYS = 0.05, 0.25
+_SPARSE = 3  # A point whose neighbours are this many times as far as is usual may be on no surface.
+_FLAT = 0.06  # The most of a neighbourhood's variance that lies across it, if it is a surface.
 
 
 def strays(labels: Tensor, areas: Tensor, near: Callable[[Tensor], Tensor]) -> Tensor:
@@ -43,3 +49,35 @@ def stray_faces(verts: Tensor, faces: Tensor, gap: float) -> Tensor:
         return point_face_distance(verts[faces[stray]], verts, faces[~stray]).amin(1) <= gap
 
     return strays(labels, area_vectors(verts[faces]).norm(dim=1), near)
+
+
+def trimmed(name: str, verts: Tensor, faces: Tensor | None, gap: float) -> Surface:
+    """The surface without its strays, for a `gap` in its own radii. A cloud's points count by their areas."""
+    whole = Surface(name, verts, faces)
+    if whole.mesh:
+        stray = stray_faces(whole.mesh.verts, whole.mesh.faces, gap)
+        return Surface(name, verts, whole.mesh.faces[~stray]) if stray.any() else whole
+    points = whole.rounded
+    distance, neighbors = knn(points, points, min(NEIGHBORS, len(points)))
+    radii, variances = distance[:, -1], principal_axes(neighbors, points)[:, 9:12].square()
+    smooth = torch.stack([radii.clamp(min=1e-7).log(), divide(variances[:, 0], variances.sum(1))], 1)
+    for _ in range(2):
+        smooth = smooth[neighbors].mean(1)
+    # Points that are as dense as most count, and sparser ones too if they form sheets, as outliers do not.
+    usual, trusted = smooth[:, 0].exp(), radii <= _SPARSE * quantile(radii, 0.5)
+    even = ~trusted & (radii <= _SPARSE * radii[neighbors].amin(1))
+    flat = even & (smooth[:, 1] < _FLAT)
+    if flat.sum() >= (0.2 * even.sum()).clamp(min=NEIGHBORS):
+        trusted |= radii <= 2 * quantile(radii[flat], 0.9)
+    areas = usual.square() * trusted
+
+    def near(stray: Tensor) -> Tensor:
+        found = knn(points[stray], points[~stray & trusted])
+        return found.distance[:, 0] <= usual[~stray & trusted][found.index[:, 0]].clamp(min=gap)
+
+    # A link must be short by the standard of both its ends.
+    heads = neighbors[:, 1:6]
+    linked = (distance[:, 1:6] <= 1.5 * radii[heads]) & trusted[heads] & trusted[:, None]
+    links = torch.stack([neighbors[:, :1].expand_as(heads), heads], -1)[linked]
+    kept = ~strays(components(links, len(points))[0], areas, near)
+    return Surface(name, verts[whole.rows[kept]], weights=areas[kept])

@@ -5,14 +5,13 @@ from torch import Tensor
 
 from geomtaichi.fitting.frame import quantile
 from geomtaichi.fitting.levels import Level
-from geomtaichi.fitting.surface import Surface, sample_evenly
+from geomtaichi.fitting.surface import Surface, border_corners, on_border, sample_evenly
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.mesh.topology import MeshTopology
-from geomtaichi.ops import point_face_distance
+from geomtaichi.ops import closest_point
 from geomtaichi.rows import sum_corners
 
-_SAMPLES = 10_000
 _FOLD = 2 + 3**0.5  # |m + n|^2 for the unit normals of two faces that are 30 degrees from lying shut
 # Shares of the diagonal: a gap that is large for any fit, and one that is large if most gaps are far smaller.
 _FAR, _APART = 0.02, 0.01
@@ -20,14 +19,25 @@ _MOST_APART = {"mesh": 0.015, "target": 0.04}  # Webs show on the mesh; blunt ti
 _STRAIN = 1.8  # Poses stretch or squeeze few edges by this factor, and wrong matches many.
 
 
-def gaps(verts: Tensor, faces: Tensor, target: Surface, direction: str) -> dict[str, Tensor]:
-    """Distances to the other surface from even samples of the "mesh" and of the "target"."""
+def gaps(
+    verts: Tensor, faces: Tensor, target: Surface, direction: str, count: int = 10_000, overlap: float = 1
+) -> dict[str, Tensor]:
+    """Distances to the other surface from even samples of the "mesh" and of the "target".
+
+    Those that land on a border are left out, if more than the share `overlap` then remains.
+    """
     found = {}
     if direction != "target_to_mesh":
-        found["mesh"] = target.match(sample_evenly(verts, faces, _SAMPLES).points).distance
+        match = target.match(sample_evenly(verts, faces, count).points)
+        found["mesh"] = match.distance, ~match.beyond
     if direction != "mesh_to_target":
-        found["target"] = point_face_distance(target.sample(_SAMPLES)[0], verts, faces)
-    return found
+        closest = closest_point(target.sample(count)[0], verts, faces)
+        found["target"] = closest.distance, ~on_border(closest, border_corners(verts, faces))
+    return {name: gap[kept] if kept.float().mean() > overlap else gap for name, (gap, kept) in found.items()}
+
+
+def mean_gap(found: dict[str, Tensor]) -> float:
+    return sum(float(gap.mean()) for gap in found.values()) / len(found)
 
 
 def missed(found: dict[str, Tensor], diagonal: float, clutter: bool) -> str | None:

@@ -1,4 +1,4 @@
-"""A mesh or a cloud as something to fit to: the nearest point of it, and the normal there."""
+"""A mesh or a cloud as something to fit to: the nearest point of it, and the normal and the border there."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -6,41 +6,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.families.normals import plane_normal
-from geomtaichi.fitting.frame import Frame, frame_of, quantile, spread_evenly
-from geomtaichi.fitting.guards import finite_rows
-from geomtaichi.fitting.pieces import stray_faces, strays
-from geomtaichi.graphs import components, first_equal, numbered
-from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.families.neighbors import find_euclidean
+from geomtaichi.families.trees import keep_tree
+from geomtaichi.fitting.frame import frame_of, mesh_frame, spread_evenly
+from geomtaichi.fitting.inputs import finite_rows
+from geomtaichi.fitting.patches import Patches, describe
+from geomtaichi.graphs import first_equal, numbered
+from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.normals import face_normals
-from geomtaichi.ops import knn
-from geomtaichi.rows import sum_corners, take_corners, take_rows
+from geomtaichi.mesh.topology import MeshTopology
+from geomtaichi.ops.faces import ClosestPoint
 from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
-from geomtaichi.vectors import area_vectors, divide, length
-
-_NEIGHBORS = 12
-_SPARSE = 3  # A point whose neighbours are this many times as far as is usual may be on no surface.
-_FLAT = 0.06  # The most of a neighbourhood's variance that lies across it, if it is a surface.
-_CHUNK = 16_384  # Points whose normals are found at once, which bounds memory.
+from geomtaichi.surfaces.orientation import orient_normals
+from geomtaichi_kernels.clouds.residuals import REACH
 
 
 class Match(NamedTuple):
-    offset: Tensor  # (..., P, 3), from the surface to the query
-    distance: Tensor  # (..., P)
-    normal: Tensor  # (..., P, 3)
-    direction: Tensor  # (..., P, 3), in which the distance changes fastest, with either sign
-
-
-def _match(offset: Tensor, normal: Tensor, beside: Tensor) -> Match:
-    """`beside` marks queries that are not straight above their piece of surface."""
-    distance = offset.norm(dim=-1, keepdim=True)
-    # In the unit frame, the direction of a shorter offset is rounding noise.
-    beside = beside & (distance > 64 * torch.finfo(offset.dtype).eps)
-    return Match(offset, distance[..., 0], normal, torch.where(beside, offset / distance, normal))
-
-
-def box_diagonal(points: Tensor) -> float:
-    return float((points.amax(0) - points.amin(0)).double().norm())
+    offset: Tensor  # (P, 3), from the surface to the query
+    distance: Tensor  # (P,)
+    normal: Tensor  # (P, 3)
+    direction: Tensor  # (P, 3), in which the distance changes fastest, with either sign
+    beyond: Tensor  # (P,) bool, whether the query is past a border
 
 
 def sample_evenly(verts: Tensor, faces: Tensor, count: int) -> SurfaceSamples:
@@ -50,138 +36,121 @@ def sample_evenly(verts: Tensor, faces: Tensor, count: int) -> SurfaceSamples:
     return place_on_faces(verts, faces, spread_evenly(face_odds(verts, faces), count), u, v)
 
 
-def mesh_frame(name: str, verts: Tensor, faces: Tensor) -> tuple[Tensor, Frame]:
-    """Finite vertices, and the frame of the surface, whichever way it is cut into faces."""
-    uses = sum_corners(verts.new_ones(faces.shape[-2], 1, 1), faces, verts.shape[-2])
-    verts = finite_rows(name, verts, uses[..., 0] > 0)
-    corners = take_corners(verts.double(), faces)
-    areas = length(area_vectors(corners))
-    if not (areas > 0).any(-1).all():
-        raise ValueError(f"{name} has no face with an area; a cloud is given without faces")
-    # These three points have the same mean and covariance as the whole triangle.
-    points = (corners + corners.mean(-2, keepdim=True)) / 2
-    return verts, frame_of(name, points.flatten(-3, -2), areas.repeat_interleave(3, -1))
+def border_corners(verts: Tensor, faces: Tensor) -> Tensor:
+    """(F, 3): whether each corner of a mesh with no seams is on its border."""
+    topology = MeshTopology(faces, len(verts))
+    ends = topology.edges[topology.face_edges.flatten().bincount() == 1]
+    return ends.flatten().bincount(minlength=len(verts))[faces] > 0
 
 
-class MeshSurface:
-    """`verts` (V, 3) and `faces` (F, 3), moved into their own `frame`.
+def on_border(found: ClosestPoint, corners: Tensor) -> Tensor:
+    """(P,): whether each closest point is on an edge or a vertex between `border_corners`."""
+    unused = found.barycentric == 0
+    return unused.any(1) & (unused | corners[found.face]).all(1)
 
-    Small pieces that are further than `gap` of its radius from the rest are left out.
+
+class Surface:
+    """One mesh, or one cloud with `weights` (N,), moved into its own `frame`.
+
+    A cloud's `points` are the distinct ones, shuffled, so that the first few are a fair sample. Each stands
+    for a small patch. Patches close the gaps, so that a fit is not drawn to the places that were sampled.
     """
 
-    def __init__(self, name: str, verts: Tensor, faces: Tensor, gap: float) -> None:
-        verts, self.frame = mesh_frame(name, verts, faces)
-        faces = faces[faces[:, 0] >= 0]
-        if (stray := stray_faces(self.frame.enter(verts), faces, gap)).any():
-            faces = faces[~stray]
+    def __init__(
+        self, name: str, verts: Tensor, faces: Tensor | None = None, weights: Tensor | None = None
+    ) -> None:
+        self.dtype, self.mesh = verts.dtype, None
+        if faces is not None:
+            faces = faces[faces[:, 0] >= 0]
             verts, self.frame = mesh_frame(name, verts, faces)
-        self.index = MeshIndex(self.frame.enter(verts), faces, frozen=True)
-        self.normals = face_normals(self.index.verts, faces)
+            self.mesh = MeshIndex(self.frame.enter(verts), faces, frozen=True)
+        else:
+            weights = verts.new_ones(len(verts)) if weights is None else weights
+            verts = finite_rows(name, verts)
+            rows = numbered(first_equal(verts))[0].nonzero()[:, 0]
+            generator = torch.Generator(verts.device).manual_seed(0)
+            self.rows = rows[torch.randperm(len(rows), generator=generator, device=verts.device)]
+            verts, self.weights = verts.index_select(0, self.rows), weights[self.rows]
+            self.frame = frame_of(name, verts, self.weights)
+            self.points = self.frame.enter(verts.double())
+            # In the unit frame float32 serves for searching. The clamp leaves a stray nobody's neighbour.
+            self.rounded = self.points.clamp(-1e6, 1e6).float()
+        # How far the precision of the given coordinates moves a point.
+        self.rounding = torch.finfo(self.dtype).eps * (
+            float(self.frame.center.abs().max()) / self.frame.radius + 1
+        )
 
-    def match(self, points: Tensor) -> Match:
-        found = self.index.closest_point(points)
-        on_edge = found.barycentric.prod(-1, keepdim=True) == 0
-        return _match(points - found.point, take_rows(self.normals, found.face), on_edge)
+    @cached_property
+    def tree(self) -> tuple[Tensor, ...]:
+        return keep_tree(self.rounded, watch=False)
+
+    @cached_property
+    def patches(self) -> Patches:
+        """A row for each point or each face, which starts with the normal."""
+        if self.mesh:
+            return Patches(face_normals(self.mesh.verts.double(), self.mesh.faces), 0)
+        return describe(self.rounded, len(self.points), self.tree)
+
+    def nearest(self, queries: Tensor) -> tuple[Tensor, Tensor]:
+        """The face or point (P,) nearest to each of `queries` (P, 3), and the anchors of `Pairs`."""
+        if self.mesh:
+            found = self.mesh.closest_point(queries.to(self.dtype))
+            return found.face, found.point.double()
+        return find_euclidean(queries.float(), self.rounded, kept=self.tree)[1][:, 0], self.points
+
+    def match(self, queries: Tensor) -> Match:
+        """With a cloud's patches taken as discs."""
+        if self.mesh:
+            found = self.mesh.closest_point(queries)
+            offset, normal = queries - found.point, self.patches.rows[found.face].to(queries.dtype)
+            beside, beyond = found.barycentric.prod(1) == 0, on_border(found, self.border)
+        else:
+            rows = self.nearest(queries)[0]
+            patch, offset = (
+                self.patches.rows[rows].to(queries.dtype),
+                (queries - self.points[rows]).to(queries),
+            )
+            normal = torch.nn.functional.normalize(patch[:, :3])
+            height = (offset * normal).sum(1)
+            along = offset - height[:, None] * normal
+            past = (along.norm(dim=1) - patch[:, REACH]).clamp(min=0)
+            offset = height[:, None] * normal + past[:, None] * torch.nn.functional.normalize(along)
+            beside, beyond = past > 0, past > height.abs()
+        distance = offset.norm(dim=1)
+        # In the unit frame, the direction of a shorter offset is rounding noise.
+        beside &= distance > 64 * torch.finfo(offset.dtype).eps
+        return Match(
+            offset, distance, normal, torch.where(beside[:, None], offset / distance[:, None], normal), beyond
+        )
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
-        """Evenly spread points (count, 3), and their normals."""
-        samples = sample_evenly(self.index.verts, self.index.faces, count)
-        return samples.points, self.normals[samples.face]
+        """Points (count, 3) spread by area or by weight, and their normals. A cloud's point either way."""
+        if self.mesh:
+            points, rows, _ = sample_evenly(self.mesh.verts, self.mesh.faces, count)
+        else:
+            rows = spread_evenly(self.weights, count)
+            points = self.points[rows].to(self.dtype)
+        return points, self.patches.rows[rows, :3].to(self.dtype)
+
+    @cached_property
+    def border(self) -> Tensor:
+        assert self.mesh
+        return border_corners(self.mesh.verts, first_equal(self.mesh.verts)[self.mesh.faces])
 
     @cached_property
     def oriented(self) -> bool:
-        """Whether neighbouring faces are wound alike: then next to no edge is run twice the same way."""
-        faces = self.index.faces
-        runs = faces * len(self.index.verts) + faces.roll(1, 1)
+        """Whether it has faces that are wound alike: then next to no edge is run twice the same way."""
+        if not self.mesh:
+            return False
+        faces = self.mesh.faces
+        runs = faces * (faces.max() + 1) + faces.roll(1, 1)
         return len(runs.unique()) >= 0.999 * runs.numel()
 
-    def diagonal(self) -> float:
-        return box_diagonal(self.index.verts[self.index.faces.flatten()])
-
-
-def _neighborhoods(points: Tensor) -> list[Tensor]:
-    """Each point's neighbours (N, K), their normal (N, 3), their radius (N,) and their thickness (N,)."""
-    index, parts = PointIndex(points, frozen=True), []
-    for some in points.split(_CHUNK):
-        found = index.knn(some, min(_NEIGHBORS, len(points)))
-        normals, offsets = plane_normal(found.index.int(), points), take_corners(points, found.index)
-        offsets = offsets - offsets.mean(1, keepdim=True)
-        across = divide((offsets @ normals[..., None]).square().sum((1, 2)), offsets.square().sum((1, 2)))
-        parts.append((found.index.int(), normals, found.distance[:, -1], across))
-    return [torch.cat(column) for column in zip(*parts)]
-
-
-def _averaged(values: Tensor, neighbors: Tensor) -> Tensor:
-    for _ in range(2):
-        values = values[neighbors].mean(1)
-    return values
-
-
-def _on_surface(neighbors: Tensor, radii: Tensor, thickness: Tensor) -> Tensor:
-    """Points that are as dense as most, and sparser ones too if they form sheets, as outliers do not."""
-    dense = radii <= _SPARSE * quantile(radii, 0.5)
-    even = ~dense & (radii <= _SPARSE * radii[neighbors].amin(1))
-    flat = even & (_averaged(thickness, neighbors) < _FLAT)
-    if flat.sum() < (0.2 * even.sum()).clamp(min=_NEIGHBORS):
-        return dense
-    widest = 2 * quantile(radii[flat], 0.9)
-    return dense | (radii <= widest)
-
-
-class CloudSurface:
-    """`points` (N, 3) in their own `frame`, each a small disc in the plane of its neighbours.
-
-    The discs close the gaps between points, so that a fit is not drawn to the places that were sampled.
-    A point counts by its share of the area. `gap` is as for a mesh.
-    """
-
-    oriented = False
-
-    def __init__(self, name: str, points: Tensor, gap: float) -> None:
-        everywhere = torch.ones_like(points[:, 0], dtype=torch.bool)
-        points = finite_rows(name, points, everywhere)
-        rough = frame_of(name, points, everywhere)
-        local = rough.enter(points)
-        # Repeats would crowd out a point's neighbours.
-        distinct = numbered(first_equal(local))[0]
-        points, local = points[distinct], local[distinct]
-        neighbors, normals, radii, thickness = _neighborhoods(local)
-        usual = _averaged(radii.clamp(min=torch.finfo(radii.dtype).eps).log(), neighbors).exp()
-        trusted = _on_surface(neighbors, radii, thickness)
-        areas = usual.square() * trusted
-        gap *= float(frame_of(name, local, areas).radius)
-
-        def near(stray: Tensor) -> Tensor:
-            found = knn(local[stray], local[~stray & trusted])
-            return found.distance[:, 0] <= usual[~stray & trusted][found.index[:, 0]].clamp(min=gap)
-
-        # A link must be short by the standard of both its ends.
-        heads = neighbors[:, 1:6].long()
-        tails = torch.arange(len(heads), device=heads.device)[:, None].expand_as(heads)
-        short = (local[heads] - local[:, None]).norm(dim=-1) <= 1.5 * radii[heads]
-        links = torch.stack([tails, heads], -1)[short & trusted[heads] & trusted[:, None]]
-        kept = ~strays(components(links, len(local))[0], areas, near)
-
-        self.areas, self.frame = areas[kept], frame_of(name, points[kept], areas[kept])
-        self.points, self.normals = self.frame.enter(points[kept]), normals[kept]
-        self.index = PointIndex(self.points, frozen=True)
-        widest = 2 * usual.where(trusted, quantile(radii, 0.5))
-        self.reach = 0.6 * float(rough.radius / self.frame.radius) * radii.minimum(widest)[kept, None]
-
-    def match(self, points: Tensor) -> Match:
-        nearest = self.index.knn(points).index[..., 0]
-        offset, normal = points - take_rows(self.points, nearest), take_rows(self.normals, nearest)
-        along = offset - (offset * normal).sum(-1, keepdim=True) * normal
-        span, reach = along.norm(dim=-1, keepdim=True), take_rows(self.reach, nearest)
-        return _match(offset - along * torch.where(span > reach, reach / span, 1), normal, span > reach)
-
-    def sample(self, count: int) -> tuple[Tensor, Tensor]:
-        """Points (count, 3), repeated where the cloud is sparse, and normals that may point either way."""
-        chosen = spread_evenly(self.areas, count)
-        return self.points[chosen], self.normals[chosen]
+    def orient(self) -> None:
+        """Turn the normals of a cloud that covers a whole shape outwards."""
+        normals = self.patches.rows[:, :3]
+        normals[:], self.oriented = orient_normals(self.rounded, normals.float()), True
 
     def diagonal(self) -> float:
-        return box_diagonal(self.points[self.areas > 0])
-
-
-Surface = MeshSurface | CloudSurface
+        points = self.mesh.verts[self.mesh.faces.flatten()] if self.mesh else self.points[self.weights > 0]
+        return float((points.amax(0) - points.amin(0)).double().norm())

@@ -112,6 +112,17 @@ def lane_numbers(width: int) -> Any:
 
 
 @inline
+def lanes_from(first: Any, width: int) -> Any:
+    """Consecutive numbers, or a scalar for a width of one."""
+    return let(first + lane_numbers(width)) if width > 1 else let(first)
+
+
+@inline
+def lanes_of(value: Any) -> list[Any]:
+    return split(value) if is_vector(value) else [value]
+
+
+@inline
 def each(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply a scalar-only operation to every lane; LLVM joins them up again."""
     return vector([function(x) for x in split(value)]) if is_vector(value) else let(function(value))

@@ -11,16 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.fitting.frame import quantile, scrambled
+from geomtaichi.fitting.frame import quantile
 from geomtaichi.fitting.rigid.descent import Problem
 from geomtaichi.fitting.rigid.poses import fitted, size_of
-from geomtaichi.fitting.surface import sample_evenly
 from geomtaichi.ops import knn
 from geomtaichi.ops.clouds import voxel_downsample
 from geomtaichi_kernels.clouds.features import compatibility, histograms
 from geomtaichi_kernels.clouds.principal import principal_axes
 
-_CELLS, _MOST_CELLS = 1000, 6000  # On the smaller shape, and on the larger.
+_MOST_CELLS = 6000  # On the larger shape.
 _RADIUS, _NEIGHBORS = 4.5, 80  # Of a descriptor, in cells.
 _MATCHES, _SEEDS, _GROUP, _POSES = 1500, 100, 16, 8
 _MARKERS = 45  # With so few points on each side, every pair is a match.
@@ -32,32 +31,25 @@ class _Keypoints(NamedTuple):
     descriptors: Tensor
 
 
-def feature_poses(problem: Problem, initial: Tensor) -> Tensor:
-    """Likely poses (B, S, 3, 4), of the size of `initial` (B, 1, 3, 4) or, in a similarity, the target's."""
-    target, poses = problem.target, []
-    for item, ((cloud, _), slot) in enumerate(zip(problem.scan.clouds, problem.targets.tolist())):
-        center, radius = target.frame.center[slot], target.radius[slot]
-        if target.mesh:
-            verts = (target.coordinates[slot] - center) / radius
-            theirs = sample_evenly(verts.float(), target.faces[slot], 5 * _MOST_CELLS).points
-        else:
-            theirs = target.clouds[slot].points
-        sizes = [size_of(initial[item, 0]), *([radius] if problem.freedom.free[6] else [])]
-        found = [(size, _poses(cloud.points, theirs * (radius / size).float())) for size in sizes]
-        poses.append(torch.cat([size * pose for size, pose in found]))
-        poses[-1][..., 3] += center
-    return torch.stack(poses)
+def feature_poses(problem: Problem, initial: Tensor, cells: int) -> Tensor:
+    """Likely poses (S, 3, 4), of the size of `initial` (1, 3, 4) or, in a similarity, the target's."""
+    target, count = problem.target, 5 * _MOST_CELLS
+    ours = problem.scan.rounded[:count]
+    theirs = target.sample(count)[0].float() if target.mesh else target.rounded[:count]
+    theirs = theirs[torch.randperm(len(theirs), generator=torch.Generator().manual_seed(0))]
+    sizes = [float(size_of(initial)), *([1.0] if problem.freedom.free[6] else [])]
+    return torch.cat([size * _poses(ours, theirs / size, cells) for size in sizes])
 
 
-def _poses(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Rigid poses (_POSES, 3, 4) from one cloud to another."""
+def _poses(ours: Tensor, theirs: Tensor, cells: int) -> Tensor:
+    """Rigid poses (_POSES, 3, 4) from one cloud to another, with about so many `cells` on the smaller."""
     if len(ours) * len(theirs) <= _MARKERS**2:
         cell = 0.1 * float(quantile(knn(ours, ours, 2).distance[:, 1], 0.5))
         ends = torch.stack([ours.repeat_interleave(len(theirs), 0), theirs.repeat(len(ours), 1)]) / cell
         normals = torch.zeros_like(ends)
     else:
         (ours, our_area), (theirs, their_area) = _surface(ours), _surface(theirs)
-        cell = max(min(our_area, their_area) / _CELLS, max(our_area, their_area) / _MOST_CELLS) ** 0.5
+        cell = max(min(our_area, their_area) / cells, max(our_area, their_area) / _MOST_CELLS) ** 0.5
         a, b = _keypoints(ours / cell), _keypoints(theirs / cell)
         here, there = _match(a.descriptors, b.descriptors)
         ends = torch.stack([a.points[here], b.points[there]])
@@ -68,10 +60,8 @@ def _poses(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def _surface(points: Tensor) -> tuple[Tensor, float]:
-    """A bounded sample of the points that are not strays, and the area that they cover."""
-    order = scrambled(len(points), points.device) * len(points)
-    points, order = points[order < 5 * _MOST_CELLS], order[order < 5 * _MOST_CELLS]
-    few = points[order < _CELLS * 2]
+    """The shuffled `points` that are not far strays, and the area that they cover."""
+    few = points[:2000]
     k = min(8, len(few))
     reach = knn(few, few, k).distance[:, -1]
     usual = quantile(reach, 0.5)

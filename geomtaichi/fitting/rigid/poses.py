@@ -29,13 +29,6 @@ def rotation(real: Tensor | float, vector: Tensor) -> Tensor:
     return identity + (real * skew + skew @ skew) * (2 / (real**2 + vector.square().sum(-1)[..., None, None]))
 
 
-def nudged(poses: Tensor, step: Tensor) -> Tensor:
-    """`poses` after a small `step` (..., 7): a shift in the scan's units, and a turn and the logarithm of
-    a scaling about the scan's centre. The axes are the target's."""
-    linear = rotation(2.0, step[..., 3:6]) @ poses[..., :3] * step[..., 6:, None].exp()
-    return join(linear, poses[..., 3] + size_of(poses)[..., None] * step[..., :3])
-
-
 def separation(a: Tensor, b: Tensor) -> Tensor:
     """About how far apart (...) two poses put a scan, in its own units."""
     difference = (a - b).square()
@@ -79,9 +72,9 @@ class Freedom(NamedTuple):
     """Which of a step's seven parameters may change: the shift, the turn, and the scaling."""
 
     free: tuple[bool, ...]
-    initial: Tensor  # (B, 1, 3, 3), the rotation from which locked turns are measured
-    origin: Tensor  # (B, 1, 3), the origin of the scan's coordinates, in its unit frame
-    place: Tensor  # (B, 1, 3), where `initial` puts that origin
+    initial: Tensor  # (3, 3), the rotation from which locked turns are measured
+    origin: Tensor  # (3,), the origin of the scan's coordinates, in its unit frame
+    place: Tensor  # (3,), where `initial` puts that origin, in the target's
 
     @staticmethod
     def parse(lock_translation: str, lock_rotation: str, similarity: bool) -> tuple[bool, ...]:
@@ -94,12 +87,12 @@ class Freedom(NamedTuple):
         return (*(axis not in axes for axes in locks.values() for axis in "xyz"), bool(similarity))
 
     def basis(self, poses: Tensor) -> Tensor:
-        """Columns (B, S, 7, n) that span the steps allowed from `poses` (B, S, 3, 4)."""
+        """Columns (S, 7, n), or (7, n) for all, that span the steps allowed from `poses` (S, 3, 4)."""
         basis = torch.eye(7, dtype=poses.dtype, device=poses.device)
         if not all(self.free[:3]):  # A step turns about the scan's centre, which would move its origin.
             arm = (poses[..., :3] @ self.origin[..., None]).mT / size_of(poses)[..., None, None]
             moves = torch.cat([torch.linalg.cross(*torch.broadcast_tensors(basis[:3, :3], arm)), arm], -2)
-            basis = basis.repeat(*poses.shape[:2], 1, 1)
+            basis = basis.repeat(len(poses), 1, 1)
             for axis in range(3):
                 if not self.free[axis]:
                     basis[..., axis, 3:] = -moves[..., axis]
@@ -108,7 +101,7 @@ class Freedom(NamedTuple):
         return torch.cat([basis[..., i : i + free] for i, free in enumerate(self.free)], -1)
 
     def project(self, poses: Tensor) -> Tensor:
-        """The nearest poses (B, S, 3, 4) that leave the locked axes as `initial` has them."""
+        """The nearest poses (S, 3, 4) that leave the locked axes as `initial` has them."""
         if all(self.free[:6]):
             return poses
         linear, shift = poses[..., :3], poses[..., 3]

@@ -1,21 +1,25 @@
 """`register`: its arguments and its result."""
 
-import math
+from itertools import product
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from geomtaichi.checks import as_floats, batch_shape, check_count, check_shape
-from geomtaichi.fitting.guards import check_positive, finite_rows, solving
-from geomtaichi.fitting.rigid.descent import Problem, State, descend, gaps_of
+from geomtaichi.fitting.inputs import check_positive, finite_rows, solving, unpacked
+from geomtaichi.fitting.patches import describe
+from geomtaichi.fitting.rigid.descent import Problem, descend
 from geomtaichi.fitting.rigid.poses import Freedom, checked_initial, join, moved, size_of
-from geomtaichi.fitting.rigid.result import Registration, with_reasons
-from geomtaichi.fitting.rigid.scan import scans_of
-from geomtaichi.fitting.rigid.search import SAMPLE, Found, beaten, contradicted, search
-from geomtaichi.fitting.rigid.target import prepare
-from geomtaichi.fitting.rigid.verdict import reasons
+from geomtaichi.fitting.rigid.result import Registration, last_row
+from geomtaichi.fitting.rigid.search import MANY, SAMPLE, ambiguous, search
+from geomtaichi.fitting.surface import Surface
 from geomtaichi.index import MeshIndex, PointIndex
-from geomtaichi_kernels.clouds.residuals import LENIENCE, ROUNDING
+from geomtaichi_kernels.clouds.residuals import LENIENCE, ROUNDING, gaps_of
+
+# For each index that has been a target: its data as it was, and the surfaces made from that.
+_kept: WeakKeyDictionary[Any, tuple[list[Tensor], dict[tuple[int, ...], Surface]]] = WeakKeyDictionary()
 
 
 def register(
@@ -60,29 +64,60 @@ def register(
     steps, free = check_count("steps", steps, 1), Freedom.parse(lock_translation, lock_rotation, similarity)
     check_positive(scale=scale)
     with solving("register", points.device):
-        target = prepare(verts, faces, target_lengths, points)
-        dtype = as_floats(points=points, verts=target.verts)[0].dtype
-        guessed = initial is not None
-        weights, initial = _checked_weights(weights, points), checked_initial(initial, points, similarity)
-        shapes = {"points": points.shape[:-2], "weights": weights.shape[:-1]}
-        own, size = batch_shape(**shapes), points.shape[-2]
-        batch = batch_shape(**shapes, target=target.batch, initial=initial.shape[:-2])
-        if math.prod(batch) == 0:
-            return _nothing(points.new_empty(*batch, size, 3, dtype=dtype))
-        points, weights = points.double(), weights.expand(*own, size)
-        usable = finite_rows("points", points, weights > 0).reshape(math.prod(own), size, 3)
-        scan = scans_of(usable, weights.reshape(usable.shape[:2]), _slots(own, batch, points.device), SAMPLE)
+        index = verts if isinstance(verts, MeshIndex | PointIndex) else None
+        verts, faces, lengths = unpacked("verts", verts, "faces", faces, target_lengths)
+        promoted = as_floats(points=points, verts=verts)[1]
+        verts, dtype = as_floats(verts=verts)[0] if index else promoted, promoted.dtype
+        weights, start = _checked_weights(weights, points), checked_initial(initial, points, similarity)
+        cells = faces if faces is not None else lengths
+        theirs = batch_shape(verts=verts.shape[:-2], faces=_batch(faces, 2), lengths=_batch(lengths, 0))
+        shapes = {"points": points.shape[:-2], "weights": weights.shape[:-1], "initial": start.shape[:-2]}
+        batch, size, surfaces = (
+            batch_shape(**shapes, target=theirs),
+            points.shape[-2],
+            _surfaces(index, verts, cells),
+        )
+        points, results = points.detach(), []
+        finite_rows("points", points, weights > 0)
+        for item in product(*map(range, batch)):
+            if (key := _within(item, theirs)) not in surfaces:
+                cloud = _item(verts, 2, item)[: None if lengths is None else int(_item(lengths, 0, item))]
+                surfaces[key] = Surface("verts", cloud, None if faces is None else _item(faces, 2, item))
+            given = _item(points, 2, item), _item(weights, 1, item), surfaces[key], _item(start, 2, item)
+            results.append(_registered(*given, initial is not None, free, scale, starts, steps))
+        sizes, types = (
+            [(4, 4), (size, 3), (size,), (size,), (), ()],
+            [dtype] * 3 + [torch.bool, dtype, torch.bool],
+        )
+        parts = [torch.stack(part) for part in zip(*results)] or [points.new_empty(0)] * 6
+        return Registration(
+            *(part.view((*batch, *shape)).to(kind) for part, shape, kind in zip(parts, sizes, types))
+        )
 
-        initial, frame = initial.expand(*batch, 3, 4).reshape(-1, 1, 3, 4), scan.frame
-        turn = initial[..., :3] / size_of(initial)[..., None, None]
-        freedom = Freedom(free, turn, -frame.center / frame.radius, initial[..., 3])
-        problem = Problem(scan, target, batch, _slots(target.batch, batch, points.device), freedom, scale)
-        start = join(initial[..., :3] * frame.radius[:, None], moved(initial[:, 0], frame.center))
-        found = search(problem, start, starts, steps)
-        # A pose close to the user's own guess needs no second opinion, and that keeps tracking quick.
-        rivalled = beaten(problem, found, start, ~(found.clear & guessed) & (starts != "features"))
-        rivalled = rivalled | found.rivalled | contradicted(problem, found, start)
-        return _result(problem, found, rivalled, points, weights > 0, dtype)
+
+def _batch(values: Tensor | None, axes: int) -> tuple[int, ...]:
+    return () if values is None else values.shape[: values.ndim - axes]
+
+
+def _within(item: tuple[int, ...], batch: tuple[int, ...]) -> tuple[int, ...]:
+    """The item of `batch` that broadcasts to `item`."""
+    return tuple(place % size for place, size in zip(item[len(item) - len(batch) :], batch))
+
+
+def _item(values: Tensor, axes: int, item: tuple[int, ...]) -> Tensor:
+    return values[_within(item, _batch(values, axes))]
+
+
+def _surfaces(index: Any, verts: Tensor, cells: Tensor | None) -> dict[tuple[int, ...], Surface]:
+    """Where to keep the targets. An index keeps its own until its data changes."""
+    if index is None:
+        return {}
+    data = [part.detach().nan_to_num() for part in (verts, cells) if part is not None]
+    if index not in _kept or not all(
+        a.dtype == b.dtype and a.equal(b) for a, b in zip(data, _kept[index][0])
+    ):
+        _kept[index] = data, {}
+    return _kept[index][1]
 
 
 def _checked_weights(weights: Tensor | None, points: Tensor) -> Tensor:
@@ -95,54 +130,53 @@ def _checked_weights(weights: Tensor | None, points: Tensor) -> Tensor:
     return weights
 
 
-def _slots(shape: tuple[int, ...], batch: tuple[int, ...], device: torch.device) -> Tensor:
-    """For each item of `batch`, flattened, the item of `shape` that broadcasts to it."""
-    return torch.arange(math.prod(shape), device=device).view(shape).expand(batch).flatten()
+def _registered(
+    points: Tensor, weights: Tensor, target: Surface, initial: Tensor, guessed: bool,
+    free: tuple[bool, ...], scale: float | None, starts: int | str, steps: int,
+) -> Registration:  # fmt: skip
+    """For one scan."""
+    used = weights.nonzero()[:, 0]
+    scan = Surface("points", points.index_select(0, used), weights=weights[used])
+    scan.weights /= scan.weights.mean()
+    ours, theirs = scan.frame, target.frame
+    freedom = Freedom(
+        free, initial[:, :3] / size_of(initial), -ours.center / ours.radius, theirs.enter(initial[:, 3])
+    )
+    sample = describe(scan.rounded[:MANY], SAMPLE)
+    problem = Problem(scan, sample, target, target.patches, freedom, scale and scale / theirs.radius)
+    start = join(
+        initial[:, :3] * (ours.radius / theirs.radius), theirs.enter(moved(initial, ours.center[None])[0])
+    )[None]
+    found = search(problem, start, starts, steps)
+    state, evidence = found
+    doubted = evidence.accepted and ambiguous(problem, found, start, guessed)
+    passed = [
+        evidence.enough,
+        evidence.fits,
+        evidence.constrained,
+        evidence.agrees,
+        bool(state.settled),
+        not doubted,
+    ]
 
-
-def _nothing(points: Tensor) -> Registration:
-    batch, distance = points.shape[:-2], points[..., 0]
-    error = distance.sum(-1)
-    return Registration(points.new_empty(*batch, 4, 4), points, distance, distance > 0, error, error > 0)
-
-
-def _finished(problem: Problem, found: Found, points: Tensor) -> tuple[State, Tensor]:
-    """A sound pose after a last step on all `points` (B, P, 3), and their gaps (B, 1, P, 2) in the target."""
-    whole = problem.scan.whole._replace(points=problem.scan.frame.enter(points))  # Also those of weight zero.
-    pairs = problem.pair(whole, found.state.poses)
-    state = descend(problem, whole, found.state, 1, tight=True, resting=~found.evidence.sound, pairs=pairs)
-    # The step is far below the noise. A disc serves as well after it, but a closest point does not.
-    pairs = problem.pair(whole, state.poses) if problem.target.mesh else pairs._replace(poses=state.poses)
+    # Every point gets a distance, and those that count take a last step.
+    points, counted = points.double(), torch.zeros_like(weights).index_put_((used[scan.rows],), scan.weights)
+    pairs = problem.pair(ours.enter(points), counted, state.poses)
+    if evidence.accepted:
+        state = descend(problem, state, 0, 1, pairs=pairs)
+        # The step is far below the noise. A disc serves as well after it, but a closest point does not.
+        pairs = problem.pair(*pairs[:2], state.poses) if target.mesh else pairs._replace(poses=state.poses)
     settings = problem.settings(state.poses, state.scale)
-    settings[..., LENIENCE] *= problem.fixed_scale is None
-    settings[..., ROUNDING].zero_()
-    gaps = gaps_of(pairs, settings) * size_of(state.poses)[..., None, None]
-    return state._replace(settled=found.state.settled), gaps
+    settings[:, LENIENCE] *= scale is None
+    settings[:, ROUNDING].zero_()
+    distance, width = (gaps_of(pairs, settings)[0] * (size_of(state.poses) * theirs.radius)).unbind(1)
+    inliers = (distance <= (scale or width)) & (weights > 0)
+    once = inliers & (counted > 0)
 
-
-def _result(
-    problem: Problem, found: Found, rivalled: Tensor, points: Tensor, used: Tensor, dtype: torch.dtype
-) -> Registration:
-    batch, frame, evidence = problem.batch, problem.scan.frame, found.evidence
-    state, gaps = _finished(problem, found, points.expand(*batch, -1, 3).reshape(len(frame.center), -1, 3))
-    pose = state.poses[:, 0]
-    linear = pose[..., :3] / frame.radius
-    pose = join(linear, pose[..., 3] - (frame.center @ linear.mT)[:, 0]).view(*batch, 3, 4)
-    transform = torch.nn.functional.pad(pose, (0, 0, 0, 1))
-    transform[..., 3, 3].fill_(1)
-
-    distance, width = gaps.view(*batch, -1, 2).to(dtype).unbind(-1)
-    inliers = (distance <= (problem.fixed_scale or width)) & used
-    counted = inliers & (problem.scan.whole.weights > 0).view(inliers.shape)
-    error = (distance.double().where(counted, 0).square().sum(-1) / counted.sum(-1)).sqrt()
-
-    converged = (evidence.sound & state.settled & ~rivalled).view(batch)
-    converged = with_reasons(converged, reasons(evidence, state.settled, rivalled))
+    linear = state.poses[0, :, :3] * (theirs.radius / ours.radius)
+    pose = join(linear, theirs.leave(state.poses[0, :, 3]) - linear @ ours.center)
+    error = (distance.where(once, 0).square().sum() / once.sum()).sqrt()
+    transform = torch.cat([pose, last_row([bool(flag) for flag in passed], pose)])
     return Registration(
-        transform.to(dtype),
-        moved(pose, points).to(dtype),
-        distance.contiguous(),
-        inliers,
-        error.to(dtype),
-        converged,
+        transform, moved(pose, points), distance, inliers, error, once.new_full((), all(passed))
     )

@@ -1,5 +1,6 @@
 """The principal axes of each point's neighbourhood."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -9,23 +10,27 @@ from geomtaichi_kernels.lanes import (
     V3,
     Bundle,
     at,
-    cells,
     choose,
+    each,
+    flat,
     inline,
+    lanes_from,
+    lanes_of,
     largest,
     let,
     magnitude,
     maximum,
+    minimum,
     power_of_two,
     power_to,
     put,
-    read3,
     real,
     root,
+    store,
     where,
 )
 from geomtaichi_kernels.runtime import backend
-from geomtaichi_kernels.runtime.annotations import Int, Longs3, Reals3
+from geomtaichi_kernels.runtime.annotations import Int, Longs3, Reals3, Static
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, span
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
@@ -35,14 +40,18 @@ COLUMNS = 15  # Three unit axes, thinnest first; the standard deviation along ea
 
 @inline
 class Neighborhood(Bundle):
-    """The points that a row of `hits` names. Offsets are from the first, times a power of two, `scale`."""
+    """The points that a row of `hits` names. Offsets are from the first, times a power of two, `scale`.
+
+    `row` may be a vector, for as many neighbourhoods at once.
+    """
 
     def __init__(self, hits: Any, slot: Any, row: Any, points: Any, cloud: Any) -> None:
         self.hits, self.slot, self.row, self.points, self.cloud = hits, slot, row, points, cloud
-        self.origin, self.scale = read3(points, cloud, maximum(self.hit(0), 0)), let(1.0)
-        self.count, self.total = let(0.0), V3(0.0, 0.0, 0.0)
-        self.matrix = {(i, j): let(0.0) for i in range(3) for j in range(i, 3)}
-        self.axes = [V3(*(float(i == j) for j in range(3))) for i in range(3)]
+        zero = each(lambda _: 0.0, row)
+        self.origin, self.scale, self.count = self._point(self.hit(0)), let(zero + 1.0), let(zero)
+        self.total, self.zero = V3(zero, zero, zero), zero
+        self.matrix = {(i, j): let(zero) for i in range(3) for j in range(i, 3)}
+        self.axes = [V3(*(zero + float(i == j) for j in range(3))) for i in range(3)]
         self._diagonalize(4 if real() is SINGLE else 5)
         self.variances = [self.matrix[i, i] for i in range(3)]
         for i, j in (0, 1), (1, 2), (0, 1):
@@ -53,30 +62,38 @@ class Neighborhood(Bundle):
 
     @inline
     def hit(self, rank: Any) -> Any:
-        return let(ti.cast(at(self.hits, self.slot, self.row, rank), ti.i32))
+        return each(lambda row: ti.cast(at(self.hits, self.slot, row, rank), ti.i32), self.row)
+
+    @inline
+    def _point(self, hit: Any) -> V3:
+        first = let((self.cloud * self.points.shape[1] + maximum(hit, 0)) * 3)
+        return V3(*(each(partial(flat, self.points), first + i) for i in range(3)))
 
     @inline
     def offset(self, hit: Any) -> V3:
         """From the mean, once that is known."""
-        return (read3(self.points, self.cloud, hit) - self.origin) * self.scale - self.total
+        return (self._point(hit) - self.origin) * self.scale - self.total
+
+    @inline
+    def _offset_or_zero(self, hit: Any) -> V3:
+        return choose(let(hit >= 0), self.offset(hit), V3(self.zero, self.zero, self.zero))
 
     @ti.func
     def _diagonalize(self, sweeps: Int):
-        size, total = 0.0, V3(0.0, 0.0, 0.0)
+        size, total = self.zero, V3(self.zero, self.zero, self.zero)
         for rank in range(self.hits.shape[2]):
-            if self.hit(rank) >= 0:
-                size = maximum(size, largest(self.offset(self.hit(rank))))
+            size = maximum(size, largest(self._offset_or_zero(self.hit(rank))))
         put(self.scale, power_of_two(power_to(0, size)))
         for rank in range(self.hits.shape[2]):
-            if self.hit(rank) >= 0:
-                self._add(total, self.offset(self.hit(rank)))
+            self._add(total, self.hit(rank))
         self._center(total)
         for _ in range(sweeps):
             self._sweep()
 
     @inline
-    def _add(self, total: V3, offset: V3) -> None:
-        put(self.count, self.count + 1.0)
+    def _add(self, total: V3, hit: Any) -> None:
+        offset = self._offset_or_zero(hit)
+        put(self.count, self.count + where(hit >= 0, 1.0, 0.0))
         total.set(total + offset)
         for (i, j), cell in self.matrix.items():
             put(cell, cell + offset[i] * offset[j])
@@ -98,7 +115,7 @@ class Neighborhood(Bundle):
             tan = let(where(gap < 0.0, 0.0 - twice, twice) / where(bottom > 0.0, bottom, 1.0))
             cos = let(1.0 / root(1.0 + tan * tan))
             sin, rp, rq = let(tan * cos), m[min(r, p), max(r, p)], m[min(r, q), max(r, q)]
-            changes = [m[p, p] - tan * m[p, q], m[q, q] + tan * m[p, q], 0.0]
+            changes = [m[p, p] - tan * m[p, q], m[q, q] + tan * m[p, q], self.zero]
             changes += [cos * rp - sin * rq, sin * rp + cos * rq]
             for cell, value in zip((m[p, p], m[q, q], m[p, q], rp, rq), [let(x) for x in changes]):
                 put(cell, value)
@@ -113,18 +130,18 @@ class Neighborhood(Bundle):
         values = [x for axis in self.axes for x in axis] + [
             root(maximum(x, 0.0)) * unit for x in self.variances
         ]
-        for cell, value in zip(
-            cells(result, item, self.row, COLUMNS), [*values, *(self.origin + self.total * unit)]
-        ):
-            put(cell, value)
+        values = [lanes_of(let(x)) for x in [*values, *(self.origin + self.total * unit)]]
+        for row, own in zip(lanes_of(self.row), zip(*values)):
+            store(result, item, row, list(own))
 
 
 @ti.kernel
-def neighborhood_axes(neighbors: Longs3, points: Reals3, result: Reals3, block: Int):
+def neighborhood_axes(width: Static, neighbors: Longs3, points: Reals3, result: Reals3, block: Int):
     for task in range(count_tasks(result, block)):
         item, begin, end = span(task, result.shape[1], block)
-        for row in range(begin, end):
-            Neighborhood(neighbors, item, row, points, item).write(result, item)
+        for group in range((end - begin + width - 1) // width):
+            rows = minimum(lanes_from(begin + group * width, width), end - 1)
+            Neighborhood(neighbors, item, rows, points, item).write(result, item)
 
 
 def principal_axes(neighbors: Tensor, points: Tensor) -> Tensor:
@@ -133,13 +150,6 @@ def principal_axes(neighbors: Tensor, points: Tensor) -> Tensor:
     with backend.lock:
         active = backend.active(points.device)
         inputs = neighbors[None].contiguous(), points[None].contiguous()
-        launch(
-            active,
-            neighborhood_axes,
-            points.dtype,
-            (),
-            *inputs,
-            result,
-            grain(active, 1, len(neighbors), 256),
-        )
+        width, block = 8 if active.variant.wide else 1, grain(active, 1, len(neighbors), 256)
+        launch(active, neighborhood_axes, points.dtype, (width,), *inputs, result, block)
     return result[0]

@@ -10,7 +10,7 @@ from geomtaichi_kernels.clouds.residuals import COUNT, RATIO, SCALE, WEIGHT
 from geomtaichi_kernels.lanes import V3, clamp, cross, dot, maximum, minimum, root, where
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Int, Real, Reals2, Reals3, Static
-from geomtaichi_kernels.runtime.batch import empty
+from geomtaichi_kernels.runtime.batch import empty, task_count
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 
@@ -52,9 +52,9 @@ def _move(poses: Static, pose: Int, work: Static):
 def pose_step(
     sums: Reals2, basis: Reals3, poses: Reals3, settings: Reals2, limits: Reals2, work: Reals3, damping: Real
 ):
-    for task in range((poses.shape[0] + 63) // 64):
+    for task in range(task_count((poses.shape[0] + 63) // 64)):
         for pose in range(64 * task, ti.min(64 * task + 64, poses.shape[0])):
-            # What has settled stays put, so that it does not depend on the rest of the batch.
+            # What has settled stays put, so that it does not depend on the other poses.
             if limits[pose, SETTLED] == 0.0:
                 own, size = pose % basis.shape[0], basis.shape[2]
                 share = 1.0 / maximum(sums[pose, WEIGHT], 1e-200)
@@ -94,12 +94,13 @@ def pose_step(
 def advance(
     sums: Tensor, basis: Tensor, poses: Tensor, settings: Tensor, limits: Tensor, damping: float
 ) -> None:
-    """Step `poses` (B, S, 3, 4) within `basis` (7, n) or (B, S, 7, n), and narrow the scale in `settings`.
+    """Step `poses` (S, 3, 4) within `basis` (7, n) or (S, 7, n), and narrow the scale in `settings`.
 
-    A pose is marked as settled in `limits` (B, S, 4) once its step is less than its standard error, and its
+    A pose is marked as settled in `limits` (S, 4) once its step is less than its standard error, and its
     scale has stopped shrinking. All three change in place.
     """
-    work, basis = empty(poses, *poses.shape[:2], 8, 8), basis[None].contiguous()
+    work, basis = empty(poses, len(poses), 8, 8), basis[None].contiguous()
     with backend.lock:
         active = backend.active(poses.device)
-        launch(active, pose_step, torch.float64, (), sums, basis, poses, settings, limits, work, damping)
+        values = sums, basis, poses, settings, limits, work, damping
+        launch(active, pose_step, torch.float64, (), *values, serial=True)

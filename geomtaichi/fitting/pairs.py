@@ -1,14 +1,16 @@
-"""The distance terms of a non-rigid fit."""
+"""The pairs of a non-rigid fit, and their distance terms."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from geomtaichi.fitting.growth import Front
 from geomtaichi.fitting.levels import Level
-from geomtaichi.fitting.surface import CloudSurface, Surface
+from geomtaichi.fitting.schedules import Stage, between
+from geomtaichi.fitting.surface import Surface, border_corners, on_border
 from geomtaichi.index import MeshIndex
+from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.robust import robust_weight
 from geomtaichi.vectors import divide
 
@@ -37,26 +39,27 @@ class Expansion(NamedTuple):
     gradient: Tensor  # (V, 3)
     hessian: Tensor  # (V, 6), a symmetric block for each vertex: xx, yy, zz, xy, yz, zx
     distance: Tensor  # (), the mean within pairs
-    outlying: Tensor  # (V,), from 0 on the target to 1 unusually far from it
+    webs: Tensor  # (V,), from 0 on or over the target to 1 where the mesh spans a gap in it
 
 
 class DataTerm:
-    """The pairs between one level of the mesh and the target, or if `growing`, a part of it that spreads."""
+    """The pairs between one level of the mesh and the target."""
 
-    def __init__(self, goal: Goal, level: Level, verts: Tensor, samples: float, growing: bool) -> None:
-        self.goal, self.faces, self.count = goal, level.faces, len(verts)
+    def __init__(self, goal: Goal, level: Level, verts: Tensor, samples: float) -> None:
+        self.goal, self.faces, self.edges, self.count = goal, level.faces, level.rings.edges, len(verts)
         self.samples, self.normals = goal.target.sample(int(samples * max(self.count, 1000)))
-        known = len(goal.target.points) if isinstance(goal.target, CloudSurface) else len(self.samples)
+        known = len(self.samples if goal.target.mesh else goal.target.points)
         self.share = min(self.count, 2 * known) / len(self.samples)
-        self.multiple = _CLOUD_SCALE if isinstance(goal.target, CloudSurface) else _MESH_SCALE
         self.index = MeshIndex(verts, level.faces, frozen=True)
+        # One way, the two may overlap in part. A pair that lands on a border has no counterpart (Turk and
+        # Levoy, 1994).
+        self.border = None if goal.direction == "both" else border_corners(verts, level.faces)
         self.pinned = level.owner[goal.landmarks]
         self.pins = level.rest[self.pinned] + goal.moves
-        self.front = Front(self.samples) if growing else None
         self.sign: Tensor | None = None
 
     def expand(
-        self, verts: Tensor, face_normals: Tensor, normals: Tensor, progress: float, tangential: float
+        self, verts: Tensor, face_normals: Tensor, normals: Tensor, stage: Stage, progress: float, shed: bool
     ) -> Expansion:
         """Pair the two surfaces, and expand their squared distances about `verts`.
 
@@ -65,52 +68,55 @@ class DataTerm:
         sparsity pattern never changes.
         """
         goal, sums, means = self.goal, verts.new_zeros(len(verts), 9), []
-        outlying = torch.zeros_like(verts[:, 0])
+        webs, friction = torch.zeros_like(verts[:, 0]), between(stage.friction, progress)
+        narrowed = stage.narrowed[0] + progress * (stage.narrowed[1] - stage.narrowed[0])
         if goal.direction != "mesh_to_target":
             found = self.index.refit(verts).closest_point(self.samples)
-            trust = self._trust(
-                found.distance, self._usual_scale(found.distance, self.multiple, progress), progress
-            )
-            facing = self._facing(face_normals.index_select(0, found.face), self.normals)
-            weights = self.share * trust * facing * (self.front.weights(progress) if self.front else 1)
-            terms = _terms(found.point - self.samples, self.normals, weights, tangential * _SAMPLE_TANGENTIAL)
+            kept = torch.ones_like(found.distance) if self.border is None else ~on_border(found, self.border)
+            means.append(divide((found.distance * kept).sum(), kept.sum()))
+            multiple = _MESH_SCALE if goal.target.mesh else _CLOUD_SCALE
+            kept = self._facing(face_normals.index_select(0, found.face), self.normals, kept)
+            weights = self.share * kept * self._trust(found.distance, means[-1], multiple, narrowed)
+            terms = _terms(found.point - self.samples, self.normals, weights, friction * _SAMPLE_TANGENTIAL)
             shares = (found.barycentric[..., None] * terms[:, None]).flatten(0, 1)
             sums.scatter_add_(0, self.faces.index_select(0, found.face).view(-1, 1).expand_as(shares), shares)
-            means.append(found.distance.mean())
         if goal.direction != "target_to_mesh":
             match = goal.target.match(verts)
-            scale = self._usual_scale(match.distance, _VERTEX_SCALE, progress)
-            weights = self._trust(match.distance, scale, progress) * self._facing(normals, match.normal)
-            sums += _terms(match.offset, match.direction, weights, tangential * _VERTEX_TANGENTIAL)
-            outlying = (1 - robust_weight("cauchy", match.distance / scale)).square()
-            means.append(match.distance.mean())
+            kept = torch.ones_like(match.distance) if self.border is None else ~match.beyond
+            means.append(divide((match.distance * kept).sum(), kept.sum()))
+            weights = self._trust(match.distance, means[-1], _VERTEX_SCALE, narrowed)
+            if shed:  # A vertex of a web has the target beside it, and not above or below.
+                aside = torch.linalg.cross(match.offset, normalize(normals, eps=1e-30)).square().sum(1)
+                webs = divide(aside, aside + edge_vectors(verts, self.edges).square().sum(1).mean())
+            if stage.edge:  # Remeshing can remove such a vertex, so it need not find a place on the target.
+                weights = weights * (1 - webs)
+            weights = weights * self._facing(normals, match.normal, kept)
+            sums += _terms(match.offset, match.direction, weights, friction * _VERTEX_TANGENTIAL)
         if len(self.pins):
             weights = torch.full_like(self.pins[:, 0], goal.landmark_weight * len(verts) / len(self.pins))
             offsets = verts[self.pinned] - self.pins
             sums.index_add_(0, self.pinned, _terms(offsets, torch.zeros_like(offsets), weights, 1))
-        return Expansion(sums[:, :3], sums[:, 3:], torch.stack(means).mean(), outlying)
+        return Expansion(sums[:, :3], sums[:, 3:], torch.stack(means).mean(), webs)
 
-    def _usual_scale(self, distance: Tensor, multiple: float, progress: float) -> Tensor:
-        # The floor is about a fiftieth of an edge. Without it, the corners of a box would be outliers.
-        floor = 0.07 / self.count**0.5
-        return multiple * 6 ** (1 - progress) * distance.mean().clamp(min=floor)
-
-    def _trust(self, distance: Tensor, usual_scale: Tensor, progress: float) -> Tensor:
+    def _trust(self, distance: Tensor, mean: Tensor, multiple: float, narrowed: float) -> Tensor:
         robust, last = self.goal.robust, self.goal.scale
         if robust is None:
             return torch.ones_like(distance)
-        scale = usual_scale if last is None else last * max(1, _WIDEST_SCALE / last) ** (1 - progress)
+        if last is not None:
+            return robust_weight(robust, distance / (last * max(1, _WIDEST_SCALE / last) ** (1 - narrowed)))
+        # The floor is about a fiftieth of an edge. Without it, the corners of a box would be outliers.
+        scale = multiple * 6 ** (1 - narrowed) * mean.clamp(min=0.07 / self.count**0.5)
         return robust_weight(robust, distance / scale)
 
-    def _facing(self, ours: Tensor, theirs: Tensor) -> Tensor | int:
-        """Whether each pair faces the same way, where the target's normals can tell."""
+    def _facing(self, ours: Tensor, theirs: Tensor, kept: Tensor) -> Tensor:
+        """The `kept` pairs that face the same way, where the target's normals can tell."""
         if not self.goal.target.oriented:
-            return 1
-        agreement = (ours * theirs).sum(-1)
+            return kept
+        agreement = (ours * theirs).sum(-1) * kept
         if self.sign is None:  # Either mesh may be inside out, or be loose faces wound at random.
             vote = divide(agreement.sum(), agreement.abs().sum())
             self.sign = vote.sign() * (vote.abs() > 0.3)
-        return self.sign * agreement >= 0
+        return kept * (self.sign * agreement >= 0)
 
 
 def _terms(offset: Tensor, normal: Tensor, weights: Tensor, tangential: float) -> Tensor:

@@ -1,0 +1,58 @@
+"""Checks that the solvers share."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from geomtaichi.checks import check_shape
+from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.internals import transforms_active
+from geomtaichi.ranges import checked_cells, checked_lengths
+
+
+@contextmanager
+def solving(name: str, device: torch.device) -> Iterator[None]:
+    """Run without a graph and in full precision."""
+    if transforms_active():  # They would take the missing graph for a zero.
+        raise RuntimeError(
+            f"{name} cannot run under a torch.func transform; "
+            "to differentiate through a solver, use the costs in geomtaichi.theseus"
+        )
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+def finite_rows(name: str, points: Tensor, used: Tensor | None = None) -> Tensor:
+    """`points` (..., N, 3) with zeros in the rows not `used` (..., N), if all others are finite."""
+    points = points.detach() if used is None else torch.where(used[..., None], points.detach(), 0)
+    if not points.isfinite().all():
+        where = tuple((~points.isfinite()).nonzero()[0].tolist())
+        raise ValueError(f"{name} must be finite, got {float(points[where])} at {where}")
+    return points
+
+
+def unpacked(
+    name: str, target: Any, faces_name: str, faces: Tensor | None, lengths: Tensor | None = None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The checked vertices, faces and lengths of a `target` that may be an index."""
+    if isinstance(target, MeshIndex | PointIndex) and (faces is not None or lengths is not None):
+        raise ValueError(f"an index has its own faces or lengths: give {name} alone")
+    if isinstance(target, MeshIndex):
+        target, faces = target.verts, target.faces
+    elif isinstance(target, PointIndex):
+        target, lengths = target.points, target.lengths
+    if faces is not None and lengths is not None:
+        raise ValueError("target_lengths is for clouds; pad the faces of a mesh with rows of -1")
+    check_shape(name, target, "V", 3)
+    faces = None if faces is None else checked_cells(faces_name, faces, 3, target)
+    return target, faces, None if lengths is None else checked_lengths("target_lengths", lengths, target)
+
+
+def check_positive(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive and finite, got {value}")

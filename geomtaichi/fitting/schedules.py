@@ -1,0 +1,95 @@
+"""The recipes of a non-rigid fit. Weights are against 1 for a vertex's squared distance."""
+
+import math
+from typing import NamedTuple
+
+from geomtaichi.fitting.levels import Level
+from geomtaichi.fitting.regularizers import Bending, Displacement, Redistributing, Regularizer, Rigid
+
+Range = tuple[float, float]  # A value at the start and at the end. It changes by a constant factor.
+_BETWEEN = 3  # Steps between two remeshings, each of which costs about as much as one.
+_LONGEST = 0.13  # The longest first edges, in target radii. Longer ones would step over limbs.
+
+
+class Stage(NamedTuple):
+    """A run of steps on one mesh."""
+
+    steps: float
+    stiffness: Range
+    friction: Range  # the share of the pairs' point-to-point weight
+    momentum: float
+    damping: float
+    guarded: bool = False  # whether crossings are taken back, as they always are in the last stage
+    level: int = 0
+    edge: float | None = None  # the length to remesh to first
+    narrowed: Range = (0, 1)  # how far the robust scale has come; this one changes by constant steps
+
+
+class Recipe(NamedTuple):
+    """Its stages have steps as multiples of the caller's, and stiffnesses as multiples of the last."""
+
+    regularizer: type[Regularizer]
+    first: float  # the stiffness at the start, for 2,500 vertices
+    power: int  # n times the vertices need n**power times the stiffness to bend alike
+    last: float
+    last_on_cloud: float  # higher, as a cloud is noisier and cannot tell its two sides apart
+    samples: float  # of the target, for each vertex
+    coarsest: float  # the most vertices with which the large moves are made
+    near: float  # the mean gap, in target radii, under which there are no large moves to make
+    rough: Stage  # makes the large moves
+    fine: Stage  # on each finer level
+
+
+GROW = Recipe(
+    Redistributing, first=60, power=2, last=0.1, last_on_cloud=0.2, samples=2, coarsest=6000, near=0.01,
+    # The two sides of a web would pass through each other.
+    rough=Stage(1, (1, 1), friction=(1, 0.1), momentum=0.6, damping=0.002, guarded=True),
+    fine=Stage(0.5, (30, 1), friction=(0.1, 0.5), momentum=0, damping=0.01),
+)  # fmt: skip
+DISPLACE = Recipe(
+    Displacement, first=1000, power=2, last=0.05, last_on_cloud=2, samples=2, coarsest=6000, near=0.001,
+    rough=Stage(1, (1, 1), friction=(1, 1), momentum=0, damping=1e-3),
+    fine=Stage(0.5, (160, 1), friction=(1, 1), momentum=0, damping=1e-3),
+)  # fmt: skip
+BEND = Recipe(
+    Rigid, first=10, power=1, last=3e-5, last_on_cloud=1e-2, samples=0.7, coarsest=2000, near=0.001,
+    rough=Stage(1, (1, 300), friction=(1, 1e-3), momentum=0.85, damping=1e-5),
+    fine=Stage(0.9, (1000, 1), friction=(0.1, 1e-3), momentum=0.85, damping=1e-5),
+)  # fmt: skip
+REMESH = Recipe(
+    Bending, first=3, power=0, last=0.05, last_on_cloud=0.2, samples=2, coarsest=math.inf, near=0.01,
+    rough=Stage(1.4, (1, 1), friction=(1, 1), momentum=0, damping=0.02),
+    fine=Stage(0.13, (1.5, 1), friction=(1, 1), momentum=0, damping=0.02),
+)  # fmt: skip
+
+
+def between(values: Range, progress: float) -> float:
+    return values[0] * (values[1] / values[0]) ** progress
+
+
+def on_levels(recipe: Recipe, levels: list[Level], last: float, steps: int, gap: float) -> list[Stage]:
+    """A rough stage on the coarsest level, unless the mesh starts near, and a fine one on each other."""
+    rough, fine, most = recipe.rough, recipe.fine, 4 * recipe.first
+    fine = fine._replace(stiffness=(max(min(fine.stiffness[0] * last, most), last), last))
+    if gap < recipe.near:
+        return [fine._replace(steps=math.ceil(fine.steps * steps))]
+    if len(levels) == 1:  # Both stages then run on the whole mesh, where steps cost more.
+        rough, fine = rough._replace(steps=0.8 * rough.steps), fine._replace(steps=0.75 * fine.steps)
+    first = min(recipe.first * (len(levels[-1].rest) / 2500) ** recipe.power, most)
+    end = last if rough.stiffness[1] == 1 else max(last, rough.stiffness[1] * recipe.last)
+    stages = [rough._replace(stiffness=(max(first, end), end), level=len(levels) - 1)]
+    stages += [fine._replace(level=level) for level in reversed(range(max(len(levels) - 1, 1)))]
+    return [stage._replace(steps=math.ceil(stage.steps * steps)) for stage in stages]
+
+
+def remeshing(recipe: Recipe, edge: float, last: float, steps: int, gap: float) -> list[Stage]:
+    """Short stages that each remesh, with edges that start about as long as the gap, then a fine stage."""
+    count, stiffness = math.ceil(recipe.rough.steps * steps / _BETWEEN), (max(recipe.first, last), last)
+    edges, stages = (max(min(gap, _LONGEST), edge), edge), []
+    for number in range(0 if gap > recipe.near else int(0.75 * count), count):
+        done = number / count
+        weight, length = between(stiffness, done), between(edges, min(done / 0.9, 1))
+        stage = recipe.rough._replace(steps=_BETWEEN, edge=length)
+        stages.append(stage._replace(stiffness=(weight, weight), narrowed=(done, done)))
+    fine = recipe.fine._replace(steps=math.ceil(recipe.fine.steps * steps), edge=edge, narrowed=(1, 1))
+    return [*stages, fine._replace(stiffness=(fine.stiffness[0] * last, last))]
