@@ -208,3 +208,13 @@ def test_no_op_is_refused_in_deterministic_mode(egg, regularizer, cloud):
     with recorded() as recording:
         gt.fit_mesh(*gt.ico_sphere(1), *target[: 2 - cloud], regularizer=regularizer, steps=2)
     assert not recording.refused
+
+
+def test_thin_legs_that_fit_already_are_not_pinched():
+    bones = [
+        (*bone[:3], bone[3] * (0.35 if number > 2 else 1)) for number, bone in enumerate(scenes.beast(0.5))
+    ]
+    figure = scenes.Figure(bones, 0.03)
+    fit = gt.fit_mesh(figure.verts, figure.faces, figure.verts, figure.faces, align=False)
+    shins = (figure.joints + figure.spans * torch.linspace(0.2, 0.8, 20)[:, None, None])[:, 4::2]
+    assert fit.converged and gt.signed_distance(shins, *fit[:2]).max() < -0.7 * 0.35 * 0.09

@@ -85,6 +85,18 @@ def test_a_room_turned_half_way_round_is_noticed(scenes):
     assert off > 0.5 and not result.converged
 
 
+@pytest.mark.parametrize("starts", ["features", 24])
+def test_a_planar_scan_is_not_turned_over_to_match_its_mirror_image(starts):
+    waves = scan_scenes.curve(flat=True)
+    scan, target = (scan_scenes.on_curve(waves, 500, 0.002) for _ in range(2))
+    mirrored = gt.register(scan * torch.tensor([1, -1, 1]), target, starts=starts)
+    assert mirrored.transform[2, 2] > 0 and not mirrored.converged
+
+
+def test_a_few_points_do_not_converge_on_an_unrelated_sparse_cloud():
+    assert not gt.register(torch.randn(30, 15, 3), torch.randn(30, 200, 3)).converged.any()
+
+
 def test_repeats_and_far_points_change_nothing():
     mesh, scan = rock_samples()
     scan = apply(pose(10, 0.05), scan + 0.002 * torch.randn_like(scan))
@@ -159,6 +171,8 @@ def test_the_message_survives_pickling_and_names_items():
     assert result.converged.tolist() == [True, False] and result.message.startswith("item 1: ")
     assert len(result) == 6 and "the target" in result.message
     assert pickle.loads(pickle.dumps(result)).message == copy.deepcopy(result).message == result.message
+    assert gt.Registration(*(part.clone() for part in result)).message == result.message
+    assert "item 1: " + gt.Registration(*(part[1] for part in result)).message == result.message
     released = pickle.loads((Path(__file__).parent / "data/dde128a/Registration.pickle").read_bytes())
     assert released.message == "converged"
     assert released._replace(converged=torch.tensor(False)).message == "the pose did not converge"

@@ -196,7 +196,8 @@ def fit_mesh(
             gaps(fitted, cells, target, direction, overlap=1 if whole else 0.2),
             target.diagonal(),
         )
-        message = message or missed(found, diagonal, clutter=scale is not None)
+        if not message and (message := missed(found, diagonal, clutter=scale is not None)) and recipe is GROW:
+            message += "; for long limbs, give an edge_length"
         if not message and recipe in (BEND, DISPLACE):
             message = distorted(fitted, levels[0])
         if not message and doubtful:
