@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import pickle
 import sys
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -201,3 +202,12 @@ def test_two_shapes_that_only_touch_are_not_called_converged():
         "this scene no longer gives a wrong pose to judge"
     )
     assert not result.converged and "another pose may fit" in result.message
+
+
+@pytest.mark.parametrize(("number", "starts"), [(24, "features"), (58, 1), (106, 1)])
+def test_a_pose_that_another_matches_is_not_called_converged(number, starts):
+    """Blocks whose faces fit each other, and rooms that fit themselves when turned."""
+    scene = next(islice(scan_scenes.scenes(5, 8), number, None))
+    torch.manual_seed(number)
+    result, off = run(scene, pose(120, 0.2 if starts == 1 else 1.0), starts=starts)
+    assert result.converged == (off < scene.limit)

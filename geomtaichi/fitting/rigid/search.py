@@ -29,50 +29,44 @@ class Proposals(NamedTuple):
 class Found(NamedTuple):
     state: State  # of one pose
     evidence: Evidence
+    rivals: tuple[Tensor, ...] = ()  # the finalists (S, 3, 4) of each lot of proposals
 
 
 def search(problem: Problem, initial: Tensor, starts: int | str, steps: int) -> Found:
     """The best pose from `initial` (1, 3, 4) and the other `starts`."""
     # A wide scale reaches far, but can drag a scan off a right pose. A narrow one does neither.
     narrow = problem.tolerance(initial).maximum((problem.fixed_scale or 0) / size_of(initial))
-    scales = (
-        narrow if problem.fixed_scale else torch.cat([narrow, narrow.maximum(_NEAR * problem.unit(initial))])
-    )
-    guess = State.start(initial, scales)
+    near = narrow if problem.fixed_scale else narrow.maximum(_NEAR * problem.unit(initial))
     if starts == 1:
-        found = _finished(
-            problem, descend(problem, State.start(initial, scales[-1:]), _SOME, min(steps, 15)), steps
-        )
+        found = _finished(problem, _tightened(problem, State.start(initial, near), steps), steps)
         if found.evidence.accepted:
             return found
+    guess, rivals = State.start(initial, torch.cat([narrow, near])), []
     for proposals in _proposals(problem, initial, starts):
-        state = descend(
-            problem,
-            State(*map(torch.cat, zip(guess, _finalists(problem, proposals, steps)))),
-            _SOME,
-            min(steps, 15),
-        )
-        evidence, upright = judge(problem, state.poses), _upright(problem, state.poses, initial)
-        best = max(
-            range(len(evidence)), key=lambda i: (i == 0 or upright[i], _merit(evidence, i, starts == 1))
-        )
+        finalists = _finalists(problem, proposals, steps)
+        state = _tightened(problem, State(*map(torch.cat, zip(guess, finalists))), steps)
+        state = state.take(_upright(problem, state.poses, initial))
+        evidence = judge(problem, state.poses)
+        best = max(range(len(evidence)), key=lambda i: _merit(evidence, i, starts == 1))
         found = _finished(problem, State(*(part[best : best + 1] for part in state)), steps)
+        rivals.append(state.poses)
         if found.evidence.accepted:
-            return found
+            return found._replace(rivals=tuple(rivals))
         guess = found.state
     for other in _other_models(problem, found.evidence):
-        again = _finished(
-            other, State.start(initial if starts == 1 else found.state.poses, scales[-1:]), steps
-        )
+        again = _finished(other, State.start(initial if starts == 1 else found.state.poses, near), steps)
         if again.evidence.accepted:
             return again
     # With no evidence for a move, a scan that fitted as well at the start only settles where it was.
     (before,) = judge(problem, initial)
     if before.fits and before.contact > found.evidence.contact - 0.03 - max(0.93 - found.evidence.contact, 0):
-        return found._replace(
-            state=descend(problem, State.start(initial, narrow), MANY, min(steps, 2), damping=0.05)
-        )
+        state = descend(problem, State.start(initial, narrow), MANY, min(steps, 2), damping=0.05)
+        return found._replace(state=state)
     return found
+
+
+def _tightened(problem: Problem, state: State, steps: int = 15) -> State:
+    return descend(problem, state, _SOME, min(steps, 15))
 
 
 def _finished(problem: Problem, state: State, steps: int) -> Found:
@@ -103,12 +97,13 @@ def _merit(evidence: list[Evidence], which: int, stay: bool) -> tuple[float, ...
     return own.accepted, own.fits, kept and own.fits, own.overlap * qualities[which] ** 4
 
 
-def _upright(problem: Problem, poses: Tensor, initial: Tensor) -> list[bool]:
-    """Whether each pose keeps a planar scan's side up. Turned over, it would be its own mirror image."""
+def _upright(problem: Problem, poses: Tensor, initial: Tensor) -> Tensor:
+    """(S,): the first pose, and those that do not turn a planar scan over into its own mirror image."""
+    first = torch.arange(len(poses), device=poses.device) == 0
     if len(problem.scan.points) <= MARKERS or not is_flat(problem.scan.rounded):
-        return [True] * len(poses)
+        return torch.ones_like(first)
     normal = torch.linalg.eigh(problem.scan.frame.covariance).eigenvectors[:, 0]
-    return (torch.cosine_similarity(poses[..., :3] @ normal, initial[..., :3] @ normal) > -0.9).tolist()
+    return first | (torch.cosine_similarity(poses[..., :3] @ normal, initial[..., :3] @ normal) > -0.9)
 
 
 def _wide(problem: Problem, poses: Tensor) -> Proposals:
@@ -153,27 +148,37 @@ def _finalists(problem: Problem, proposals: Proposals, steps: int) -> State:
     return descend(problem, state, _SOME, min(steps, 40), tight=False, pull=pull)
 
 
-def ambiguous(problem: Problem, found: Found, initial: Tensor, guessed: bool) -> bool:
-    """Whether an accepted pose may fit by chance."""
-    pose, overlap = found.state.poses, found.evidence.overlap
-    far = bool(separation(initial, pose) > _APART)
-    if overlap < 0.4:
-        # Where two scans of one shape part, one of them ends. Where two shapes only touch, both go on.
-        return far and (
-            overlap < 0.15 * float(problem.unit(pose)) ** 2 or unexplained(problem, pose) > 0.4 * overlap
-        )
-    if (guessed and not far) or unexplained(problem, pose) < 0.03:
+def ambiguous(problem: Problem, found: Found, initial: Tensor, guessed: bool, starts: int | str) -> bool:
+    """Whether an accepted pose explains only part of what it could, and another explains about as much.
+
+    Any corner of a box fits any other, and a room fits itself when turned, but for its furniture.
+    """
+    pose, overlap, rivals = found.state.poses, found.evidence.overlap, list(found.rivals)
+    far, small = bool(separation(initial, pose) > _APART), overlap < 0.4
+    if not far and (guessed or small):
         return False
-    # A room fits itself when it is turned half way round, but for its furniture.
-    problem, axes = (
-        problem._replace(fixed_scale=None),
-        torch.linalg.eigh(problem.scan.frame.covariance).eigenvectors,
-    )
+    left, problem = unexplained(problem, pose), problem._replace(fixed_scale=None)
+    # Where two scans of one shape part, one of them ends. Where two shapes only touch, both go on.
+    if small and (overlap < 0.15 * float(problem.unit(pose)) ** 2 or left > 0.4 * overlap):
+        return True
+    if not small and left < 0.03:
+        return False
+    if not far:  # The common case, in which features would cost more than the rest.
+        rivals = [_half_turns(problem, pose)]
+    elif starts != "features":
+        proposals = next(_proposals(problem, initial, "features"))
+        rivals.append(_tightened(problem, _finalists(problem, proposals, 15)).poses)
+    poses = torch.cat([pose, *rivals])
+    poses = poses[_upright(problem, poses, initial) & (separation(poses, pose) > _APART)]
+    least = overlap * (0.95 if far else 1.03)  # To be near the start is evidence too.
+    return len(poses) > 0 and any(other.fits and other.overlap > least for other in judge(problem, poses))
+
+
+def _half_turns(problem: Problem, pose: Tensor) -> Tensor:
+    """Up to three poses (S, 3, 4), turned about the scan's principal axes, that promise to fit as well."""
+    axes = torch.linalg.eigh(problem.scan.frame.covariance).eigenvectors
     turned = problem.freedom.project(join(pose[..., :3] @ rotation(0.0, axes.T), pose[..., 3]))
-    rivals = descend(problem, State.start(turned, _FAR * problem.unit(turned)), _FEW, 8).poses
-    close = _close(problem, torch.cat([pose, rivals]), _NEAR * problem.unit(pose))
-    rivals = rivals[(close[1:] > 0.9 * close[0]) & (separation(rivals, pose) > _APART)]
-    if not len(rivals):
-        return False
-    rivals = descend(problem, State.start(rivals, _NEAR * problem.unit(rivals)), _SOME, 15).poses
-    return any(other.accepted and other.overlap > 1.03 * overlap for other in judge(problem, rivals))
+    poses = descend(problem, State.start(turned, _FAR * problem.unit(turned)), _FEW, 8).poses
+    close = _close(problem, torch.cat([pose, poses]), _NEAR * problem.unit(pose))
+    poses = poses[close[1:] > 0.9 * close[0]]
+    return _tightened(problem, State.start(poses, _NEAR * problem.unit(poses))).poses if len(poses) else poses

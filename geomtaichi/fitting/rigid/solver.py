@@ -148,8 +148,8 @@ def _registered(
         initial[:, :3] * (ours.radius / theirs.radius), theirs.enter(moved(initial, ours.center[None])[0])
     )[None]
     found = search(problem, start, starts, steps)
-    state, evidence = found
-    doubted = evidence.accepted and ambiguous(problem, found, start, guessed)
+    state, evidence, _ = found
+    doubted = evidence.accepted and ambiguous(problem, found, start, guessed, starts)
     passed = [
         evidence.enough,
         evidence.fits,
