@@ -2,7 +2,7 @@
 
     python benchmarks/registration.py [--seed N] [--rounds N] [MESH ...]
 
-The solver's constants were chosen on seeds 1 to 7. Mesh files are added to the shapes that are scanned.
+The solver's constants were chosen on seeds 1 to 8. Mesh files are added to the shapes that are scanned.
 """
 
 import argparse
@@ -150,7 +150,7 @@ def report_tracking(meshes: list[gt.Mesh], frames: int = 8) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seed", type=int, default=8)
+    parser.add_argument("--seed", type=int, default=9)
     parser.add_argument("--rounds", type=int, default=4, help="scenes of each kind (default: 4)")
     parser.add_argument("meshes", nargs="*", metavar="MESH")
     options = parser.parse_args()

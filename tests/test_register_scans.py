@@ -211,3 +211,10 @@ def test_a_pose_that_another_matches_is_not_called_converged(number, starts):
     torch.manual_seed(number)
     result, off = run(scene, pose(120, 0.2 if starts == 1 else 1.0), starts=starts)
     assert result.converged == (off < scene.limit)
+
+
+@pytest.mark.parametrize(("degrees", "shift", "starts"), [(10, 0.05, 1), (120, 1.0, "features")])
+def test_a_small_object_on_a_noisy_floor_is_found(degrees, shift, starts):
+    scene = next(islice(scan_scenes.scenes(8, 4), 57, None))
+    torch.manual_seed(57)
+    assert scene.kind == "dominant floor" and run(scene, pose(degrees, shift), starts=starts)[1] < scene.limit

@@ -79,6 +79,27 @@ def describe(points: Tensor, count: int, tree: Sequence[Tensor] = ()) -> Patches
     return Patches(torch.cat([axes, rest], 1).double(), float(noise))
 
 
+def flattened(points: Tensor, patches: Patches) -> Patches:
+    """The `patches` of the first of `points` (N, 3), with one normal for each large plane, by consensus.
+
+    A few neighbours give a floor noisy normals, which resist a slide more than a small object on it does.
+    """
+    rows, slack = patches.rows.clone(), max(3.5 * patches.noise, 1e-5)
+    rest = (rows[:, RANK] == 1).nonzero()[:, 0]
+    while len(rest) > 0.2 * len(rows):
+        places, normals = points[rest], rows[rest, :3].float()
+        heights = normals[:64] @ places[:1024].T - (normals * places)[:64].sum(1, keepdim=True)
+        best = (heights.abs() < slack).sum(1).argmax()
+        center, normal = places[best], normals[best]
+        for _ in range(4):
+            inside = (((places - center) @ normal).abs() < slack) & ((normals @ normal).abs() > 0.9)
+            normal, _, _, _, center = principal_axes(inside.nonzero().T, places)[0].split(3)
+        if inside.sum() < 0.2 * len(rows):
+            break
+        rows[rest[inside], :3], rest = normal.double(), rest[~inside]
+    return patches._replace(rows=rows)
+
+
 def spacings(points: Tensor) -> Tensor:
     """How far some of the shuffled `points` are from their nearest neighbours."""
     return knn(points[:2048], points, 2).distance[:, 1]

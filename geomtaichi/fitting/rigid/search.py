@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.fitting.frame import quantile
-from geomtaichi.fitting.patches import MARKERS, describe, is_flat, lone_points, spacings
+from geomtaichi.fitting.patches import MARKERS, describe, flattened, is_flat, lone_points, spacings
 from geomtaichi.fitting.rigid.descent import Problem, State, descend
 from geomtaichi.fitting.rigid.features import feature_poses
 from geomtaichi.fitting.rigid.poses import join, rotation, separation, size_of
@@ -34,35 +34,53 @@ class Found(NamedTuple):
 
 def search(problem: Problem, initial: Tensor, starts: int | str, steps: int) -> Found:
     """The best pose from `initial` (1, 3, 4) and the other `starts`."""
+    found = _attempt(problem, initial, starts, steps)
+    if found.evidence.slides and len(problem.scan.points) > MARKERS:
+        again = _attempt(_closer(problem), initial, starts, steps)
+        found = again if again.evidence.agrees else found
+    if found.evidence.slides and (lone := _as_lone_points(problem)):
+        again = _attempt(lone, initial if starts == 1 else found.state.poses, 1, steps)
+        found = again if again.evidence.accepted else found
+    if found.evidence.accepted:
+        return found
+    # With no evidence for a move, a scan that fitted as well at the start only settles where it was.
+    (before,) = judge(problem, initial)
+    if before.fits and before.contact > found.evidence.contact - 0.03 - max(0.93 - found.evidence.contact, 0):
+        state = State.start(initial, _narrow(problem, initial))
+        return found._replace(state=descend(problem, state, MANY, min(steps, 2), damping=0.05))
+    return found
+
+
+def _narrow(problem: Problem, poses: Tensor) -> Tensor:
+    return problem.tolerance(poses).maximum((problem.fixed_scale or 0) / size_of(poses))
+
+
+def _attempt(problem: Problem, initial: Tensor, starts: int | str, steps: int) -> Found:
     # A wide scale reaches far, but can drag a scan off a right pose. A narrow one does neither.
-    narrow = problem.tolerance(initial).maximum((problem.fixed_scale or 0) / size_of(initial))
+    narrow = _narrow(problem, initial)
     near = narrow if problem.fixed_scale else narrow.maximum(_NEAR * problem.unit(initial))
+    guess = _tightened(problem, State.start(initial, near), steps)
+    rivals: tuple[Tensor, ...] = ()
     if starts == 1:
-        found = _finished(problem, _tightened(problem, State.start(initial, near), steps), steps)
+        found = _finished(problem, guess, steps)
         if found.evidence.accepted:
             return found
-    guess, rivals = State.start(initial, torch.cat([narrow, near])), []
+        guess = found.state
     for proposals in _proposals(problem, initial, starts):
-        finalists = _finalists(problem, proposals, steps)
-        state = _tightened(problem, State(*map(torch.cat, zip(guess, finalists))), steps)
+        lot = _joined(State.start(initial, narrow), _finalists(problem, proposals, steps))
+        state = _joined(guess, _tightened(problem, lot, steps))
         state = state.take(_upright(problem, state.poses, initial))
         evidence = judge(problem, state.poses)
         best = max(range(len(evidence)), key=lambda i: _merit(evidence, i, starts == 1))
         found = _finished(problem, State(*(part[best : best + 1] for part in state)), steps)
-        rivals.append(state.poses)
+        guess, rivals = found.state, (*rivals, state.poses)
         if found.evidence.accepted:
-            return found._replace(rivals=tuple(rivals))
-        guess = found.state
-    for other in _other_models(problem, found.evidence):
-        again = _finished(other, State.start(initial if starts == 1 else found.state.poses, near), steps)
-        if again.evidence.accepted:
-            return again
-    # With no evidence for a move, a scan that fitted as well at the start only settles where it was.
-    (before,) = judge(problem, initial)
-    if before.fits and before.contact > found.evidence.contact - 0.03 - max(0.93 - found.evidence.contact, 0):
-        state = descend(problem, State.start(initial, narrow), MANY, min(steps, 2), damping=0.05)
-        return found._replace(state=state)
-    return found
+            break
+    return found._replace(rivals=rivals)
+
+
+def _joined(first: State, second: State) -> State:
+    return State(*map(torch.cat, zip(first, second)))
 
 
 def _tightened(problem: Problem, state: State, steps: int = 15) -> State:
@@ -75,26 +93,30 @@ def _finished(problem: Problem, state: State, steps: int) -> Found:
     return Found(state, judge(problem, state.poses)[0])
 
 
-def _other_models(problem: Problem, evidence: Evidence) -> list[Problem]:
-    """Ways to look again at a scan that lies on the target, but is not held there."""
-    scan, target, others = problem.scan, problem.target, []
-    # What holds it may be too small to show in the sample, like an object on a wide floor.
-    if evidence.fits and len(scan.points) > 2 * SAMPLE:
-        others.append(problem._replace(ours=describe(scan.rounded, MANY)))
-    # Points on a plane are held if the target has those very points, unless any place would do.
-    if evidence.fits and not evidence.constrained and not target.mesh:
-        close, wide = (quantile(spacings(target.rounded), share) for share in (0.25, 0.75))
-        if 0.006 < close < 0.7 * wide:
-            ours, theirs = lone_points(scan.rounded, SAMPLE), lone_points(target.rounded, len(target.points))
-            others.append(problem._replace(ours=ours._replace(noise=0), theirs=theirs))
-    return others
+def _closer(problem: Problem) -> Problem:
+    """What holds a scan, like an object on a floor, may be lost in the sample or in the noise."""
+    scan, target = problem.scan, problem.target
+    theirs = problem.theirs if target.mesh else flattened(target.rounded, problem.theirs)
+    return problem._replace(ours=flattened(scan.rounded, describe(scan.rounded, MANY)), theirs=theirs)
+
+
+def _as_lone_points(problem: Problem) -> Problem | None:
+    """Points on a plane are held if the target has those very points, unless any place would do."""
+    scan, target = problem.scan, problem.target
+    if target.mesh:
+        return None
+    close, wide = (quantile(spacings(target.rounded), share) for share in (0.25, 0.75))
+    if not 0.006 < close < 0.7 * wide:  # Dense, or a grid.
+        return None
+    ours, theirs = lone_points(scan.rounded, SAMPLE), lone_points(target.rounded, len(target.points))
+    return problem._replace(ours=ours._replace(noise=0), theirs=theirs)
 
 
 def _merit(evidence: list[Evidence], which: int, stay: bool) -> tuple[float, ...]:
     """With `stay`, the first pose wins unless another is clearly better."""
     qualities = [each.agreement if each.accepted else each.contact for each in evidence]
     own, kept = evidence[which], stay and which == 0 and qualities[0] > max(qualities) - 0.05
-    return own.accepted, own.fits, kept and own.fits, own.overlap * qualities[which] ** 4
+    return own.accepted, own.fits, kept and own.fits, own.agrees, own.overlap * qualities[which] ** 4
 
 
 def _upright(problem: Problem, poses: Tensor, initial: Tensor) -> Tensor:

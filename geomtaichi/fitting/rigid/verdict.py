@@ -28,6 +28,10 @@ class Evidence(NamedTuple):
         return self.enough and self.contact > _LEAST_CONTACT
 
     @property
+    def slides(self) -> bool:
+        return self.fits and not self.constrained
+
+    @property
     def agrees(self) -> bool:
         """The smaller the overlap, the more places there are where it could fit by chance."""
         return self.agreement > min(max(0.85 - 0.5 * self.overlap, 0.55), 0.8)
