@@ -288,3 +288,8 @@ def test_bad_input(change, message):
     verts, faces = gt.ico_sphere()
     with pytest.raises(ValueError, match=message):
         gt.fit_mesh(**{"verts": verts, "faces": faces, "target_verts": verts, **change})
+
+
+def test_an_edge_length_for_each_vertex_is_refused():
+    with pytest.raises(TypeError, match="edge_length must be one number"):
+        gt.fit_mesh(*gt.ico_sphere(), *blob(), edge_length=torch.ones(12))

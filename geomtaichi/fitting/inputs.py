@@ -54,5 +54,7 @@ def unpacked(
 
 def check_positive(**values: float | None) -> None:
     for name, value in values.items():
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise TypeError(f"{name} must be one number, got a tensor of shape {tuple(value.shape)}")
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{name} must be positive and finite, got {value}")
