@@ -45,4 +45,4 @@ def last_row(passed: list[bool], like: Tensor) -> Tensor:
     zeros number the first test that failed: they change no result, and go wherever the transform goes.
     """
     number = 0 if all(passed) else 1 + passed.index(False)
-    return torch.tensor([[*(-0.0 if number >> bit & 1 else 0.0 for bit in range(3)), 1]]).to(like)
+    return like.new_tensor([[*(-0.0 if number >> bit & 1 else 0.0 for bit in range(3)), 1]])
