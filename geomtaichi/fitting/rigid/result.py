@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 _ADVICE = '; a better initial pose may help, or starts="features"'
