@@ -27,9 +27,8 @@ class Guard:
             self.faces = level.faces[pairs.flatten().bincount(minlength=len(level.faces)) == 0]
         self.index: MeshIndex | None = None
         self.safe, self.waited, self.patience = level.rest, 0, 1
-        self.drag = torch.zeros_like(
-            level.rest
-        )  # Held vertices are damped, so that the others allow for them.
+        # Held vertices are damped, so that the others allow for them.
+        self.drag = torch.zeros_like(level.rest)
 
     def crossing(self, verts: Tensor) -> Tensor | None:
         """(V, 1): one at the corners of faces that cross and zero elsewhere, or None if there are none."""

@@ -24,7 +24,7 @@ from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.ops import self_intersections
 from geomtaichi.ranges import checked_cells
 from geomtaichi.robust import PENALTIES
-from geomtaichi.surfaces.isotropic import check_faces
+from geomtaichi.surfaces.isotropic import FACE_AREA, check_faces
 from geomtaichi.vectors import area_vectors
 
 # How far from the rest, in target radii, a small piece of the target is stray. Shadows cut up a partial scan.
@@ -155,9 +155,8 @@ def fit_mesh(
         levels = levels_of(start, cells, math.inf if gap < recipe.near else recipe.coarsest)
         last = stiffness * (recipe.last if target.mesh else recipe.last_on_cloud)
         if edge_length:
-            check_faces(
-                float(area_vectors(start[cells]).norm(dim=1).sum()) * (radius / edge_length) ** 2 / 0.433
-            )
+            area = float(area_vectors(start[cells]).norm(dim=1).sum())
+            check_faces(area * (radius / edge_length) ** 2 / FACE_AREA)
             stages = remeshing(recipe, edge_length / radius, last, steps, gap)
         else:
             stages = on_levels(recipe, levels, last, steps, gap)
@@ -192,10 +191,8 @@ def fit_mesh(
                 message = message or "the mesh crosses itself; its topology may differ from the target's"
         elif guarded and not step.checked:
             fitted = start if (untangled := guard.untangle(fitted)) is None else untangled
-        found, diagonal = (
-            gaps(fitted, cells, target, direction, overlap=1 if whole else 0.2),
-            target.diagonal(),
-        )
+        found = gaps(fitted, cells, target, direction, overlap=1 if whole else 0.2)
+        error, diagonal = mean_gap(found), target.diagonal()
         if not message and (message := missed(found, diagonal, clutter=scale is not None)) and recipe is GROW:
             message += "; for long limbs, give an edge_length"
         if not message and recipe in (BEND, DISPLACE):
@@ -205,7 +202,7 @@ def fit_mesh(
         if not message and step.movement >= AT_REST:
             message = "the mesh was still moving at the last step; try more steps"
         return MeshFit(
-            finished(fitted), faces, mean_gap(found) * radius, mean_gap(found) / diagonal,
+            finished(fitted), faces, error * radius, error / diagonal,
             folded_edges(fitted, cells), message is None, message or "converged", tuple(history),
         )  # fmt: skip
 

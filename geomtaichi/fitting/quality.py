@@ -29,11 +29,18 @@ def gaps(
     found = {}
     if direction != "target_to_mesh":
         match = target.match(sample_evenly(verts, faces, count).points)
-        found["mesh"] = match.distance, ~match.beyond
+        found["mesh"] = _within_borders(match.distance, match.beyond, overlap)
     if direction != "mesh_to_target":
         closest = closest_point(target.sample(count)[0], verts, faces)
-        found["target"] = closest.distance, ~on_border(closest, border_corners(verts, faces))
-    return {name: gap[kept] if kept.float().mean() > overlap else gap for name, (gap, kept) in found.items()}
+        found["target"] = closest.distance
+        if overlap < 1:  # Finding the border takes the mesh's whole topology.
+            beyond = on_border(closest, border_corners(verts, faces))
+            found["target"] = _within_borders(closest.distance, beyond, overlap)
+    return found
+
+
+def _within_borders(gap: Tensor, beyond: Tensor, overlap: float) -> Tensor:
+    return gap[~beyond] if (~beyond).float().mean() > overlap else gap
 
 
 def mean_gap(found: dict[str, Tensor]) -> float:

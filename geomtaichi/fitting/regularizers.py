@@ -27,11 +27,8 @@ class Bending:
 
     def __init__(self, level: Level, last: bool = True, cloud: bool = False) -> None:
         rings, rest = level.rings, level.rest
-        self.level, self.kept, self.laplacian = (
-            level,
-            self._kept(level)[:, None],
-            Laplacian(rings, rest.dtype),
-        )
+        self.level, self.kept = level, self._kept(level)[:, None]
+        self.laplacian = Laplacian(rings, rest.dtype)
         self.any_kept = bool(self.kept.any())
         self.tails, self.heads = rings.edges.T.contiguous()
         self.slopes = difference_slopes(self.tails, self.heads, rest.dtype)

@@ -106,10 +106,8 @@ class Surface:
             beside, beyond = found.barycentric.prod(1) == 0, on_border(found, self.border)
         else:
             rows = self.nearest(queries)[0]
-            patch, offset = (
-                self.patches.rows[rows].to(queries.dtype),
-                (queries - self.points[rows]).to(queries),
-            )
+            patch = self.patches.rows[rows].to(queries.dtype)
+            offset = (queries - self.points[rows]).to(queries)
             normal = torch.nn.functional.normalize(patch[:, :3])
             height = (offset * normal).sum(1)
             along = offset - height[:, None] * normal

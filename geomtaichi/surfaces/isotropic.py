@@ -15,6 +15,7 @@ from geomtaichi_kernels.surfaces import edits, rings, web
 from geomtaichi_kernels.surfaces.web import FIRST, FREE, JUNCTION, ON_CURVE, RANK, SHARP, VERTEX
 
 MOST_FACES = 1 << 24
+FACE_AREA = 0.433  # Of an equilateral triangle with unit sides.
 _BEND_ANGLE = 45.0  # The turn of a border that makes a corner, if there is no crease angle.
 _ROUNDS = 12  # Of collapses or flips. The few that are left wait for the next step.
 

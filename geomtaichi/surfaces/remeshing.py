@@ -15,7 +15,7 @@ from geomtaichi.graphs import first_equal, numbered
 from geomtaichi.mesh.normals import checked_mesh
 from geomtaichi.mesh.topology import MeshTopology
 from geomtaichi.rows import take_rows
-from geomtaichi.surfaces.isotropic import Remeshing, check_faces
+from geomtaichi.surfaces.isotropic import FACE_AREA, Remeshing, check_faces
 from geomtaichi.vectors import area_vectors, length, power_of_two
 from geomtaichi_kernels.runtime.backend import Backend
 
@@ -65,7 +65,7 @@ def _remesh(
     points = torch.cat([(verts - (low / 2 + high / 2)) / unit, (sizes / unit).clamp(max=16)], 1)
     corners = points[faces].double()
     check_faces(
-        float((length(area_vectors(corners[..., :3])) / corners[..., 3].mean(1).square()).sum()) / 0.433
+        float((length(area_vectors(corners[..., :3])) / corners[..., 3].mean(1).square()).sum()) / FACE_AREA
     )
 
     mesh = Remeshing(backend, points, faces, None if crease_angle == inf else crease_angle)

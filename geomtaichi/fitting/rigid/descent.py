@@ -50,10 +50,8 @@ class Problem(NamedTuple):
 
     def tolerance(self, poses: Tensor, deviations: float = 4) -> Tensor:
         """(S,): the distance that so many deviations of the shapes' own noise explain."""
-        noise, unit = (
-            ((self.theirs.noise / size_of(poses)) ** 2 + self.ours.noise**2).sqrt(),
-            self.unit(poses),
-        )
+        noise = ((self.theirs.noise / size_of(poses)) ** 2 + self.ours.noise**2).sqrt()
+        unit = self.unit(poses)
         most = (
             _MOST_FOR_MARKERS if len(self.ours.rows) <= MARKERS < len(self.theirs.rows) else _MOST_TOLERANCE
         )

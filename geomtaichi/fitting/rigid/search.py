@@ -105,7 +105,8 @@ def _as_lone_points(problem: Problem) -> Problem | None:
     scan, target = problem.scan, problem.target
     if target.mesh:
         return None
-    close, wide = (quantile(spacings(target.rounded), share) for share in (0.25, 0.75))
+    apart = spacings(target.rounded)
+    close, wide = quantile(apart, 0.25), quantile(apart, 0.75)
     if not 0.006 < close < 0.7 * wide:  # Dense, or a grid.
         return None
     ours, theirs = lone_points(scan.rounded, SAMPLE), lone_points(target.rounded, len(target.points))

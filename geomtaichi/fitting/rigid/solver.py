@@ -72,11 +72,8 @@ def register(
         cells = faces if faces is not None else lengths
         theirs = batch_shape(verts=verts.shape[:-2], faces=_batch(faces, 2), lengths=_batch(lengths, 0))
         shapes = {"points": points.shape[:-2], "weights": weights.shape[:-1], "initial": start.shape[:-2]}
-        batch, size, surfaces = (
-            batch_shape(**shapes, target=theirs),
-            points.shape[-2],
-            _surfaces(index, verts, cells),
-        )
+        batch, size = batch_shape(**shapes, target=theirs), points.shape[-2]
+        surfaces = _surfaces(index, verts, cells)
         points, results = points.detach(), []
         finite_rows("points", points, weights > 0)
         for item in product(*map(range, batch)):
@@ -85,10 +82,8 @@ def register(
                 surfaces[key] = Surface("verts", cloud, None if faces is None else _item(faces, 2, item))
             given = _item(points, 2, item), _item(weights, 1, item), surfaces[key], _item(start, 2, item)
             results.append(_registered(*given, initial is not None, free, scale, starts, steps))
-        sizes, types = (
-            [(4, 4), (size, 3), (size,), (size,), (), ()],
-            [dtype] * 3 + [torch.bool, dtype, torch.bool],
-        )
+        sizes = [(4, 4), (size, 3), (size,), (size,), (), ()]
+        types = [dtype] * 3 + [torch.bool, dtype, torch.bool]
         parts = [torch.stack(part) for part in zip(*results)] or [points.new_empty(0)] * 6
         return Registration(
             *(part.view((*batch, *shape)).to(kind) for part, shape, kind in zip(parts, sizes, types))

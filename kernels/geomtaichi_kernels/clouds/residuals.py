@@ -62,13 +62,8 @@ class Pairs(NamedTuple):
 
 
 @inline
-def _read(array: Any, rows: Any, column: Any) -> Any:
-    return each(lambda row: at(array, row, column), rows)
-
-
-@inline
-def _entries(array: Any, rows: Any) -> Any:
-    return each(lambda row: at(array, row), rows)
+def _read(array: Any, rows: Any, *column: Any) -> Any:
+    return each(lambda row: at(array, row, *column), rows)
 
 
 @inline
@@ -155,7 +150,7 @@ def pair_sums(
         for group in range((ti.min(ti.static(_BLOCKS[width]), count - begin) + width - 1) // width):
             wanted = lanes_from(begin + group * width, width)
             rows = minimum(wanted, count - 1)
-            found = ti.cast(_entries(nearest, number * count + rows), ti.i32)
+            found = ti.cast(_read(nearest, number * count + rows), ti.i32)
             patch, arm = maximum(found, 0), pose.turn(_three(points, rows))
             offset = (
                 arm + (pose.shift - _three(anchors, where(mesh, number * count + rows, patch))) * pose.shrink
@@ -184,7 +179,7 @@ def pair_sums(
                 & (where(pull, zero, beyond * beyond) <= square)
             )
             ratio = where(used, ratio, 0.0)
-            trust = where(used, _entries(weights, rows) * _welsch(ratio), 0.0)
+            trust = where(used, _read(weights, rows) * _welsch(ratio), 0.0)
             weight = trust * (scale * scale) / (spread * spread)
             total.tally(trust, weight, weight * ratio)
             arm.set(choose(used, arm, nothing))
