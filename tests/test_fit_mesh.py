@@ -53,6 +53,13 @@ def test_sphere_to_dolphin(device):
     assert not gt.contains(centers + 2e-5 * normals, *fit[:2]).any()
 
 
+@pytest.mark.parametrize("seed", [2, 5, 7])
+def test_the_verdict_on_the_dolphin_does_not_turn_on_rounding(seed):
+    verts, faces = gt.ico_sphere(4)
+    torch.manual_seed(seed)
+    assert gt.fit_mesh(verts + 1e-6 * seed * torch.randn_like(verts), faces, *gt.samples.dolphin()).converged
+
+
 def test_arap_follows_a_twist():
     verts, faces = gt.samples.dolphin()
     fine, fine_faces = map(torch.as_tensor, trimesh.remesh.subdivide(verts.numpy(), faces.numpy()))
