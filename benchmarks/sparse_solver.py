@@ -15,15 +15,12 @@ import statistics
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from functools import partial
 
 import torch
 
 import geomtaichi as gt
 from timing import ms, once, table
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-from figure import Figure, single_view
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # theseus lists its optional solvers that are missing.
@@ -32,7 +29,9 @@ with warnings.catch_warnings():
     from geomtaichi.theseus import (
         ForwardAutoDiffCost,
         LaplacianCost,
+        MeshModel,
         PointMeshCost,
+        RigidCloudCost,
         ScanMeshCost,
         SparseSolver,
     )
@@ -99,15 +98,52 @@ def peak_memory(mesh):
     """Run in a process of its own, whose peak includes Python, torch, Taichi and theseus."""
     layer, inputs = sphere_fit(mesh, 7, steps=3)
     layer(inputs)
+    return peak()
+
+
+def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@torch.no_grad()
+def model_memory():
+    """A pose, 78 blend shapes and an offset for each vertex, fitted to 100,000 points."""
+    rest, faces = gt.subdivide(*gt.subdivide(*gt.samples.dolphin()))
+    shapes = 0.01 * (rest @ (3 * torch.randn(78, 3, 3))).sin().flatten(1)
+
+    def posed(pose, amounts, offsets):
+        return (rest + (amounts @ shapes + offsets).view(-1, *rest.shape)) @ pose[..., :3].mT + pose[
+            :, None, :, 3
+        ]
+
+    model = MeshModel(posed, [th.SE3(), th.Vector(78)], th.Vector(rest.numel()))
+    scan = gt.sample_surface(1.02 * rest, faces, 100_000).points
+    layer_for([ScanMeshCost(model, faces, scan), LaplacianCost(model.offsets, faces)], SparseSolver, 2)(
+        None, {"damping": 0.1}
+    )
+    return peak()
+
+
+@torch.no_grad()
+def rigid_times(mesh):
+    """A step point to plane, and one plane to plane."""
+    scan, cloud = (gt.sample_surface(*mesh, 10_000).points for _ in range(2))
+    start, normals = th.SE3.exp_map(torch.full((1, 6), 0.02)).tensor, gt.estimate_normals(cloud)
+    for own in None, gt.estimate_normals(scan):
+        cost = RigidCloudCost(
+            th.SE3(name="pose"), scan, gt.PointIndex(cloud), normals=normals, point_normals=own
+        )
+        yield median(partial(layer_for([cost], SparseSolver, STEPS), {"pose": start}), 9) / STEPS
 
 
 @torch.no_grad()
 def figure_times():
     torch.manual_seed(0)
-    figure = Figure()
+    figure = gt.samples.Figure()
     turns = th.SO3.exp_map(0.15 * torch.randn(12, 3)).tensor.split(1)
-    scan = single_view(figure(torch.eye(3, 4)[None], *turns)[0], figure.faces, 3000)[0]
+    posed = figure(torch.eye(3, 4)[None], *turns)[0], figure.faces
+    scan = gt.sample_surface(*posed, 12_000).points
+    scan = scan[gt.visible(scan, torch.tensor([0, -9.0, 0]), *posed)][:3000]
     variables = [th.SE3(name="root"), *(th.SO3(name=f"joint{joint}") for joint in range(12))]
     start = {variable.name: variable.tensor for variable in variables}
 
@@ -132,8 +168,11 @@ def main():
     mesh = gt.Mesh(((2 * verts - low - high) / (high - low).max()).float(), faces)
 
     # First, since a child's peak starts from its parent's.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        peak = pool.submit(peak_memory, mesh).result()
+    peaks = []
+    for measure in partial(peak_memory, mesh), model_memory:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            peaks.append(f"{pool.submit(measure).result() / 1e9:.2f} GB")
+    plane, planes = rigid_times(mesh)
     small, few = step_time(mesh, 4, 7)
     large = [step_time(mesh, 6, 2, stiffness) for stiffness in (5, 80)]
     backward, (ours, theirs) = backward_time(mesh), figure_times()
@@ -143,7 +182,13 @@ def main():
             [name, f"{ms(seconds)} ms, {count:.0f} iterations", f"{seconds / small:.1f} times the first row"]
             for name, (seconds, count) in zip(["At 40,962 vertices", "With 16 times the weight too"], large)
         ),
-        ["Peak memory at 163,842 vertices", f"{peak / 1e9:.2f} GB", ""],
+        ["Peak memory at 163,842 vertices", peaks[0], ""],
+        ["With a model of 84 parameters and offsets at 63,970 vertices", peaks[1], ""],
+        [
+            "A step of generalised ICP, 10,000 points",
+            f"{ms(planes)} ms",
+            f"{planes / plane:.1f} point-to-plane steps",
+        ],
         ["Implicit backward at 2,562 vertices", f"{ms(backward)} ms", f"{backward / small:.1f} steps"],
         [
             "A figure of 42 parameters to 3,000 points, 20 steps",

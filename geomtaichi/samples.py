@@ -1,4 +1,4 @@
-"""Sample data that ships with the package: a dolphin, and a partial scan of it."""
+"""Sample data that ships with the package: a dolphin, a partial scan of it, and a skinned figure."""
 
 from pathlib import Path
 
@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from geomtaichi.checks import check_choice
+from geomtaichi.figure import Figure
 from geomtaichi.io import load_mesh, load_points
+from geomtaichi.naming import publish
 from geomtaichi.shapes import Mesh, check_dtype
 
-__all__ = ["dolphin", "dolphin_scan", "dolphin_scan_pose", "path"]
+__all__ = ["Figure", "dolphin", "dolphin_scan", "dolphin_scan_pose", "path"]
+publish(__name__, ["Figure"])
 
 _FILES = {
     "dolphin": "dolphin.ply",

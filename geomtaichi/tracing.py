@@ -80,3 +80,13 @@ def _map_sizes() -> None:
 
 _ATEN = torch.library.Library("aten", "IMPL")
 _map_sizes()
+
+
+def recording_graph() -> bool:
+    """Whether `make_fx` or `torch.export` is recording. Other dispatch modes, such as a profiler's, only
+    watch."""
+    if not internals.dispatch_modes():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None

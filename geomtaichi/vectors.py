@@ -16,6 +16,11 @@ def cross(a: Tensor, b: Tensor) -> Tensor:
     return torch.stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], -1)
 
 
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b by way of float64, which neither autocast nor TF32 rounds to three digits."""
+    return (a.double() @ b.double()).to(torch.result_type(a, b))
+
+
 def power_of_two(size: Tensor) -> Tensor:
     """A constant power of two near `size`, never 0 or inf. Dividing by it changes no digit of a result."""
     tiny = torch.finfo(size.dtype).tiny

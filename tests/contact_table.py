@@ -3,7 +3,7 @@
 import torch
 
 import reference as ref
-from geomtaichi import collision_loss, mesh_distance, self_collision_loss
+from geomtaichi import collision_loss, mesh_distance, raycast, self_collision_loss, vertex_normals
 
 FAR = 1e9
 
@@ -72,8 +72,9 @@ def nearest_points(*meshes):
     return _norm(on_a - on_b), on_a, on_b
 
 
-def crossing_lengths(*meshes):
-    """(Fa, Fb): the distance between the two points at which an edge of one face pierces the other."""
+def crossings(*meshes):
+    """(Fa, Fb): the distance between the two points at which an edge of one face pierces the other; and their
+    middle."""
     first, second = _corners(*meshes)
     points, found = [], []
     for own, other in (first, second), (second, first):
@@ -86,7 +87,8 @@ def crossing_lengths(*meshes):
         found.append((whole.abs() > 1e-14) & (torch.stack([t, 1 - t, u, v, 1 - u - v]) > -1e-12).all(0))
     points, found = torch.cat(points, -2), torch.cat(found, -1)
     lengths = _norm(points[..., None, :] - points[:, :, None]) * (found[..., None] & found[:, :, None])
-    return lengths.flatten(-2).max(-1).values
+    middles = (points * found[..., None]).sum(-2) / found.sum(-1, keepdim=True).clamp(min=1)
+    return lengths.flatten(-2).max(-1).values, middles
 
 
 def distance(*meshes):
@@ -100,28 +102,48 @@ def _shortfall(gaps, allowed, margin):
 
 def _perimeters(verts, faces, chosen):
     corners = verts.index_select(0, faces.flatten()).view(-1, 3, 3)
-    return (_norm(corners - corners.roll(1, 1)).sum(-1) * chosen[faces].any(-1)).sum()
+    return (_norm(corners - corners.roll(1, 1)).sum(-1) * chosen).sum()
 
 
-def collision(verts_a, faces_a, verts_b, faces_b, margin=0, tension=0.5):
+def _depths(verts, faces, other, meets, middles, margin):
+    """In the solid `other`: the sum, and the buried faces."""
+    centres = (middles * meets[..., None]).sum(1) / meets.sum(1, keepdim=True).clamp(min=1)
+    away = FAR * ~meets.any(1, keepdim=True)
+    points = verts, centres + away, _corners(verts, faces, *other)[0][:, 0].mean(1) + away
+    of_verts, *of_faces = (ref.signed_distance(x, *other) for x in points)
+    sunk = torch.stack(of_faces) < -1e-12
+    total = (margin - of_verts).relu().sum() - (torch.stack(of_faces) * sunk).sum()
+    return total, (of_verts < 0)[faces].any(-1) | sunk.any(0)
+
+
+def collision(verts_a, faces_a, verts_b, faces_b, margin=0, solid="both", tension=0.5):
+    """The second mesh is solid, and with `solid="both"` the first too."""
     meshes = verts_a, faces_a, verts_b, faces_b
-    of_a, of_b = (
-        ref.signed_distance(verts_a, verts_b, faces_b),
-        ref.signed_distance(verts_b, verts_a, faces_a),
-    )
-    exposed = (of_a >= 0)[faces_a].all(-1)[:, None] & (of_b >= 0)[faces_b].all(-1)
-    lengths = crossing_lengths(*meshes)
+    lengths, middles = crossings(*meshes)
+    depths, of_a = _depths(verts_a, faces_a, meshes[2:], lengths > 0, middles, margin)
+    exposed = ~of_a[:, None]
+    if solid == "both":
+        more, of_b = _depths(verts_b, faces_b, meshes[:2], lengths.T > 0, middles.transpose(0, 1), margin)
+        buried = _perimeters(verts_a, faces_a, of_a) + _perimeters(verts_b, faces_b, of_b)
+        depths, exposed = depths + more + tension * buried * (lengths > 0).any(), exposed & ~of_b
     clear = exposed & (lengths == 0).all(1, keepdim=True) & (lengths == 0).all(0)
-    depths = (margin - torch.cat([of_a, of_b])).relu().sum()
-    buried = _perimeters(verts_a, faces_a, of_a < 0) + _perimeters(verts_b, faces_b, of_b < 0)
-    depths = depths + tension * buried * (lengths > 0).any()
     return depths + (lengths * exposed).sum() + _shortfall(nearest_points(*meshes)[0], clear, margin)
 
 
-def self_collision(verts, faces, margin=0, tension=0.1):
+def _exits(verts, faces):
+    """Of a closed mesh: the buried vertices, and the sum of their distances to the faces behind them."""
+    inward = -vertex_normals(verts.detach(), faces, weighting="angle")
+    starts = verts.detach() + 1e-9 * inward
+    buried = ref.winding_number(starts, verts.detach(), faces) > 1.5
+    behind = faces[raycast(starts, inward, verts.detach(), faces).face]
+    gaps = [ref.point_face(verts[[i]], verts, behind[[i]]).sqrt() for i in buried.nonzero()[:, 0].tolist()]
+    return buried, torch.cat(gaps).sum()
+
+
+def self_collision(verts, faces, margin=0, tension=0.1, closed=False):
     meshes = verts, faces, verts, faces
     shared = (faces[:, None, :, None] == faces[None, :, None]).sum((-2, -1))
-    lengths = crossing_lengths(*meshes) * (shared < 2)
+    lengths = crossings(*meshes)[0] * (shared < 2)
     a, b = _corners(*meshes)
     m, n = (ref.cross(x[..., 1, :] - x[..., 0, :], x[..., 2, :] - x[..., 0, :]) for x in (a, b))
     offset, free = (b - a).sum(-2), (lengths < 1e-9).all(1)
@@ -130,15 +152,15 @@ def self_collision(verts, faces, margin=0, tension=0.1):
         & ((offset * m).sum(-1) > 0)
         & ((offset * n).sum(-1) < 0)
     )
+    depths = 0
+    if closed:
+        buried, depths = _exits(verts, faces)
+        depths, free = (
+            depths + tension * _perimeters(verts, faces, buried[faces].any(-1)),
+            free & ~buried[faces].any(-1),
+        )
     allowed = facing & (shared == 0) & free & free[:, None]
-    uses = (faces[..., None] == torch.arange(len(verts))).sum(1).to(verts.dtype)
-    normals, around = uses.T @ m[:, 0], uses.T @ _norm(a[:, 0] - a[:, 0].roll(1, 1)).sum(-1) / uses.sum(0)
-    step = (normals * (around / 100 / _norm(normals))[:, None]).detach()
-    inside = [
-        ref.winding_number(verts.detach() + side, verts.detach(), faces).abs() > 0.5 for side in (step, -step)
-    ]
-    buried = tension * _perimeters(verts, faces, inside[0] & inside[1]) * ~free.all()
-    return lengths.sum() / 2 + buried + _shortfall(nearest_points(*meshes)[0], allowed, margin)
+    return lengths.sum() / 2 + depths + _shortfall(nearest_points(*meshes)[0], allowed, margin)
 
 
 def tetrahedron():
@@ -157,7 +179,8 @@ def _apart(measure, face, shift):
 def _colliding(loss):
     """A face with a vertex inside the tetrahedron, one that cuts through it, and one that is near."""
     return lambda p, v: (
-        0.1 * loss(p, torch.tensor([[0, 3, 1], [1, 2, 4], [0, 1, 2]]), v, tetrahedron(), margin=0.9)
+        0.1
+        * loss(p, torch.tensor([[0, 3, 1], [1, 2, 4], [0, 1, 2]]), v, tetrahedron(), margin=0.9, solid="b")
     )
 
 

@@ -1,16 +1,18 @@
 """The sparse products and the solve, against dense linear algebra."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import geomtaichi as gt
-from geomtaichi.blocks.hierarchy import levels_for
-from geomtaichi.blocks.memo import Memo
-from geomtaichi.blocks.regularizers import Laplacian
-from geomtaichi.blocks.residuals import Blocks, Slopes
-from geomtaichi.blocks.rings import Rings
-from geomtaichi.blocks.solve import Limits, Method
-from geomtaichi.blocks.system import System, Term
+from geomtaichi.solve.hierarchy import levels_for
+from geomtaichi.solve.linear import Limits, Method
+from geomtaichi.solve.memo import Memo
+from geomtaichi.solve.regularizers import Laplacian
+from geomtaichi.solve.residuals import Blocks, Factored, Slopes
+from geomtaichi.solve.rings import Rings
+from geomtaichi.solve.system import System, Term
 from geomtaichi_kernels.runtime.launch import launches
 from geomtaichi_kernels.sparse import solve as kernels
 from test_transforms import TRANSFORMS
@@ -47,7 +49,7 @@ def whole_jacobian(terms, nodes):
 def sparse_step(p, v, method):
     terms, diagonal = small_problem(p, v)
     system = System([Term(blocks) for blocks in terms], 3, Memo())
-    return system.times(system.solve(system.gradient(), diagonal, method))[0]
+    return torch.cat(system.times(system.solve(system.gradient(), diagonal, method)), 1)[0]
 
 
 def dense_step(p, v):
@@ -73,6 +75,34 @@ def test_transform(transform, device):
         torch.testing.assert_close(
             ours(), TRANSFORMS[transform](dense_step, p.clone(), v.clone()), rtol=1e-9, atol=1e-10
         )
+
+
+@pytest.mark.parametrize("transform", sorted(TRANSFORMS.keys() - {"linearize"}))
+def test_links_and_a_coupling_under_each_transform(transform):
+    p, v = torch.randn(2, 3, dtype=F64), torch.randn(3, 3, dtype=F64)
+    method = Method(levels_for(torch.empty(0, 2, dtype=torch.int64), 3, F64), Limits(1e-14, 100))
+
+    def step(p, v, sparse):
+        rows, columns, link = torch.tensor([0, 1]), torch.tensor([[0, 2]]), torch.tensor([0, 0])
+        own, outer = Slopes(rows, columns, p[None, :, None]), v[None, :2, None].sin()
+        inner = Slopes(link, columns, torch.stack([v, v.cos()])[None])
+        coupling, right = 0.2 * v.sin().reshape(1, 1, 9), v[None]
+        if sparse:
+            blocks = Blocks(p[None, :, :1], (Factored(own, link, outer, inner, 1, rows),))
+            system = System([Term(blocks)], 3, Memo())
+            return system.solve(right, torch.ones_like(right), method, coupling=coupling).reshape(9)
+        direct, linked = (
+            whole_jacobian([Blocks(p[None, :n], (x,))], 3)[0] for n, x in ((2, own), (1, inner))
+        )
+        jacobian = direct + outer[0, :, 0] @ linked
+        return torch.linalg.inv(
+            jacobian.T @ jacobian + torch.eye(9) - coupling[0].T @ coupling[0]
+        ) @ v.reshape(9)
+
+    ours, theirs = (
+        TRANSFORMS[transform](partial(step, sparse=x), p.clone(), v.clone()) for x in (True, False)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-10)
 
 
 def mesh_problem(level, batch, dtype):

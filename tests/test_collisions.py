@@ -47,7 +47,7 @@ def test_values_and_derivatives_against_brute_force(device, dtype):
         ),
         (
             lambda x: self_collision_loss(*joined(x, faces, b, faces), margin=0.5),
-            lambda x: brute.self_collision(*joined(x, faces, b.double(), faces), 0.5),
+            lambda x: brute.self_collision(*joined(x, faces, b.double(), faces), 0.5, closed=True),
         ),
     ):
         gradient, value = torch.func.grad_and_value(reference)(a.double())
@@ -137,7 +137,7 @@ def test_costs_have_the_terms_of_the_losses_and_their_slopes(kind, margin):
         cost = SelfCollisionCost(
             torch.stack([verts, verts * verts.new_tensor([1, 1.1, 1])]), both, margin=margin
         )
-        expected = brute.self_collision(verts, both, margin, tension=0)
+        expected = brute.self_collision(verts, both, margin, tension=0, closed=True)
     else:
         other = b if kind == "obstacle" else th.Vector(tensor=b.reshape(1, -1))
         cost = CollisionCost(torch.stack([a, a - 0.3]), faces, other, faces, margin=margin)
@@ -174,6 +174,98 @@ def test_the_sparse_solver_parts_two_balls(kind):
     moved = verts.tensor.view(-1, 3)
     assert not len(intersections(moved[: len(a)], faces, b if kind == "between" else moved[len(a) :], faces))
     assert (moved - start).norm(dim=-1).max() < 0.6
+
+
+def tube(radius, length, around=16, along=7):
+    angle, z = torch.cartesian_prod(
+        torch.arange(around) * 2 * torch.pi / around, torch.linspace(-1, 1, along)
+    ).T
+    grid = torch.arange(around * along).view(around, along)
+    a, b, c, d = grid[:, :-1], grid.roll(-1, 0)[:, :-1], grid.roll(-1, 0)[:, 1:], grid[:, 1:]
+    faces = torch.cat([torch.stack([a, b, c], -1), torch.stack([a, c, d], -1)]).view(-1, 3)
+    return torch.stack([radius * angle.cos(), radius * angle.sin(), length / 2 * z], -1), faces
+
+
+def limb(radius, length):
+    verts, faces = gt.ico_sphere(3)
+    return verts * torch.tensor([radius, radius, length / 2]), faces
+
+
+@pytest.mark.parametrize("length", [0.5, 30])
+def test_a_sleeve_has_no_inside_unless_it_is_given_one(length):
+    sleeve, arm = tube(0.3, length), limb(0.2, 1.2 * length)
+    assert collision_loss(*sleeve, *arm) == collision_loss(*arm, *sleeve, margin=0.05) == 0
+    assert collision_loss(*sleeve, *arm, solid="b") == 0 < collision_loss(*sleeve, *arm, solid="a")
+    assert self_collision_loss(*joined(*sleeve, *arm)) == 0
+
+
+def test_a_scan_with_holes_has_an_inside():
+    verts, faces = gt.ico_sphere(3)
+    holed = faces[(verts[faces].mean(1)[:, 2] < 0.93) & (torch.rand(len(faces)) > 0.02)]
+    meshes = 0.2 * verts, faces, verts[holed].flatten(0, 1), torch.arange(holed.numel()).view(-1, 3)
+    assert collision_loss(*meshes) == pytest.approx(0.8 * len(verts), rel=0.01)
+    assert collision_loss(*meshes, solid="neither") == 0
+    with pytest.raises(ValueError, match="solid must be one of"):
+        collision_loss(*meshes, solid=True)
+
+
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize("floor", [(5, 5), (1, 1), (1, 3)])
+def test_resting_costs_nothing(floor, turned, device):
+    (cube, faces), (base, _) = bar(1, 1, 1), bar(*floor, 1)
+    turn = torch.linalg.matrix_exp(turned * torch.tensor([[0, 0.3, 0.5], [-0.3, 0, 0.7], [-0.5, -0.7, 0]]))
+    meshes = (cube + torch.tensor([0, 0, 2])) @ turn, faces, base @ turn, faces
+    top = faces[(base[faces][..., 2] > 0).all(1)]
+    for loss in (
+        collision_loss(*meshes),
+        collision_loss(*meshes[:3], top),
+        self_collision_loss(*joined(*meshes)),
+    ):
+        assert loss <= (1e-5 if turned else 0)
+
+
+@pytest.mark.parametrize("aside", [0, 0.03])
+def test_a_buried_face_is_seen_where_its_corners_are_not(aside, device):
+    verts, faces = bar(0.5, 0.5, 0.5)
+    start = torch.tensor([0.8, aside, aside / 2])
+    slope = torch.func.grad(lambda x: collision_loss(verts + x, faces, verts, faces))(start)
+    assert slope[0] < -0.9
+    end = descend(lambda x: collision_loss(verts + x, faces, verts, faces), start, 0.01, 40)
+    assert 0.999 < end[0] < 1.05
+
+
+def test_sheets_that_cross_along_their_edges():
+    verts, faces = tube(1, 2, around=4, along=3)
+    plane = torch.tensor([[-9.0, -9, 0], [9, -9, 0], [0, 9, 0]]), torch.tensor([[0, 1, 2]])
+    assert collision_loss(verts, faces, *plane) >= 4 * 2**0.5
+    assert collision_loss(verts + torch.tensor([0, 0, 1]), faces, *plane) == 0
+
+
+def test_a_skirt_through_a_leg_ends_outside():
+    (rest, faces), leg = tube(0.3, 1), limb(0.2, 4)
+    rest = rest + torch.tensor([0.25, 0.01, 0])
+
+    def loss(x):
+        contact = collision_loss(x, faces, *leg, margin=0.005)
+        return contact + (contact > 0) * 100 * gt.arap_loss(x, rest, faces)
+
+    skirt = descend(loss, rest, 0.005, 150)
+    assert len(intersections(rest, faces, *leg)) > 30 and not len(intersections(skirt, faces, *leg))
+    assert gt.winding_number(torch.zeros(1, 3), skirt, faces) > 0.5
+
+
+def test_a_sunken_part_is_pushed_out_unless_it_is_grouped(device):
+    ball, faces = gt.ico_sphere(2)
+
+    def loss(shift, **options):
+        return self_collision_loss(*joined(ball, faces, 0.3 * ball + shift, faces), **options)
+
+    start, first = torch.tensor([0.9, 0.03, 0]), torch.arange(2 * len(faces)) < len(faces)
+    assert not gt.contains(0.3 * ball + descend(loss, start, 0.04, 20), ball, faces).any()
+    assert loss(start, groups=torch.stack([first, ~first])) > 0
+    assert loss(start, margin=0.1, groups=torch.stack([first, first | ~first])) == 0
+    with pytest.raises(TypeError, match="groups must be a mask"):
+        loss(start, groups=first[None].long())
 
 
 def test_vmap_of_an_exported_loss():

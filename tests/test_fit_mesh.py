@@ -7,10 +7,10 @@ import trimesh
 from torch.overrides import TorchFunctionMode
 
 import geomtaichi as gt
-from geomtaichi.blocks.memo import Memo
-from geomtaichi.blocks.system import System, Term
 from geomtaichi.fitting import levels, regularizers
 from geomtaichi.fitting.quality import folded_edges
+from geomtaichi.solve.memo import Memo
+from geomtaichi.solve.system import System, Term
 from geomtaichi_kernels.runtime import backend
 
 

@@ -88,12 +88,18 @@ def test_flags(commit, name):
 
 
 @each(VALUES)
-def test_a_released_pickle_opens_whole(commit, name):
+def test_a_released_pickle_opens_whole(commit, name, tmp_path):
     thing = stored(commit, name)
     assert type(thing).__name__ == name.partition("-")[0]
     assert list(getattr(thing, "_fields", ())) == FIELDS.get((commit, name), [])
-    assert_values(release.values(thing), VALUES[commit, name])
-    assert_values(release.values(pickle.loads(pickle.dumps(thing))), VALUES[commit, name])
+    expected = VALUES[commit, name]
+    if name in ("CollisionCost", "SelfCollisionCost"):
+        # Their first error has been corrected. The rest is as recorded, and a new cost gives the whole.
+        (_, errors), fresh = expected[0], release.objects(tmp_path)[name]
+        assert thing.error()[0, 1:].tolist() == pytest.approx(errors["values"][0][1:], abs=1e-6)
+        expected = release.values(fresh)
+    assert_values(release.values(thing), expected)
+    assert_values(release.values(pickle.loads(pickle.dumps(thing))), expected)
 
 
 @pytest.mark.parametrize(("name", "held"), [("MeshIndex-frozen", "verts"), ("PointIndex-frozen", "points")])

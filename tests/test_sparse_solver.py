@@ -5,6 +5,7 @@ import math
 import pickle
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import geomtaichi as gt
 import reference
+from geomtaichi.solve.surface import Surface
 
 th = pytest.importorskip("theseus")
 
@@ -27,6 +29,7 @@ from geomtaichi.theseus import (  # noqa: E402
     ScanMeshCost,
     SparseSolver,
     hooks,
+    linearization,
 )
 
 F64 = torch.float64
@@ -337,6 +340,92 @@ def test_nothing_is_quadratic_in_the_vertices(mode):
     assert largest.size < 2562**2 / 2 and scan.grad.any()
 
 
+def pinned(level, dtype, weight, handles):
+    """A step, its implicit gradient in the landmarks, and the iterations."""
+    rest, faces = gt.ico_sphere(level, dtype=dtype)
+    verts, marks = th.Vector(tensor=rest.view(1, -1).clone()), (rest + 0.3 * (9 * rest).sin())[handles]
+    costs = (
+        LaplacianCost(verts, faces, rest),
+        LandmarkCost(verts, handles, marks.requires_grad_(), cost_weight=weight),
+    )
+    layer = layer_of(costs, steps=1, optimizer=th.GaussNewton)
+    move = layer(None, {"backward_mode": "implicit"})[0][verts.name].view(-1, 3) - rest
+    gradient = torch.autograd.grad((move * (1 + rest.cos())).sum(), marks)[0]
+    return move, gradient, max(layer.optimizer.linear_solver.iterations)
+
+
+@pytest.mark.parametrize("held", ["a few", "a half"])
+@pytest.mark.parametrize("weight", [1e2, 1e6])
+def test_stiff_landmarks_in_float32(weight, held):
+    handles = (
+        torch.randperm(642)[:8] if held == "a few" else (gt.ico_sphere(3).verts[:, 0] > 0).nonzero()[:, 0]
+    )
+    (step, gradient, iterations), truth = (
+        pinned(3, dtype, weight, handles) for dtype in (torch.float32, F64)
+    )
+    assert (step - truth[0]).norm() < 0.01 * truth[0].norm()
+    assert (gradient - truth[1]).abs().max() < 1e-3 * truth[1].abs().max()
+    assert iterations < 3 * pinned(3, torch.float32, 1, handles)[2]
+
+
+def chain(count, anchored=True):
+    steps = th.SE3.exp_map(
+        torch.arange(count)[:, None] * torch.tensor([0.1, 0, 0.02, 0, 0.01, 0.02], dtype=F64)
+    )
+    truth = [th.SE3(tensor=matrix) for matrix in steps.tensor.split(1)]
+    poses = [pose.retract(0.05 * torch.randn(1, 6, dtype=F64)) for pose in truth]
+    one, links = th.ScaleCostWeight(torch.ones(1, dtype=F64)), [*pairwise(range(count)), (0, count - 1)]
+    costs = [th.Between(poses[i], poses[j], truth[i].between(truth[j]), one) for i, j in links]
+    return costs + [th.Difference(poses[0], truth[0], one)] * anchored, poses, steps.tensor
+
+
+@pytest.mark.parametrize("count", [20, 200])
+def test_a_graph_of_poses_is_factorised(count):
+    costs, poses, truth = chain(count)
+    with torch.no_grad():
+        layer_of(costs, steps=4, optimizer=th.GaussNewton, max_iterations=5)()
+        close(torch.cat([pose.tensor for pose in poses]), truth, 1e-8)
+        with pytest.warns(RuntimeWarning, match="singular"):
+            layer_of(chain(count, anchored=False)[0], optimizer=th.GaussNewton)()
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_factorisation_gives_the_dense_solvers_gradients(order, monkeypatch):
+    monkeypatch.setattr(hooks, "SMALL", -1)
+    monkeypatch.setattr(linearization, "_FEW", 1000)
+    problems = [Learning(solver, steps=2) for solver in SOLVERS]
+    close(*(problem.gradients(order) for problem in problems), 1e-7)
+    assert set(problems[0].layer.optimizer.linear_solver.iterations) == {1}
+
+
+def test_arap_is_linear_in_a_vertexs_valence():
+    rim = torch.arange(1000)
+    rest = torch.cat(
+        [torch.stack([(rim / 159).cos(), (rim / 159).sin(), 0 * rim], 1), torch.tensor([[0, 0, 1.0]])]
+    )
+    verts, faces = (
+        th.Vector(tensor=rest.view(1, -1).clone()),
+        torch.stack([rim, rim.roll(-1), 0 * rim + 1000], 1),
+    )
+    with Largest() as largest, torch.no_grad():
+        layer_of([ArapCost(verts, faces, rest), LandmarkCost(verts, torch.arange(1001), rest + 0.1)])()
+    assert largest.size < 1000**2 / 2
+    close(verts.tensor.view(-1, 3), rest + 0.1, 1e-4)
+
+
+def test_nothing_changes_outside_our_objectives():
+    scene = Scene()
+    costs = mixed(scene)
+    before = [set(vars(cost)) for cost in costs]
+    layer_of(costs, steps=1)()
+    assert [set(vars(cost)) for cost in costs] == before
+    assert all(type(cost.weighted_jacobians_error()[0]) is list for cost in costs)
+    assert all(cost.__module__ == type(cost).__module__ for cost in costs)
+    other = layer_of(scene.usual(), th.CholeskyDenseSolver, steps=1)
+    other({"verts": scene.start}, {"backward_mode": "dlm"})
+    assert type(other._dlm_bwd_optimizer.linear_solver) is th.CholeskyDenseSolver
+
+
 def test_iterations_hardly_grow_with_the_mesh():
     counts = []
     for level in 3, 5:
@@ -506,10 +595,10 @@ def test_an_elements_own_function(device):
 
 def test_a_step_searches_once_for_each_cost(monkeypatch):
     scene, searches = Scene(), []
-    search = gt.MeshIndex.jacobian
-    monkeypatch.setattr(gt.MeshIndex, "jacobian", lambda *args: searches.append(1) or search(*args))
+    search = Surface.search
+    monkeypatch.setattr(Surface, "search", lambda *args: searches.append(1) or search(*args))
     layer_of(scene.usual(), steps=5)()
-    assert len(searches) == 2 + 5
+    assert len(searches) == 2 * (2 + 5)
     cost = scene.cost("scan")
     cost.error()
     scene.scan.data *= 2  # This leaves no trace but the values.

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import nbformat
 from nbclient import NotebookClient
@@ -10,7 +11,10 @@ NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 
 
 def run(path: Path) -> nbformat.NotebookNode:
-    return NotebookClient(nbformat.read(path, as_version=4), timeout=200, record_timing=False).execute()
+    """In an empty folder, so that it can rely on nothing but the installed package."""
+    with TemporaryDirectory() as folder:
+        notebook, place = nbformat.read(path, as_version=4), {"metadata": {"path": folder}}
+        return NotebookClient(notebook, timeout=200, record_timing=False, resources=place).execute()
 
 
 if __name__ == "__main__":

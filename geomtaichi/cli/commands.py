@@ -17,7 +17,7 @@ from geomtaichi.checks import check_count
 from geomtaichi.cli.inputs import Shape, check_options, read_inputs
 from geomtaichi.cli.outputs import draw, save
 from geomtaichi.fitting.inputs import check_positive
-from geomtaichi.fitting.surface import sample_evenly
+from geomtaichi.fitting.shape import sample_evenly
 from geomtaichi.io.transform import load_transform
 from geomtaichi.shapes import ico_sphere
 

@@ -11,7 +11,7 @@ from geomtaichi.families.terms import Term
 from geomtaichi.internals import forward_mode
 from geomtaichi.rows import sum_corners, take_corners
 from geomtaichi.tracing import define, graph_leaf
-from geomtaichi.vectors import cross, divide
+from geomtaichi.vectors import cross, divide, matmul
 from geomtaichi_kernels.terms import rigid as kernels
 
 
@@ -26,8 +26,8 @@ def _normalized(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def _by_svd(rows: Tensor, **_: Any) -> Tensor:
     u, _values, vt = torch.linalg.svd(_normalized(rows.unflatten(-1, (3, 3)))[0])
-    proper = torch.cat([u[..., :2], u[..., 2:] * (u @ vt).det().sign()[..., None, None]], -1)
-    return (proper @ vt).flatten(-2)
+    proper = torch.cat([u[..., :2], u[..., 2:] * matmul(u, vt).det().sign()[..., None, None]], -1)
+    return matmul(proper, vt).flatten(-2)
 
 
 _ROTATION = Term(kernels.ROTATION, _by_svd)

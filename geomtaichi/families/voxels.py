@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi import internals
 from geomtaichi.autograd.batching import apply
 from geomtaichi.autograd.searches import Constant, constant
-from geomtaichi.tracing import graph_leaf
+from geomtaichi.tracing import graph_leaf, recording_graph
 
 
 def _fill(backend: Any, batch: Any, inputs: list[Tensor], results: list[Tensor]) -> None:
@@ -61,6 +60,7 @@ class _Largest(Constant):
 
 def rows_for(lengths: Tensor, most: int) -> int:
     """How many rows hold `lengths` (...). A recorded graph has to allow for the `most` that there can be."""
-    if torch.compiler.is_compiling() or internals.dispatch_modes() or not lengths.numel():
+    fake = type(lengths) is not Tensor
+    if torch.compiler.is_compiling() or recording_graph() or fake or not lengths.numel():
         return most
     return int(apply(_Largest, lambda values: (values.amax(),), lengths)[0])

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.blocks.hierarchy import levels_for
-from geomtaichi.blocks.memo import Memo
-from geomtaichi.blocks.solve import Limits, Method
-from geomtaichi.blocks.system import System, Term
 from geomtaichi.fitting.guard import Guard
 from geomtaichi.fitting.levels import Level, levels_of, refine
 from geomtaichi.fitting.pairs import DataTerm, Goal
 from geomtaichi.fitting.schedules import Recipe, Stage, between
 from geomtaichi.rows import sum_corners
+from geomtaichi.solve.hierarchy import levels_for
+from geomtaichi.solve.linear import Limits, Method
+from geomtaichi.solve.memo import Memo
+from geomtaichi.solve.system import System, Term
 from geomtaichi.surfaces.remeshing import remesh
 from geomtaichi.vectors import area_vectors, divide
 
@@ -64,7 +64,7 @@ def _steps(
     # The pairs change after every step, so a rough solution serves as well as an exact one. Only a template,
     # which must slide as a whole, gains from coarse levels in the preconditioner.
     edges, iterations = (level.rings.edges, 30) if regularizer.slides else (level.rings.edges[:0], 80)
-    limits = Limits(tolerance=0.03, iterations=iterations, look_every=40)
+    limits = Limits(tolerance=0.03, iterations=iterations, entrywise=False, look_every=40)
     method, patterns = Method(levels_for(edges, len(verts), verts.dtype), limits, checked=False), Memo()
     move, clock, pace, count = torch.zeros_like(verts), 0.0, 1, stage.steps
     # The last stage gets further steps at the last stiffness, if it needs them to settle.

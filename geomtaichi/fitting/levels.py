@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.blocks.hierarchy import clusters
-from geomtaichi.blocks.regularizers import Laplacian
-from geomtaichi.blocks.rings import Rings
 from geomtaichi.mesh.topology import mesh_edges
+from geomtaichi.solve.hierarchy import clusters
+from geomtaichi.solve.regularizers import Laplacian
+from geomtaichi.solve.rings import Rings
 
 
 class Level(NamedTuple):

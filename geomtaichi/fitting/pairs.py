@@ -8,10 +8,11 @@ from torch.nn.functional import normalize
 
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.schedules import Stage, between
-from geomtaichi.fitting.surface import Surface, border_corners, on_border
+from geomtaichi.fitting.shape import Shape
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.robust import robust_weight
+from geomtaichi.solve.surface import Surface
 from geomtaichi.vectors import divide
 
 # A pair's point-to-point weight, against 1 for point-to-plane.
@@ -26,7 +27,7 @@ _WIDEST_SCALE = 0.5  # A scale that the caller gives is annealed down from this 
 class Goal(NamedTuple):
     """What a mesh is fitted to, in the target's unit frame."""
 
-    target: Surface
+    target: Shape
     direction: str
     robust: str | None
     scale: float | None
@@ -53,7 +54,7 @@ class DataTerm:
         self.index = MeshIndex(verts, level.faces, frozen=True)
         # One way, the two may overlap in part. A pair that lands on a border has no counterpart (Turk and
         # Levoy, 1994).
-        self.border = None if goal.direction == "both" else border_corners(verts, level.faces)
+        self.border = None if goal.direction == "both" else Surface.of(self.index).border
         self.pinned = level.owner[goal.landmarks]
         self.pins = level.rest[self.pinned] + goal.moves
         self.sign: Tensor | None = None
@@ -71,8 +72,9 @@ class DataTerm:
         webs, friction = torch.zeros_like(verts[:, 0]), between(stage.friction, progress)
         narrowed = stage.narrowed[0] + progress * (stage.narrowed[1] - stage.narrowed[0])
         if goal.direction != "mesh_to_target":
-            found = self.index.refit(verts).closest_point(self.samples)
-            kept = torch.ones_like(found.distance) if self.border is None else ~on_border(found, self.border)
+            pairs = Surface.of(self.index.refit(verts)).pair(self.samples)
+            found = pairs.closest
+            kept = torch.ones_like(found.distance) if self.border is None else ~pairs.on(self.border)
             means.append(divide((found.distance * kept).sum(), kept.sum()))
             multiple = _MESH_SCALE if goal.target.mesh else _CLOUD_SCALE
             kept = self._facing(face_normals.index_select(0, found.face), self.normals, kept)
@@ -110,7 +112,7 @@ class DataTerm:
 
     def _facing(self, ours: Tensor, theirs: Tensor, kept: Tensor) -> Tensor:
         """The `kept` pairs that face the same way, where the target's normals can tell."""
-        if not self.goal.target.oriented:
+        if not self.goal.target.surface.oriented:
             return kept
         agreement = (ours * theirs).sum(-1) * kept
         if self.sign is None:  # Either mesh may be inside out, or be loose faces wound at random.

@@ -15,6 +15,7 @@ from geomtaichi.families.neighbors import find_euclidean
 from geomtaichi.families.trees import keep_tree
 from geomtaichi.fitting.frame import quantile
 from geomtaichi.ops import knn
+from geomtaichi.vectors import matmul
 from geomtaichi_kernels.clouds.principal import principal_axes
 from geomtaichi_kernels.clouds.residuals import PATCH, RANK
 
@@ -88,7 +89,7 @@ def flattened(points: Tensor, patches: Patches) -> Patches:
     rest = (rows[:, RANK] == 1).nonzero()[:, 0]
     while len(rest) > 0.2 * len(rows):
         places, normals = points[rest], rows[rest, :3].float()
-        heights = normals[:64] @ places[:1024].T - (normals * places)[:64].sum(1, keepdim=True)
+        heights = matmul(normals[:64], places[:1024].T) - (normals * places)[:64].sum(1, keepdim=True)
         best = (heights.abs() < slack).sum(1).argmax()
         center, normal = places[best], normals[best]
         for _ in range(4):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from geomtaichi.fitting.frame import quantile
 from geomtaichi.fitting.patches import NEIGHBORS
-from geomtaichi.fitting.surface import Surface
+from geomtaichi.fitting.shape import Shape
 from geomtaichi.graphs import components, first_equal
 from geomtaichi.ops import knn, point_face_distance, self_intersections
 from geomtaichi.vectors import area_vectors, divide
@@ -51,12 +51,12 @@ def stray_faces(verts: Tensor, faces: Tensor, gap: float) -> Tensor:
     return strays(labels, area_vectors(verts[faces]).norm(dim=1), near)
 
 
-def trimmed(name: str, verts: Tensor, faces: Tensor | None, gap: float) -> Surface:
+def trimmed(name: str, verts: Tensor, faces: Tensor | None, gap: float) -> Shape:
     """The surface without its strays, for a `gap` in its own radii. A cloud's points count by their areas."""
-    whole = Surface(name, verts, faces)
+    whole = Shape(name, verts, faces)
     if whole.mesh:
         stray = stray_faces(whole.mesh.verts, whole.mesh.faces, gap)
-        return Surface(name, verts, whole.mesh.faces[~stray]) if stray.any() else whole
+        return Shape(name, verts, whole.mesh.faces[~stray]) if stray.any() else whole
     points = whole.rounded
     distance, neighbors = knn(points, points, min(NEIGHBORS, len(points)))
     radii, variances = distance[:, -1], principal_axes(neighbors, points)[:, 9:12].square()
@@ -80,4 +80,4 @@ def trimmed(name: str, verts: Tensor, faces: Tensor | None, gap: float) -> Surfa
     linked = (distance[:, 1:6] <= 1.5 * radii[heads]) & trusted[heads] & trusted[:, None]
     links = torch.stack([neighbors[:, :1].expand_as(heads), heads], -1)[linked]
     kept = ~strays(components(links, len(points))[0], areas, near)
-    return Surface(name, verts[whole.rows[kept]], weights=areas[kept])
+    return Shape(name, verts[whole.rows[kept]], weights=areas[kept])

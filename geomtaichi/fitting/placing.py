@@ -10,7 +10,7 @@ from geomtaichi.fitting.frame import Frame
 from geomtaichi.fitting.quality import gaps, mean_gap
 from geomtaichi.fitting.rigid import register
 from geomtaichi.fitting.rigid.poses import moved
-from geomtaichi.fitting.surface import Surface, sample_evenly
+from geomtaichi.fitting.shape import Shape, sample_evenly
 from geomtaichi.index import MeshIndex, PointIndex
 
 _SAMPLES, _DENSE_SAMPLES, _STARTS = 500, 5000, 24
@@ -46,7 +46,7 @@ def place(
     return (verts - own.center) @ linear.T + target.center
 
 
-def turn(verts: Tensor, faces: Tensor, target: Surface, direction: str) -> tuple[Tensor, bool]:
+def turn(verts: Tensor, faces: Tensor, target: Shape, direction: str) -> tuple[Tensor, bool]:
     """`verts` (V, 3), in the target's frame in float64, moved rigidly onto it, and whether that is in doubt.
 
     Shapes that differ in pose may fit nearly as well back to front, so a large turn must be clearly better.

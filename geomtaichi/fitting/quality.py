@@ -5,12 +5,12 @@ from torch import Tensor
 
 from geomtaichi.fitting.frame import quantile
 from geomtaichi.fitting.levels import Level
-from geomtaichi.fitting.surface import Surface, border_corners, on_border, sample_evenly
+from geomtaichi.fitting.shape import Shape, sample_evenly
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.mesh.topology import MeshTopology
-from geomtaichi.ops import closest_point
 from geomtaichi.rows import sum_corners
+from geomtaichi.solve.surface import Surface
 
 _FOLD = 2 + 3**0.5  # |m + n|^2 for the unit normals of two faces that are 30 degrees from lying shut
 # Shares of the diagonal: a gap that is large for any fit, and one that is large if most gaps are far smaller.
@@ -20,7 +20,7 @@ _STRAIN = 1.8  # Poses stretch or squeeze few edges by this factor, and wrong ma
 
 
 def gaps(
-    verts: Tensor, faces: Tensor, target: Surface, direction: str, count: int = 10_000, overlap: float = 1
+    verts: Tensor, faces: Tensor, target: Shape, direction: str, count: int = 10_000, overlap: float = 1
 ) -> dict[str, Tensor]:
     """Distances to the other surface from even samples of the "mesh" and of the "target".
 
@@ -31,11 +31,11 @@ def gaps(
         match = target.match(sample_evenly(verts, faces, count).points)
         found["mesh"] = _within_borders(match.distance, match.beyond, overlap)
     if direction != "mesh_to_target":
-        closest = closest_point(target.sample(count)[0], verts, faces)
-        found["target"] = closest.distance
+        mesh = Surface(verts, faces)
+        pairs = mesh.pair(target.sample(count)[0])
+        found["target"] = pairs.closest.distance
         if overlap < 1:  # Finding the border takes the mesh's whole topology.
-            beyond = on_border(closest, border_corners(verts, faces))
-            found["target"] = _within_borders(closest.distance, beyond, overlap)
+            found["target"] = _within_borders(found["target"], pairs.on(mesh.border), overlap)
     return found
 
 

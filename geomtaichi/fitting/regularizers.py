@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from geomtaichi.blocks.regularizers import Laplacian, difference_slopes
-from geomtaichi.blocks.residuals import Blocks
 from geomtaichi.families.rotations import vertex_rotations
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.slivers import Slivers
 from geomtaichi.mesh.laplacian import edge_vectors
+from geomtaichi.solve.regularizers import Laplacian, difference_slopes
+from geomtaichi.solve.residuals import Blocks
 from geomtaichi.vectors import divide
 
 _MEMBRANE = 0.03  # The weight of the squared edges, against 1 for bending.

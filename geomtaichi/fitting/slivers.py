@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.fitting.levels import Level
+from geomtaichi.solve.residuals import Blocks, Slopes
 from geomtaichi.vectors import divide
 
 _SINE = 0.24  # A face is thin if its least angle has a smaller sine: 14 degrees.

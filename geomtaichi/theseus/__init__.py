@@ -24,20 +24,22 @@ if theseus.__version__ not in _TESTED:  # Before the imports below, which would 
 from geomtaichi.naming import publish  # noqa: E402
 from geomtaichi.theseus.autodiff import ForwardAutoDiffCost  # noqa: E402
 from geomtaichi.theseus.collisions import CollisionCost, SelfCollisionCost  # noqa: E402
-from geomtaichi.theseus.costs import PointMeshCost, RigidCloudCost, RigidMeshCost  # noqa: E402
+from geomtaichi.theseus.costs import PointMeshCost  # noqa: E402
 from geomtaichi.theseus.depth import DepthCost  # noqa: E402
 from geomtaichi.theseus.element import ElementCost  # noqa: E402
+from geomtaichi.theseus.model import MeshModel  # noqa: E402
+from geomtaichi.theseus.rigid import RigidCloudCost, RigidMeshCost  # noqa: E402
 from geomtaichi.theseus.scan import ScanMeshCost  # noqa: E402
 from geomtaichi.theseus.shape import ArapCost, LandmarkCost, LaplacianCost  # noqa: E402
 from geomtaichi.theseus.solver import SparseSolver  # noqa: E402
 
 __all__ = [
     "ArapCost", "CollisionCost", "DepthCost", "ElementCost", "ForwardAutoDiffCost", "LandmarkCost",
-    "LaplacianCost", "PointMeshCost", "RigidCloudCost", "RigidMeshCost", "ScanMeshCost", "SelfCollisionCost",
-    "SparseSolver",
+    "LaplacianCost", "MeshModel", "PointMeshCost", "RigidCloudCost", "RigidMeshCost", "ScanMeshCost",
+    "SelfCollisionCost", "SparseSolver",
 ]  # fmt: skip
 publish(__name__, __all__)
 
 # Pickles of format 1 name these modules.
-for _module in "autodiff", "costs":
-    sys.modules[f"{__name__}._{_module}"] = sys.modules[f"{__name__}.{_module}"]
+sys.modules[f"{__name__}._autodiff"] = sys.modules[f"{__name__}.autodiff"]
+sys.modules[f"{__name__}._costs"] = sys.modules[__name__]

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 
 import theseus as th
 import torch
-from theseus.geometry.lie_group_check import no_lie_group_check
 from torch import Tensor
 from torch.func import jacfwd, jacrev, vjp
 
 from geomtaichi.checks import check_shape
-from geomtaichi.theseus.model import holding
+from geomtaichi.theseus.model import holding, users_function
 from geomtaichi.theseus.variables import as_aux, as_cost_weight
 
 
@@ -38,13 +37,17 @@ class ForwardAutoDiffCost(th.AutoDiffCostFunction):
         super().__init__(optim_vars, err_fn, dim, as_cost_weight(cost_weight, like), aux, name)
         self._differentiate = _forward_mode
 
+    def error(self) -> Tensor:
+        with users_function(self.optim_var_at(0).tensor):
+            return super().error()
+
     def jacobians(self) -> tuple[list[Tensor], Tensor]:
         variables = tuple(self.optim_vars)
 
         # Batch items are independent, so moving them all by the same step gives each its own Jacobian.
         def error_after(*steps: Tensor) -> Tensor:
             moved = tuple(holding(v, v.tensor + step) for v, step in zip(variables, steps))
-            with no_lie_group_check(silent=True):
+            with users_function(moved[0].tensor):
                 error = self._err_fn(optim_vars=moved, aux_vars=tuple(self.aux_vars))
             check_shape("the result of err_fn", error, "B", self.dim(), batched=False)
             return error
@@ -55,8 +58,11 @@ class ForwardAutoDiffCost(th.AutoDiffCostFunction):
         except NotImplementedError:  # theseus's own Lie group methods have no forward-mode rule.
             jacobians, error = _reverse_twice(error_after, zeros)
             self._differentiate = _reverse_twice
-        batched = (holding(v, v.tensor.expand(len(error), *v.shape[1:])) for v in variables)
-        return [v.project(jacobian, is_sparse=True) for v, jacobian in zip(batched, jacobians)], error
+        batched = (holding(v, v.tensor.double().expand(len(error), *v.shape[1:])) for v in variables)
+        return [
+            v.project(jacobian.double(), is_sparse=True).to(jacobian.dtype)
+            for v, jacobian in zip(batched, jacobians)
+        ], error
 
     def _copy_impl(self, new_name: str | None = None) -> "ForwardAutoDiffCost":
         return ForwardAutoDiffCost(

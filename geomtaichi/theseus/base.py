@@ -1,21 +1,21 @@
 """What the analytic costs share: variables, weighting, sparse Jacobians, copying and safe vectorisation."""
 
 import copy
+import sys
 from collections import UserList
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import theseus as th
 from torch import Tensor
 
-from geomtaichi.blocks.memo import Memo
-from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.checks import batch_shape, check_choice
 from geomtaichi.robust import PENALTIES
-from geomtaichi.theseus.variables import as_aux, as_cost_weight, as_scale
-
-Aux: TypeAlias = th.Variable | Tensor
+from geomtaichi.solve.memo import Memo
+from geomtaichi.solve.residuals import Blocks, Part, added
+from geomtaichi.theseus.model import MeshModel, Posed
+from geomtaichi.theseus.variables import Aux, as_aux, as_cost_weight, as_scale, first_of, tensor_of
 
 
 class BlockJacobians(UserList[Tensor]):
@@ -36,17 +36,23 @@ class BlockJacobians(UserList[Tensor]):
         return self.data[index]
 
 
-class BlockCost(th.CostFunction):
+# A vectorised objective evaluates all costs of one class and variable shapes through a copy of the first,
+# whatever else they hold. Only those of this base class can tell it that they differ, by their `_err_fn`.
+class BlockCost(th.AutoDiffCostFunction):
     """R rows of D residuals. A subclass gives them in `_blocks`, and this class does the rest."""
 
     _rows = 1  # D, under the name that pickles have for it.
-    _caches: tuple[str, ...] = ("_memo", "_lazy")  # What a copy and a pickle leave out.
-    _lazy = False  # Whether the weighted Jacobians are `BlockJacobians`. A SparseSolver sets this.
+    _caches: tuple[str, ...] = ("_memo", "_err_fn", "_posed")  # What a copy and a pickle leave out.
+    _lazy = (
+        False  # Whether the weighted Jacobians are `BlockJacobians`, as they are while a SparseSolver asks.
+    )
+    _sources: dict[str, list[str]]  # For each key of `optimized`, the attributes that hold its variables.
+    to = th.CostFunction.to
     _weights_size: int | None = None  # If `weights` is not one for each row, see `_row_weights`.
 
     def __init__(
         self,
-        optimized: dict[str, th.Manifold],
+        optimized: dict[str, th.Manifold | MeshModel],
         given: dict[str, th.Variable | None],
         shape: tuple[int, int],
         *,
@@ -57,8 +63,8 @@ class BlockCost(th.CostFunction):
         name: str | None = None,
     ) -> None:
         """The `optimized` and the `given` variables become attributes under their keys. `shape` is (R, D)."""
-        like = next(iter(optimized.values()))
-        super().__init__(as_cost_weight(cost_weight, like), name=name)
+        like = first_of(next(iter(optimized.values())))
+        th.CostFunction.__init__(self, as_cost_weight(cost_weight, like), name=name)
         check_choice("robust", robust, None, *PENALTIES)
         if (robust is None) != (scale is None):
             raise ValueError(
@@ -73,21 +79,55 @@ class BlockCost(th.CostFunction):
             "scale": None if scale is None else as_scale(scale, like),
         }
         self.__dict__.update(optimized, **given)
-        self.register_optim_vars(list(optimized))
+        own = {key: value for key, value in optimized.items() if not isinstance(value, MeshModel)}
+        self.register_optim_vars(list(own))
         self.register_aux_vars([key for key, variable in given.items() if variable is not None])
+        self._sources = {key: [key] if key in own else self._adopt(optimized[key]) for key in optimized}
         self._start_afresh()
         self._batch_size()
 
+    def _adopt(self, model: MeshModel) -> list[str]:
+        """Register each of its variables once. theseus replaces them by name when it copies an objective."""
+        keys = self._optim_vars_attr_names + self._aux_vars_attr_names
+        known = {id(getattr(self, key)): key for key in keys}
+        for variable in model._inputs():
+            if id(variable) not in known:
+                key = known[id(variable)] = (
+                    f"variable_{sum(name.startswith('variable_') for name in vars(self))}"
+                )
+                setattr(self, key, variable)
+                (self.register_optim_var if isinstance(variable, th.Manifold) else self.register_aux_var)(key)
+        return [known[id(variable)] for variable in model._inputs()]
+
     def _blocks(self, linearize: bool) -> Blocks:
-        """The errors (B, R, D) and, to `linearize`, the slopes in each optimised variable. Any B may be 1."""
+        """The errors (B, R, D) and, to `linearize`, the slopes for each key of `optimized`. Any B may be 1.
+
+        For a model, those are in its vertices.
+        """
         raise NotImplementedError
 
+    def _points(self, key: str) -> Tensor:
+        """The vertices (B, V, 3) that the vector or the model under `key` gives now."""
+        return (
+            self._posed[key].verts if key in self._posed else getattr(self, key).tensor.unflatten(1, (-1, 3))
+        )
+
+    def _variables(self, key: str) -> list[th.Variable]:
+        return [getattr(self, name) for name in self._sources[key]]
+
     def _edges(self) -> Tensor | None:
-        """The neighbours (E, 2) that this ties together in its first variable, for the preconditioner."""
+        """The neighbours (E, 2) that this ties together in its first mesh, for the preconditioner."""
         return None
 
-    def _row_weights(self) -> Tensor:
-        return self.weights.tensor
+    def _mesh_variable(self) -> str | None:
+        """The name of the variable that has a node for each vertex of that mesh, if one has."""
+        key = next(iter(self._sources))
+        mesh = getattr(self, key)
+        return None if isinstance(mesh, MeshModel) and mesh.offsets is None else self._variables(key)[-1].name
+
+    def _row_weights(self) -> Tensor | None:
+        """(B, R), for the rows that `_blocks` has just given."""
+        return tensor_of(self.weights)
 
     def _stacks_with(self) -> Hashable | None:
         """Whatever a cost must share with this one for theseus to stack the two, or None if none may.
@@ -112,19 +152,36 @@ class BlockCost(th.CostFunction):
             return super().weighted_jacobians_error()
         factors = (self.weight.scale if kind is th.ScaleCostWeight else self.weight.diagonal).tensor
         shape = (1, 1) if factors.shape[1] == 1 else (self._count, self._rows)
-        return for_theseus(self._evaluate(linearize=True).scaled(factors.unflatten(1, shape)), self._sizes())
+        return for_theseus(self._evaluate(True, factors.unflatten(1, shape)), self._sizes())
 
-    def _evaluate(self, linearize: bool) -> Blocks:
-        size, blocks = self._batch_size(), self._blocks(linearize)
+    def _evaluate(self, linearize: bool, factors: Tensor | None = None) -> Blocks:
+        size = self._batch_size()
+        self._posed: dict[str, Posed] = {
+            key: model._pose(self._variables(key), size, linearize, (id(self), key))
+            for key in self._sources
+            if isinstance(model := getattr(self, key), MeshModel)
+        }
+        blocks = self._blocks(linearize)
         if self._robust is not None:
             blocks = blocks.robust(self._robust, self.scale.tensor)
-        if self.weights is not None:
-            blocks = blocks.scaled(self._row_weights()[..., None])
-        return (
-            blocks
-            if len(blocks.errors) >= size
-            else Blocks(blocks.errors.expand(size, -1, -1), blocks.slopes)
-        )
+        if (rows := self._row_weights()) is not None:
+            factors = rows[..., None] if factors is None else rows[..., None] * factors
+        errors, slopes = blocks if factors is None else blocks.scaled(factors)
+        if self._posed and linearize:
+            slopes = self._through_models(errors, slopes)
+        self._posed = {}
+        return Blocks(errors if len(errors) >= size else errors.expand(size, -1, -1), slopes)
+
+    def _through_models(self, errors: Tensor, slopes: Sequence[Part]) -> tuple[Part, ...]:
+        """From the slopes for each key to those in each variable."""
+        parts: dict[str, Part] = {}
+        for (key, names), part in zip(self._sources.items(), slopes):
+            moving = [name for name in names if name in self._optim_vars_attr_names]
+            for name, own in zip(
+                moving, self._posed[key].chain(errors, part) if key in self._posed else [part]
+            ):
+                parts[name] = added(parts[name], own) if name in parts else own
+        return tuple(parts[name] for name in self._optim_vars_attr_names)
 
     def _sizes(self) -> list[int]:
         return [variable.dof() for variable in self.optim_vars]
@@ -137,12 +194,14 @@ class BlockCost(th.CostFunction):
 
     def _start_afresh(self) -> None:
         """Called for a new cost, a copy and an unpickled one."""
-        self._memo = Memo()
-        # A vectorised objective evaluates all costs of the same module, class name and variable shapes
-        # through a copy of the first, whatever else they hold. It reads `__module__` from the instance,
-        # so naming the rest there keeps apart those that differ.
-        rest = self._stacks_with() or id(self), self._robust, self._aux_vars_attr_names
-        self.__module__ = f"{type(self).__module__}{rest}"
+        self._memo, self._posed = Memo(), {}
+        rest = (
+            self._stacks_with() or id(self),
+            self._robust,
+            self._optim_vars_attr_names,
+            self._aux_vars_attr_names,
+        )
+        self._err_fn = sys.intern(repr(rest))
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in self.__dict__.items() if key not in self._caches}
@@ -151,6 +210,8 @@ class BlockCost(th.CostFunction):
         self.__dict__.update(state)
         if "_penalty" in state:  # Format 1 held the losses' Penalty, or None.
             self._robust = getattr(self.__dict__.pop("_penalty"), "robust", None)
+        self.__dict__.pop("__module__", None)  # Formats 1 and 2 had this, and no `_sources`.
+        self.__dict__.setdefault("_sources", {key: [key] for key in self._optim_vars_attr_names})
         self._start_afresh()
 
     def _copy_impl(self, new_name: str | None = None) -> "BlockCost":
@@ -166,7 +227,7 @@ class BlockCost(th.CostFunction):
 
 def for_theseus(blocks: Blocks, sizes: list[int]) -> tuple[Any, Tensor]:
     """What `weighted_jacobians_error` returns."""
-    sparse = any(isinstance(part, Slopes) for part in blocks.slopes)
+    sparse = any(not isinstance(part, Tensor) for part in blocks.slopes)
     return BlockJacobians(blocks, sizes) if sparse else blocks.dense(sizes), blocks.errors.flatten(1)
 
 

@@ -1,98 +1,126 @@
 """Costs that keep surfaces apart. Their errors are the terms of the collision losses, but for the buried
 faces' perimeters: a regularising cost does that job better."""
 
+from collections.abc import Iterator, Sequence
+
 import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi.blocks.residuals import Blocks, Slopes
+from geomtaichi.checks import check_choice
 from geomtaichi.families.gaps import gap_gradient
+from geomtaichi.losses.contact import SOLIDS, Contact, Depths, checked_groups, contact_between, contact_within
 from geomtaichi.ops.alignment import as_limit
-from geomtaichi.ops.contact import Contact, contact_between, contact_within
 from geomtaichi.ops.jacobian import jacobian_at
-from geomtaichi.theseus.base import Aux, BlockCost
-from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, points_of
+from geomtaichi.solve.residuals import Blocks, Slopes
+from geomtaichi.theseus.base import BlockCost
+from geomtaichi.theseus.model import MeshModel
+from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of, first_of
 from geomtaichi.vectors import unit
 
+# The slopes (B, N, K, 3) of the rows (N or 1,) in the vertices (B, N, K).
+_Entries = tuple[Tensor, Tensor, Tensor]
 
-def _entries(rows: Tensor, vertices: Tensor, slopes: Tensor) -> Slopes:
-    """From `rows` (N,), and `vertices` (B, N, K) with their `slopes` (B, N, K, 3)."""
-    vertices = vertices.expand(slopes.shape[:-1])
-    return Slopes(
-        rows[:, None].expand(vertices.shape[1:]).flatten(),
-        vertices.flatten(1),
-        slopes.flatten(1, 2)[:, :, None],
+
+def _of_ends(contact: Contact, pulls: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The vertices and their slopes, for `pulls` (B, N, 3) on the two ends of each segment."""
+    slopes = [gap_gradient(contact.corners(end), None, pull) for end, pull in zip(contact.ends, pulls)]
+    return torch.cat([*contact.ends], -1), torch.cat(slopes, 2)
+
+
+def _of_depths(contact: Contact, part: Depths, row: int, own: int, other: int) -> Iterator[_Entries]:
+    """For a mesh whose vertices have the rows from `row` on, and the numbers from `own` on."""
+    found, idle = jacobian_at(part.hits), torch.cat([part.of_verts, part.of_faces], 1)[..., None] == 0
+    corners = (found.corners + other).masked_fill(idle, -1)
+    d_points, d_corners = (
+        -found.d_points.masked_fill(idle, 0),
+        -found.d_corners.masked_fill(idle[..., None], 0),
     )
+    count, shares = part.of_verts.shape[1], part.shares[..., None]
+    numbers = torch.arange(count, device=corners.device)
+    yield row + numbers, corners[:, :count], d_corners[:, :count]
+    yield row + numbers, torch.where(idle[:, :count], -1, own + numbers[:, None]), d_points[:, :count, None]
+    (to_middle, to_centroid), unused = (d_points[:, count:] * shares).chunk(2, 1), idle[:, count:].chunk(2, 1)
+    vertices, slopes = _of_ends(contact, [to_middle / 2] * 2)
+    yield numbers[:1], vertices.masked_fill(unused[0], -1), slopes
+    yield numbers[:1], (own + part.faces).masked_fill(unused[1], -1), to_centroid[:, :, None].tile(3, 1) / 3
+    yield numbers[:1], corners[:, count:], d_corners[:, count:] * shares[..., None]
+
+
+def _entries(contact: Contact, terms: list[Tensor]) -> Iterator[_Entries]:
+    """Of all rows, in the vertices of both meshes, numbered in turn."""
+    along, first = unit(torch.sub(*contact.end_points())), contact.ends[0].new_zeros(1)
+    vertices, slopes = _of_ends(contact, [along, -along])
+    yield first, vertices.masked_fill(~contact.lines[..., None], -1), slopes
+    if contact.exits is not None:
+        corners = contact.corners(contact.exits)
+        yield first, contact.exits, gap_gradient(corners, corners.new_ones(corners.shape[:2]), None)
+    if contact.near is not None:
+        short, rows = terms[1] > 0, 1 + torch.arange(terms[1].shape[1], device=first.device)
+        slopes = gap_gradient(contact.corners(contact.near), -short.to(along.dtype), None)
+        yield rows, contact.near.masked_fill(~short[..., None], -1), slopes
+    count, start = contact.verts_a.shape[1], sum(term.shape[1] for term in terms[: -len(contact.inside)])
+    for part, own, other in zip(contact.inside, (0, count), (count, 0)):
+        yield from _of_depths(contact, part, start + own, own, other)
 
 
 def _slopes(contact: Contact, terms: list[Tensor]) -> Slopes:
-    """Of all rows, in the vertices of both meshes, numbered in turn."""
-    sizes = [term.shape[1] for term in terms]
-    rows = list(torch.arange(sum(sizes), device=terms[0].device).split(sizes))
-    along = unit(torch.sub(*contact.end_points()))
     parts = [
-        _entries(rows[0].expand(along.shape[1]), end, gap_gradient(contact.corners(end), None, along * sign))
-        for end, sign in zip(contact.ends, (1, -1))
+        (rows[:, None].expand(slopes.shape[1:-1]).flatten(), vertices.expand(slopes.shape[:-1]), slopes)
+        for rows, vertices, slopes in _entries(contact, terms)
     ]
-    signs = [-(term > 0).to(term.dtype) for term in terms]
-    if contact.near is not None:
-        slopes = gap_gradient(contact.corners(contact.near), signs[1], None)
-        parts.append(_entries(rows[1], contact.near.masked_fill(signs[1][..., None] == 0, -1), slopes))
-    count = contact.verts_a.shape[1]
-    for (hits, _), numbers, sign, (own, other) in zip(
-        contact.inside, rows[-2:], signs[-2:], ((0, count), (count, 0))
-    ):
-        found, idle = jacobian_at(hits), sign[..., None] == 0
-        itself = torch.arange(own, own + len(numbers), device=numbers.device).expand_as(sign)
-        vertices = torch.cat([itself[..., None], found.corners + other], -1).masked_fill(idle, -1)
-        slopes = torch.cat([found.d_points[:, :, None], found.d_corners], 2)
-        parts.append(_entries(numbers, vertices, -slopes.masked_fill(idle[..., None], 0)))
-    lines, columns, values = zip(*parts)
-    return Slopes(torch.cat(lines), torch.cat(columns, 1), torch.cat(values, 1))
+    rows, *others = zip(*parts)
+    columns, values = (torch.cat([x.flatten(1, 2) for x in part], 1) for part in others)
+    return Slopes(torch.cat(rows), columns, values[:, :, None])
 
 
-def _face_rows(margin: float, faces: Tensor, verts: th.Vector) -> int:
-    as_limit("margin", margin, verts.tensor)
+def _face_rows(margin: float, faces: Tensor, verts: Verts) -> int:
+    as_limit("margin", margin, first_of(verts).tensor)
     return len(faces) if margin else 0
 
 
 class CollisionCost(BlockCost):
     """The terms of `collision_loss` between two meshes, with faces `faces_a` (Fa, 3) and `faces_b` (Fb, 3).
 
-    `verts_a` is a th.Vector (B, 3 Va), or a tensor to start one from. `verts_b` moves too if it is a
-    th.Vector; as a tensor or a th.Variable (B, Vb, 3) it is an obstacle. The errors are the total length of
-    the crossing lines; if there is a `margin`, one for each face of the first mesh; and one for each vertex
-    of either mesh.
+    `verts_a` is as `verts` is for `ScanMeshCost`. `verts_b` moves too if it is a th.Vector or a `MeshModel`;
+    as a tensor or a th.Variable (B, Vb, 3) it is an obstacle. The errors are the total of the faces' depths
+    and the crossing lines; if there is a `margin`, one for each face of the first mesh; and the depth of each
+    vertex of either mesh.
     """
+
+    _solid = "auto"
 
     def __init__(
         self,
-        verts_a: th.Vector | Tensor,
+        verts_a: Verts | Tensor,
         faces_a: Tensor,
-        verts_b: th.Vector | Aux,
+        verts_b: Verts | Aux,
         faces_b: Tensor,
         *,
         margin: float = 0,
+        solid: str = "auto",
         cost_weight: th.CostWeight | float | None = None,
         name: str | None = None,
     ) -> None:
-        verts_a = as_free_points("verts_a", verts_a)
+        check_choice("solid", solid, *SOLIDS)
+        self._solid = solid
+        verts_a = as_verts("verts_a", verts_a)
         optimized, given = {"verts_a": verts_a}, {}
-        if isinstance(verts_b, th.Vector):
-            optimized["verts_b"] = as_free_points("verts_b", verts_b)
-            counts = verts_a.dof() // 3, verts_b.dof() // 3
+        if isinstance(verts_b, th.Vector | MeshModel):
+            optimized["verts_b"] = as_verts("verts_b", verts_b)
+            counts = count_of(verts_a), count_of(verts_b)
         else:
             given["verts_b"] = as_aux("verts_b", verts_b, verts_a, "V", 3)
-            counts = verts_a.dof() // 3, given["verts_b"].shape[1]
+            counts = count_of(verts_a), given["verts_b"].shape[1]
         self._faces = as_cells("faces_a", faces_a, 3, counts[0]), as_cells("faces_b", faces_b, 3, counts[1])
         size, self._margin = 1 + _face_rows(margin, faces_a, verts_a) + sum(counts), float(margin)
         super().__init__(optimized, given, (size, 1), cost_weight=cost_weight, name=name)
 
     def _blocks(self, linearize: bool) -> Blocks:
-        moves, verts_a = isinstance(self.verts_b, th.Vector), points_of(self.verts_a)
-        verts_b = points_of(self.verts_b) if moves else self.verts_b.tensor
+        moves, verts_a = "verts_b" in self._sources, self._points("verts_a")
+        verts_b = self._points("verts_b") if moves else self.verts_b.tensor
         faces_a, faces_b = (faces.to(verts_a.device) for faces in self._faces)
-        contact = contact_between((verts_a, faces_a, verts_b, faces_b), self._margin)
+        contact = contact_between((verts_a, faces_a, verts_b, faces_b), self._margin, self._solid)
         terms = contact.terms()
         errors = torch.cat(terms, 1)[..., None]
         if not linearize:
@@ -103,26 +131,30 @@ class CollisionCost(BlockCost):
 
 
 class SelfCollisionCost(BlockCost):
-    """The terms of `self_collision_loss`: the total length of the lines in which the mesh crosses itself, and
-    if there is a `margin`, one error for each face. `verts` is as `verts_a` is for `CollisionCost`."""
+    """The terms of `self_collision_loss`: one error for all depths and crossing lines, and if there is a
+    `margin`, one for each face. `verts` is as for `ScanMeshCost`, and `groups` as for the loss."""
+
+    _groups: Tensor | None = None
 
     def __init__(
         self,
-        verts: th.Vector | Tensor,
+        verts: Verts | Tensor,
         faces: Tensor,
         *,
         margin: float = 0,
+        groups: Tensor | None = None,
         cost_weight: th.CostWeight | float | None = None,
         name: str | None = None,
     ) -> None:
-        verts = as_free_points("verts", verts)
-        self._faces = as_cells("faces", faces, 3, verts.dof() // 3)
+        verts = as_verts("verts", verts)
+        self._faces = as_cells("faces", faces, 3, count_of(verts))
+        self._groups = checked_groups(groups, faces)
         size, self._margin = 1 + _face_rows(margin, faces, verts), float(margin)
         super().__init__({"verts": verts}, {}, (size, 1), cost_weight=cost_weight, name=name)
 
     def _blocks(self, linearize: bool) -> Blocks:
-        verts = points_of(self.verts)
-        contact = contact_within(verts, self._faces.to(verts.device), self._margin)
+        verts = self._points("verts")
+        contact = contact_within(verts, self._faces.to(verts.device), self._margin, self._groups)
         terms = contact.terms()
         errors = torch.cat(terms, 1)[..., None]
         if not linearize:

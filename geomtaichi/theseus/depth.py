@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 import theseus as th
 from torch import Tensor
 
-from geomtaichi.blocks.residuals import Blocks
 from geomtaichi.checks import check_shape
 from geomtaichi.ops import DistanceJacobian, raycast
 from geomtaichi.rows import take_corners, take_rows
-from geomtaichi.theseus.base import Aux
-from geomtaichi.theseus.scan import ScanMeshCost
-from geomtaichi.theseus.variables import as_aux
+from geomtaichi.solve.residuals import Blocks
+from geomtaichi.theseus.pairs import without_padding
+from geomtaichi.theseus.scan import ScanMeshCost, distance_blocks
+from geomtaichi.theseus.variables import Aux, Verts, as_aux, tensor_of
 from geomtaichi.vectors import area_vectors, divide, unit
 
 
@@ -28,7 +28,7 @@ class DepthCost(ScanMeshCost):
 
     def __init__(
         self,
-        verts: th.Vector | Tensor | Sequence[th.Variable],
+        verts: Verts | Tensor | Sequence[th.Variable],
         faces: Tensor,
         origins: Aux,
         directions: Aux,
@@ -63,17 +63,12 @@ class DepthCost(ScanMeshCost):
         finite = self.depths.tensor.isfinite()
         return finite if self.weights is None else finite & (self.weights.tensor != 0)
 
-    def _search(
-        self, search: Callable[[], DistanceJacobian], inputs: Sequence[Tensor], linearize: bool
-    ) -> DistanceJacobian:
-        """Along the rays, in place of the `search` for nearest points."""
-        origins, verts = inputs
+    def _blocks(self, linearize: bool) -> Blocks:
+        verts, origins = self._points("verts"), without_padding(self.points.tensor, tensor_of(self.weights))
+        self._faces = self._faces.to(verts.device)
         arguments = origins, self.directions.tensor, self.depths.tensor, self._measured(), verts, self._faces
-        return super()._search(lambda: _depth_errors(*arguments), arguments, linearize)
-
-    def _without_bad_pairs(
-        self, blocks: Blocks, found: DistanceJacobian, verts: Tensor, normals: Tensor | None
-    ) -> Blocks:
+        found = self._search(lambda: _depth_errors(*arguments), arguments, linearize)
+        blocks = distance_blocks(found) if linearize else Blocks(found.distance[..., None])
         off = found.distance.abs()
         return self._dropping(blocks, off.isinf() if self._max_distance is None else off > self._max_distance)
 

@@ -5,17 +5,17 @@ from typing import Any
 
 import theseus as th
 import torch
-from theseus.geometry.lie_group_check import no_lie_group_check
 from torch import Tensor
 from torch.func import jacrev, vmap
 
 from geomtaichi import internals
-from geomtaichi.blocks.residuals import Blocks, Slopes
 from geomtaichi.checks import check_shape
 from geomtaichi.rows import take_corners
-from geomtaichi.theseus.base import Aux, BlockCost
-from geomtaichi.theseus.model import tangent_basis
-from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, points_of
+from geomtaichi.solve.residuals import Blocks, Slopes
+from geomtaichi.theseus.base import BlockCost
+from geomtaichi.theseus.model import MeshModel, tangent_basis, users_function
+from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of
+from geomtaichi.vectors import matmul
 
 
 class ElementCost(BlockCost):
@@ -38,7 +38,7 @@ class ElementCost(BlockCost):
 
     def __init__(
         self,
-        verts: th.Vector | Tensor,
+        verts: Verts | Tensor,
         elements: Tensor,
         fn: Callable[..., Tensor],
         *,
@@ -50,10 +50,10 @@ class ElementCost(BlockCost):
         cost_weight: th.CostWeight | float | None = None,
         name: str | None = None,
     ) -> None:
-        verts = as_free_points("verts", verts)
+        verts = as_verts("verts", verts)
         check_shape("elements", elements, "R")
         elements = elements[:, None] if elements.ndim == 1 else elements
-        self._elements, self._fn = as_cells("elements", elements, "K", verts.dof() // 3), fn
+        self._elements, self._fn = as_cells("elements", elements, "K", count_of(verts)), fn
         real = self._elements[:, :1] >= 0
         if not real.any():
             raise ValueError("elements is empty")
@@ -67,23 +67,25 @@ class ElementCost(BlockCost):
         self.__dict__.update(rest, verts=verts, **optimized)
         given = {key: value for key, value in rest.items() if isinstance(value, th.Variable)}
         with torch.no_grad():
-            size = self._mapped(self._errors, 1, 1).shape[-1]
+            start = verts.verts() if isinstance(verts, MeshModel) else verts.tensor.unflatten(1, (-1, 3))
+            size = self._mapped(self._errors, start[:1], 1, 1).shape[-1]
         super().__init__(
             {"verts": verts, **optimized}, given, (len(real), size),
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
         )  # fmt: skip
 
     def _errors(self, *arguments: Tensor) -> Tensor:
-        with no_lie_group_check(silent=True):
+        with users_function(arguments[0]):
             errors = self._fn(*arguments)
         if not isinstance(errors, Tensor) or errors.ndim > 1:
             got = f"shape {tuple(errors.shape)}" if isinstance(errors, Tensor) else type(errors).__name__
             raise ValueError(f"fn must return one element's errors as a tensor (D,) or (), got {got}")
         return errors.reshape(-1).to(arguments[0].dtype)
 
-    def _mapped(self, function: Callable[..., Any], batch: int, count: int | None = None) -> Any:
+    def _mapped(
+        self, function: Callable[..., Any], verts: Tensor, batch: int, count: int | None = None
+    ) -> Any:
         """`function` of `fn`'s arguments, over `batch` items and the first `count` elements."""
-        verts = points_of(self.verts)
         values = (getattr(self, key) for key in self._data + self._shared)
         tensors = [x.tensor if isinstance(x, th.Variable) else x.to(verts.device) for x in values]
         data, shared = tensors[: len(self._data)], tensors[len(self._data) :]
@@ -99,29 +101,31 @@ class ElementCost(BlockCost):
         return vmap(over_elements, (0, *dims))(tensors[0].expand(batch, -1, -1, -1), *others)
 
     def _edges(self) -> Tensor:
-        return (
-            torch.stack([self._elements, self._elements.roll(1, 1)], -1).flatten(0, 1).to(self.verts.device)
-        )
+        pairs = torch.stack([self._elements, self._elements.roll(1, 1)], -1)
+        return pairs.flatten(0, 1).to(self.optim_var_at(0).device)
 
     def _blocks(self, linearize: bool) -> Blocks:
-        elements = self._elements.to(self.verts.device)
+        verts = self._points("verts")
+        elements = self._elements.to(verts.device)
         if linearize:
-            keys = self._optim_vars_attr_names[1:]
+            keys = list(self._sources)[1:]
             places = (0, *(1 + len(self._data) + self._shared.index(key) for key in keys))
             # An element has fewer errors than coordinates, as a rule, so reverse mode takes fewer passes.
             differentiate = jacrev(lambda *x: (self._errors(*x),) * 2, places, has_aux=True)
-            (of_corners, *others), errors = self._mapped(differentiate, self._batch_size())
+            (of_corners, *others), errors = self._mapped(differentiate, verts, self._batch_size())
             dense = (
-                slopes.flatten(3) @ basis.flatten(2).permute(1, 2, 0)[:, None]
-                for basis, slopes in zip(map(tangent_basis, list(self.optim_vars)[1:]), others)
+                matmul(
+                    slopes.flatten(3), tangent_basis(getattr(self, key)).flatten(2).permute(1, 2, 0)[:, None]
+                )
+                for key, slopes in zip(keys, others)
             )
             blocks = Blocks(errors, (Slopes.at_corners(elements[None], of_corners), *dense))
         else:
-            blocks = Blocks(self._mapped(self._errors, self._batch_size()))
+            blocks = Blocks(self._mapped(self._errors, verts, self._batch_size()))
         return blocks if self._stand_ins is None else blocks.scaled(elements[None, :, :1] >= 0)
 
 
-def _arguments(kind: str, values: Sequence[Aux] | Aux, like: th.Variable, *rows: int) -> dict[str, Any]:
+def _arguments(kind: str, values: Sequence[Aux] | Aux, like: Verts, *rows: int) -> dict[str, Any]:
     """By attribute name: variables (B, *rows, ...), or tensors (1, *rows, ...) if not floating."""
     arguments = {}
     for place, value in enumerate(values if isinstance(values, Sequence) else [values]):

@@ -1,23 +1,23 @@
-"""Two places where theseus would make a mesh's Jacobian dense whatever the solver is, and has no setting.
+"""All that is patched in theseus: the places where it would make a mesh's Jacobian dense and has no setting.
 
-Both change only objectives that have a `SparseSolver`, and neither changes a result.
+Each patch acts only while an objective that has a `SparseSolver` is linearised, and none changes a result.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import theseus as th
 import torch
 from theseus import theseus_layer
 
-from geomtaichi.blocks.regularizers import own_slopes
-from geomtaichi.blocks.residuals import Blocks
+from geomtaichi.solve.regularizers import own_slopes
+from geomtaichi.solve.residuals import Blocks
 from geomtaichi.theseus.base import BlockCost, for_theseus, from_theseus
-from geomtaichi.theseus.linearization import SMALL
 
-_solvers: WeakKeyDictionary[th.Objective, tuple[type, dict[str, Any]]] = WeakKeyDictionary()
+SMALL = 1000  # Up to so many unknowns may have dense columns.
 _theseus_dlm_objective = theseus_layer._instantiate_dlm_bwd_objective
 
 
@@ -25,15 +25,49 @@ def unwrapped(cost: th.CostFunction) -> th.CostFunction:
     return cost.cost_function if isinstance(cost, th.RobustCostFunction) else cost
 
 
-def keep_sparse(objective: th.Objective) -> None:
-    """Have our costs hand over their blocks. th.RobustCostFunction scales the Jacobians of the cost inside
-    it; have it scale the blocks instead."""
-    for cost in objective.cost_functions.values():
-        inner = unwrapped(cost)
-        if isinstance(inner, BlockCost) and inner._stacks_with() is None:
-            inner._lazy = True
-            if type(cost).weighted_jacobians_error is th.RobustCostFunction.weighted_jacobians_error:
-                cost.weighted_jacobians_error = partial(_robust_blocks, cost)
+def adopt(objective: th.Objective, solver: type, **options: Any) -> None:
+    """A vectorised objective asks for Jacobians on its own, whenever it is updated. And the "dlm" backward
+    mode steps on a copy of the objective, with a dense solver that a function of theseus's module makes."""
+    objective._sparse_solver = solver, options
+    objective.update_vectorization_if_needed = partial(_update, objective)
+    theseus_layer._instantiate_dlm_bwd_objective = _dlm_objective
+
+
+def _update(objective: th.Objective) -> None:
+    with sparse_jacobians(objective):
+        type(objective).update_vectorization_if_needed(objective)
+
+
+def _dlm_objective(objective: th.Objective) -> tuple[th.Objective, Any]:
+    copied, optimizer = _theseus_dlm_objective(objective)
+    if not hasattr(objective, "_sparse_solver"):
+        return copied, optimizer
+    solver, options = objective._sparse_solver
+    return copied, th.GaussNewton(copied, solver, linear_solver_kwargs=options, max_iterations=1)
+
+
+@contextmanager
+def sparse_jacobians(objective: th.Objective) -> Iterator[None]:
+    """For this long, the objective's costs hand over blocks in place of dense Jacobians, where they can."""
+    settings = [setting for cost in objective.cost_functions.values() for setting in _settings(cost)]
+    for cost, name, value in settings:
+        setattr(cost, name, value)
+    try:
+        yield
+    finally:
+        for cost, name, _ in settings:
+            vars(cost).pop(name, None)
+
+
+def _settings(cost: Any) -> Iterator[tuple[Any, str, Any]]:
+    inner, method = unwrapped(cost), "weighted_jacobians_error"
+    if isinstance(inner, BlockCost) and inner._stacks_with() is None:
+        yield inner, "_lazy", True
+        if getattr(type(cost), method) is th.RobustCostFunction.weighted_jacobians_error:
+            yield cost, method, partial(_robust_blocks, cost)
+    mesh = isinstance(cost, theseus_layer._DLMPerturbation) and isinstance(cost.var, th.Vector)
+    if mesh and cost.var.dof() % 3 == 0 and cost.var.dof() > SMALL:
+        yield cost, method, partial(_perturbation_blocks, cost)
 
 
 def _robust_blocks(cost: th.RobustCostFunction) -> tuple[Any, torch.Tensor]:
@@ -43,25 +77,6 @@ def _robust_blocks(cost: th.RobustCostFunction) -> tuple[Any, torch.Tensor]:
     factors = (cost._linearize(squares) + cost._EPS).sqrt()
     factors = factors.view_as(blocks.errors) if cost.flatten_dims else factors[..., None]
     return for_theseus(blocks.scaled(factors), cost.cost_function._sizes())
-
-
-def solve_dlm_with(objective: th.Objective, solver: type, **options: Any) -> None:
-    """The "dlm" backward mode takes a step on a copy of the objective, always with the dense solver, and adds
-    a cost whose Jacobian is a dense identity. Have it use `solver`, and blocks."""
-    _solvers[objective] = solver, options
-    theseus_layer._instantiate_dlm_bwd_objective = _dlm_objective
-
-
-def _dlm_objective(objective: th.Objective) -> tuple[th.Objective, Any]:
-    copied, optimizer = _theseus_dlm_objective(objective)
-    if objective not in _solvers:
-        return copied, optimizer
-    for cost in copied.cost_functions.values():
-        variable = cost.var if isinstance(cost, theseus_layer._DLMPerturbation) else None
-        if isinstance(variable, th.Vector) and variable.dof() % 3 == 0 and variable.dof() > SMALL:
-            cost.weighted_jacobians_error = partial(_perturbation_blocks, cost)
-    solver, options = _solvers[objective]
-    return copied, th.GaussNewton(copied, solver, linear_solver_kwargs=options, max_iterations=1)
 
 
 def _perturbation_blocks(cost: Any) -> tuple[Any, torch.Tensor]:

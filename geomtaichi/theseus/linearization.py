@@ -6,94 +6,109 @@ from typing import Any
 import theseus as th
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from geomtaichi.blocks.memo import Memo
-from geomtaichi.blocks.residuals import Slopes
-from geomtaichi.blocks.system import System, Term
+from geomtaichi.solve.border import Bordered
+from geomtaichi.solve.memo import Memo
+from geomtaichi.solve.residuals import joined
+from geomtaichi.solve.system import System, Term
+from geomtaichi.theseus import hooks
 from geomtaichi.theseus.base import from_theseus
+from geomtaichi.vectors import matmul
 
-SMALL = 1000  # With no more unknowns than this, and no sparse cost, a dense matrix serves better.
+_FEW = (
+    30  # unknowns in the mean variable, up to which an objective is a graph of poses or points, and no mesh
+)
 
 
 class BlockLinearization(th.optimizer.Linearization):
-    """The unknowns are taken in threes, as nodes. Each variable is padded to a whole number of those."""
+    """The unknowns are taken in threes, as nodes. Each variable is padded to a whole number of those.
+
+    Variables that have only dense Jacobians come last, if they are few enough to be a border.
+    """
+
+    system: System | Bordered
+    direct: bool  # whether the system suits a sparse factorisation
 
     def __init__(self, objective: th.Objective, ordering: Any = None, **_: Any) -> None:
         super().__init__(objective, ordering)
-        firsts = list(accumulate((-(-size // 3) for size in self.var_dims), initial=0))
-        self.first_node = {variable.name: first for variable, first in zip(self.ordering, firsts)}
-        self.nodes, self.memo = firsts[-1], Memo()
-        self.system: System | None = None  # None where the problem is small and dense.
+        self.memo = Memo()
 
-    def _linearize_jacobian_impl(self) -> None:
-        self.system, self.terms = None, []
-        for cost in self.objective._get_jacobians_iter():
-            blocks = from_theseus(*cost.weighted_jacobians_error())
-            self.terms.append(Term(blocks, [self.first_node[variable.name] for variable in cost.optim_vars]))
-        sparse = any(isinstance(part, Slopes) for term in self.terms for part in term.blocks.slopes)
-        if sparse or self.num_cols > SMALL:
-            self.system = System(self.terms, self.nodes, self.memo)
-            self.right = -self.system.gradient().expand(self.objective.batch_size, -1, -1)
+    def _linearize_jacobian_impl(self, constant: bool = False) -> None:
+        self.__dict__.update(system=None, terms=None)  # So that two Jacobians are not in memory at once.
+        costs = self.objective._get_jacobians_iter()
+        with hooks.sparse_jacobians(self.objective):
+            found = [
+                (from_theseus(*cost.weighted_jacobians_error()), [v.name for v in cost.optim_vars])
+                for cost in costs
+            ]
+        sparse = {
+            name
+            for blocks, names in found
+            for part, name in zip(blocks.slopes, names)
+            if not isinstance(part, Tensor)
+        }
+        self._arrange(sparse)
+        self.terms = [Term(blocks, [self.first_node[name] for name in names]) for blocks, names in found]
+        if self.inner < self.nodes:
+            self.system = Bordered(self.terms, self.inner, self.nodes, self.memo, constant)
         else:
-            self.A, self.b = self._dense()
+            self.system = System(self.terms, self.nodes, self.memo)
+        self.right = -self.system.gradient().expand(self.objective.batch_size, -1, -1)
+        self.constant_hessian = constant
+
+    def _arrange(self, sparse: set[str]) -> None:
+        sizes = {variable.name: size for variable, size in zip(self.ordering, self.var_dims)}
+        many = sum(size for name, size in sizes.items() if name not in sparse) > hooks.SMALL
+        self.direct = many and self.num_cols <= _FEW * len(sizes)
+        order = list(sizes) if many else sorted(sizes, key=lambda name: name not in sparse)
+        firsts = list(accumulate((-(-sizes[name] // 3) for name in order), initial=0))
+        self.first_node, self.nodes = dict(zip(order, firsts)), firsts[-1]
+        self.inner = self.nodes if many else firsts[len(sparse)]
+        spans, device = (
+            [(3 * self.first_node[name], size) for name, size in sizes.items()],
+            self.objective.device,
+        )
+        self._places = self.memo.get(
+            "places",
+            (spans, device),
+            lambda: torch.cat([torch.arange(a, a + n, device=device) for a, n in spans]),
+        )
 
     def _linearize_hessian_impl(self, _detach_hessian: bool = False) -> None:
-        self._linearize_jacobian_impl()
-        self.constant_hessian = _detach_hessian
-        if self.system is None:
-            self._hessian = (self.A.mT @ self.A).detach() if _detach_hessian else self.A.mT @ self.A
-
-    def _dense(self) -> tuple[Tensor, Tensor]:
-        batch, rows = self.objective.batch_size, 0
-        columns = dict(zip(self.first_node.values(), zip(self.var_start_cols, self.var_dims)))
-        # Column by column in memory, as a model's columns come.
-        jacobian = self.terms[0].blocks.errors.new_zeros(batch, self.num_cols, self.num_rows)
-        for blocks, firsts in self.terms:
-            places, count = [columns[first] for first in firsts], blocks.errors[0].numel()
-            for (start, size), part in zip(places, blocks.dense([size for _, size in places])):
-                jacobian[:, start : start + size, rows : rows + count] = part.mT
-            rows += count
-        errors = [term.blocks.errors.flatten(1).expand(batch, -1) for term in self.terms]
-        return jacobian.mT, -torch.cat(errors, 1)
+        self._linearize_jacobian_impl(_detach_hessian)
 
     def _ata_impl(self) -> Tensor:
-        """The solver does not call this for a sparse problem, whose whole matrix would be vast."""
-        if self.system is None:
-            return self._hessian
-        jacobian = self._dense()[0]
-        return jacobian.mT @ jacobian
+        """The solver does not call this: for a mesh the whole matrix would be vast."""
+        names = (variable.name for variable in self.ordering)
+        columns = dict(zip(map(self.first_node.get, names), zip(self.var_start_cols, self.var_dims)))
+        rows = []
+        for blocks, firsts in self.terms:
+            places = [columns[first] for first in firsts]
+            parts = zip(places, blocks.dense([size for _, size in places]))
+            rows.append(
+                sum(pad(part, (start, self.num_cols - start - size)) for (start, size), part in parts)
+            )
+        jacobian = joined(rows)  # type: ignore[arg-type]
+        return matmul(jacobian.mT, jacobian)
 
     def hessian_approx(self) -> Tensor:
         return self.AtA
 
     def _atb_impl(self) -> Tensor:
-        if self.system is None:
-            return self.A.mT @ self.b[..., None]
         return self.from_nodes(self.right)[..., None]
 
     def Av(self, v: Tensor) -> Tensor:
-        return (self.A @ v[..., None])[..., 0] if self.system is None else self.system.times(self.to_nodes(v))
+        return joined(self.system.times(self.to_nodes(v))).to(v.dtype)
 
     def diagonal_scaling(self, v: Tensor) -> Tensor:
-        if self.system is None:
-            return v * self._hessian.diagonal(dim1=1, dim2=2)
         return v * self.from_nodes(self.system.diagonal())
-
-    def _places(self, device: torch.device) -> Tensor:
-        def places() -> Tensor:
-            sizes = zip(self.first_node.values(), self.var_dims)
-            return torch.cat(
-                [torch.arange(3 * first, 3 * first + size, device=device) for first, size in sizes]
-            )
-
-        return self.memo.get("places", (device,), places)
 
     def to_nodes(self, v: Tensor, padding: float = 0) -> Tensor:
         """(B, N, 3) from theseus's (B, all unknowns)."""
-        if self.num_cols < 3 * self.nodes:
-            v = v.new_full((len(v), 3 * self.nodes), padding).index_copy(1, self._places(v.device), v)
-        return v.unflatten(1, (-1, 3))
+        return (
+            v.new_full((len(v), 3 * self.nodes), padding).index_copy(1, self._places, v).unflatten(1, (-1, 3))
+        )
 
     def from_nodes(self, x: Tensor) -> Tensor:
-        x = x.flatten(1)
-        return x.index_select(1, self._places(x.device)) if self.num_cols < 3 * self.nodes else x
+        return x.flatten(1).index_select(1, self._places).to(self.objective.dtype)

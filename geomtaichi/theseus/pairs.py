@@ -3,23 +3,25 @@
 import math
 from collections.abc import Callable, Sequence
 from numbers import Real
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from geomtaichi import internals
-from geomtaichi.blocks.residuals import Blocks
-from geomtaichi.ops.jacobian import DistanceJacobian
-from geomtaichi.rows import take_corners
+from geomtaichi.solve.residuals import Blocks
+from geomtaichi.solve.surface import Pairs, Surface
 from geomtaichi.theseus.base import BlockCost
-from geomtaichi.vectors import area_vectors, unit
+from geomtaichi.vectors import unit
+
+T = TypeVar("T")
 
 
 class DistanceCost(BlockCost):
     """A row for each pair of a point and what is nearest to it."""
 
     _caches = (*BlockCost._caches, "_last")
-    _last: tuple[list[Tensor], DistanceJacobian] | None
+    _last: tuple[list[Tensor], Any] | None
     _max_distance: float | None = None
     _max_angle: float | None = None  # in degrees, between the two normals
 
@@ -38,9 +40,7 @@ class DistanceCost(BlockCost):
         self._max_distance = None if max_distance == math.inf else max_distance
         self._max_angle = 90 if has_normals and max_angle is None else max_angle
 
-    def _search(
-        self, search: Callable[[], DistanceJacobian], inputs: Sequence[Tensor], linearize: bool
-    ) -> DistanceJacobian:
+    def _search(self, search: Callable[[], T], inputs: Sequence[Tensor], linearize: bool) -> T:
         """theseus asks for the error after a step, and then for the Jacobians at the same place. The first
         search serves both, if its `inputs` still hold the same values and no derivative is wanted."""
         last, self._last = self._last, None
@@ -50,9 +50,15 @@ class DistanceCost(BlockCost):
         if linearize and last is not None and all(map(_same, last[0], inputs)):
             return last[1]
         found = search()
-        if not linearize:  # The caller gets the distances, and may write to them.
-            self._last = [x.clone() for x in inputs], found._replace(distance=found.distance.clone())
+        if not linearize:
+            self._last = [x.clone() for x in inputs], found
         return found
+
+    def _pair(self, surface: Surface, queries: Tensor, linearize: bool) -> Pairs:
+        inputs = [
+            x.detach() for x in (queries, surface.points, surface.faces, surface.lengths) if x is not None
+        ]
+        return surface.pair(queries, self._search(lambda: surface.search(queries), inputs, linearize))
 
     def _dropping(self, blocks: Blocks, dropped: Tensor) -> Blocks:
         """The rows `dropped` (B, P) pull on nothing, and keep the error `max_distance` if there is one.
@@ -63,15 +69,13 @@ class DistanceCost(BlockCost):
         kept, constant = ~dropped[..., None], (self._max_distance or 0) / math.sqrt(self._rows)
         return Blocks(blocks.errors.where(kept, constant), blocks.scaled(kept).slopes)
 
-    def _without_bad_pairs(
-        self, blocks: Blocks, found: DistanceJacobian, verts: Tensor, normals: Tensor | None
-    ) -> Blocks:
-        """For points with `normals` (B, P, 3), paired with the faces of a mesh with `verts` (B, V, 3)."""
-        dropped = None if self._max_distance is None else found.distance > self._max_distance
+    def _without_bad_pairs(self, blocks: Blocks, pairs: Pairs, normals: Tensor | None) -> Blocks:
+        """For the distances of points with `normals` (B, P, 3) to the faces of a mesh."""
+        dropped = None if self._max_distance is None else blocks.errors[..., 0] > self._max_distance
         if normals is not None and self._max_angle is not None:
-            theirs = unit(area_vectors(take_corners(verts.detach(), found.corners)))
-            cosine = (unit(normals.detach()) * theirs).sum(-1).clamp(min=-1)
-            opposed = (cosine < math.sin(math.radians(90 - self._max_angle))) & (found.corners[..., 0] >= 0)
+            with torch.no_grad():
+                cosine = (unit(normals) * pairs.normal()).sum(-1).clamp(min=-1)
+            opposed = (cosine < math.sin(math.radians(90 - self._max_angle))) & (pairs.element >= 0)
             dropped = opposed if dropped is None else dropped | opposed
         return blocks if dropped is None else self._dropping(blocks, dropped)
 

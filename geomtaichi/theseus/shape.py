@@ -7,31 +7,33 @@ import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi.blocks.regularizers import Arap, Laplacian, own_slopes
-from geomtaichi.blocks.residuals import Blocks
-from geomtaichi.blocks.rings import Rings
 from geomtaichi.checks import as_long, check_choice, check_shape
 from geomtaichi.mesh.topology import MeshTopology, mesh_edges
 from geomtaichi.rows import take_rows
-from geomtaichi.theseus.base import Aux, BlockCost
+from geomtaichi.solve.regularizers import Arap, Laplacian, own_slopes
+from geomtaichi.solve.residuals import Blocks
+from geomtaichi.solve.rings import Rings
+from geomtaichi.theseus.base import BlockCost
 from geomtaichi.theseus.pairs import without_padding
-from geomtaichi.theseus.variables import as_aux, as_cells, as_free_points, points_of, tensor_of
+from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of, tensor_of
 
 T = TypeVar("T")
 
 
 class _OnEdges(BlockCost):
-    def _set_mesh(self, verts: th.Vector, faces: Tensor | MeshTopology) -> None:
+    def _set_mesh(self, faces: Tensor | MeshTopology, count: int) -> None:
         faces = faces.faces if isinstance(faces, MeshTopology) else faces
-        self._mesh_edges = mesh_edges(as_cells("faces", faces, 3, verts.dof() // 3))
+        self._mesh_edges = mesh_edges(as_cells("faces", faces, 3, count))
 
     def _edges(self) -> Tensor:
-        return self._mesh_edges.to(self.verts.device)
+        return self._mesh_edges.to(self.optim_var_at(0).device)
 
     def _term(self, kind: Callable[..., T], *options: Any) -> T:
-        dtype, count = self.verts.dtype, self.verts.dof() // 3
+        verts = self._points("verts")
         return self._memo.get(
-            "term", (dtype, self.verts.device), lambda: kind(Rings(self._edges(), count), dtype, *options)
+            "term",
+            (verts.dtype, verts.device),
+            lambda: kind(Rings(self._edges(), verts.shape[1]), verts.dtype, *options),
         )
 
 
@@ -45,7 +47,7 @@ class LaplacianCost(_OnEdges):
 
     def __init__(
         self,
-        verts: th.Vector | Tensor,
+        verts: Verts | Tensor,
         faces: Tensor | MeshTopology,
         rest: Aux | None = None,
         *,
@@ -55,9 +57,9 @@ class LaplacianCost(_OnEdges):
         cost_weight: th.CostWeight | float | None = None,
         name: str | None = None,
     ) -> None:
-        verts = as_free_points("verts", verts)
-        count = verts.dof() // 3
-        self._set_mesh(verts, faces)
+        verts = as_verts("verts", verts)
+        count = count_of(verts)
+        self._set_mesh(faces, count)
         rest = None if rest is None else as_aux("rest", rest, verts, count, 3)
         super().__init__(
             {"verts": verts}, {"rest": rest}, (count, 3),
@@ -65,7 +67,7 @@ class LaplacianCost(_OnEdges):
         )  # fmt: skip
 
     def _blocks(self, linearize: bool) -> Blocks:
-        verts = points_of(self.verts)
+        verts = self._points("verts")
         return self._term(Laplacian)(verts if self.rest is None else verts - self.rest.tensor, linearize)
 
 
@@ -74,14 +76,14 @@ class ArapCost(_OnEdges):
     `rest` (B, V, 3) turned by the rotation that fits that end's edges best: (B, 6 E).
 
     With `rotations="exact"` the Jacobian includes how the rotations follow the vertices. "fixed" leaves that
-    out, which gives the same gradient and minima with a ninth of the entries. Its steps are cheaper but bend
+    out, which gives the same gradient and minima with a sixth of the entries. Its steps are cheaper but bend
     the mesh less far, and the implicit backward mode is then no longer accurate. `weights` is (B, V), for the
     edges from each vertex. The other arguments are as for `LaplacianCost`.
     """
 
     def __init__(
         self,
-        verts: th.Vector | Tensor,
+        verts: Verts | Tensor,
         faces: Tensor | MeshTopology,
         rest: Aux,
         *,
@@ -93,20 +95,23 @@ class ArapCost(_OnEdges):
         name: str | None = None,
     ) -> None:
         check_choice("rotations", rotations, "exact", "fixed")
-        verts = as_free_points("verts", verts)
-        self._set_mesh(verts, faces)
-        self._exact, self._weights_size = rotations == "exact", verts.dof() // 3
+        verts = as_verts("verts", verts)
+        count = count_of(verts)
+        self._set_mesh(faces, count)
+        self._exact, self._weights_size = rotations == "exact", count
         super().__init__(
-            {"verts": verts}, {"rest": as_aux("rest", rest, verts, verts.dof() // 3, 3)},
+            {"verts": verts}, {"rest": as_aux("rest", rest, verts, count, 3)},
             (2 * len(self._mesh_edges), 3),
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
         )  # fmt: skip
 
-    def _row_weights(self) -> Tensor:
+    def _row_weights(self) -> Tensor | None:
+        if self.weights is None:
+            return None
         return self.weights.tensor.index_select(1, self._term(Arap, self._exact).rings.tails)
 
     def _blocks(self, linearize: bool) -> Blocks:
-        return self._term(Arap, self._exact)(points_of(self.verts), self.rest.tensor, linearize)
+        return self._term(Arap, self._exact)(self._points("verts"), self.rest.tensor, linearize)
 
 
 class LandmarkCost(BlockCost):
@@ -117,7 +122,7 @@ class LandmarkCost(BlockCost):
 
     def __init__(
         self,
-        verts: th.Vector | Tensor,
+        verts: Verts | Tensor,
         indices: Tensor,
         positions: Aux,
         *,
@@ -127,11 +132,11 @@ class LandmarkCost(BlockCost):
         cost_weight: th.CostWeight | float | None = None,
         name: str | None = None,
     ) -> None:
-        verts = as_free_points("verts", verts)
+        verts = as_verts("verts", verts)
         check_shape("indices", indices, "L")
         indices = torch.atleast_2d(as_long("indices", indices, indices.device))
         check_shape("indices", indices, "B", "L", batched=False)
-        self._indices = as_cells("indices", indices.reshape(-1, 1), 1, verts.dof() // 3).view(indices.shape)
+        self._indices = as_cells("indices", indices.reshape(-1, 1), 1, count_of(verts)).view(indices.shape)
         count = indices.shape[1]
         super().__init__(
             {"verts": verts}, {"positions": as_aux("positions", positions, verts, count, 3)}, (count, 3),
@@ -146,7 +151,7 @@ class LandmarkCost(BlockCost):
 
     def _blocks(self, linearize: bool) -> Blocks:
         verts, positions = (
-            points_of(self.verts),
+            self._points("verts"),
             without_padding(self.positions.tensor, tensor_of(self.weights)),
         )
         slopes = self._memo.get(

@@ -8,14 +8,16 @@ import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi.blocks.hierarchy import levels_for
-from geomtaichi.blocks.solve import Levels, Limits, Method
-from geomtaichi.blocks.system import System
 from geomtaichi.checks import check_count
+from geomtaichi.solve.border import Bordered
+from geomtaichi.solve.hierarchy import levels_for
+from geomtaichi.solve.linear import Levels, Limits, Method, check
+from geomtaichi.solve.system import System
 from geomtaichi.theseus import hooks
 from geomtaichi.theseus.base import BlockCost
 from geomtaichi.theseus.element import ElementCost
 from geomtaichi.theseus.linearization import BlockLinearization
+from geomtaichi_kernels.sparse.state import CONVERGED, SINGULAR
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-12}
 
@@ -25,18 +27,21 @@ class SparseSolver(th.CholeskyDenseSolver):
     """Conjugate gradients with a multilevel preconditioner, for the `linear_solver_cls` of an optimiser.
 
     The costs of this package give it their Jacobians in sparse form, and any other cost gives its dense one.
-    A problem of at most 1,000 unknowns whose costs are all dense is solved by Cholesky factorisation. A solve
-    that fails raises `torch.linalg.LinAlgError`, which theseus reports as it does for its own solvers.
+    Variables with only dense Jacobians are eliminated first, if they have at most 1,000 unknowns. More of
+    them, as in a large graph of poses, get a sparse factorisation. A solve that fails raises
+    `torch.linalg.LinAlgError`, which theseus reports as it does for its own solvers.
 
     Args, which go in the optimiser's `linear_solver_kwargs`:
-        tolerance: a solve ends when its preconditioned residual has shrunk by this factor. By default 1e-4 in
-            float32 and 1e-12 in float64. The solves of the backward pass use it too.
+        tolerance: a solve ends when its residual has shrunk by this factor, in energy and in its largest
+            entry, both plain and preconditioned. By default 1e-4 in float32
+            and 1e-12 in float64. The solves of the backward pass use it too.
         max_iterations: a solve that needs more has failed.
         check_singular: whether a step without damping makes a second solve, which finds out if the system is
             singular. Otherwise such a system may give one of its many solutions.
 
     Attributes:
-        iterations: how many each solve has taken since the optimiser began its last run.
+        iterations: how many each solve has taken since the optimiser began its last run. A sparse
+            factorisation counts as one.
     """
 
     def __init__(
@@ -55,16 +60,10 @@ class SparseSolver(th.CholeskyDenseSolver):
             raise ValueError(f"tolerance must be a number between 0 and 1, got {tolerance!r}")
         self.linearization = BlockLinearization(objective, **(linearization_kwargs or {}))
         self.tolerance, self.max_iterations = tolerance, check_count("max_iterations", max_iterations, 1)
-        self.check_singular, self._check_singular = check_singular, False  # The latter is the dense solver's.
+        self.check_singular = check_singular
         self.iterations: list[int] = []
-        hooks.keep_sparse(objective)
-        hooks.solve_dlm_with(
-            objective,
-            type(self),
-            tolerance=tolerance,
-            max_iterations=max_iterations,
-            check_singular=check_singular,
-        )
+        options = {"tolerance": tolerance, "max_iterations": max_iterations, "check_singular": check_singular}
+        hooks.adopt(objective, type(self), **options)
 
     def reset(self, **_: Any) -> None:
         self.iterations = []
@@ -77,18 +76,17 @@ class SparseSolver(th.CholeskyDenseSolver):
         **_: Any,
     ) -> Tensor:
         linearization, system = self.linearization, self.linearization.system
-        if system is None:
-            return super().solve(damping, ellipsoidal_damping, damping_eps)
-        right = linearization.right
-        strength = torch.as_tensor(0 if damping is None else damping, dtype=right.dtype, device=right.device)
+        right, dtype = linearization.right, linearization.objective.dtype
+        strength = torch.as_tensor(0 if damping is None else damping, dtype=dtype, device=right.device)
         diagonal = strength.view(-1, 1).expand(-1, linearization.num_cols)
         if damping is not None and ellipsoidal_damping:
             diagonal = linearization.diagonal_scaling(diagonal) + damping_eps
         # Unknowns that only fill up a node get an equation of their own.
         diagonal = linearization.to_nodes(diagonal, padding=1)
         damped = damping is not None and bool((diagonal > 0).all())
-        limits = Limits(self.tolerance or _TOLERANCES[right.dtype], self.max_iterations, damped)
-        method = Method(self._levels(right), limits, iterations=self.iterations)
+        limits = Limits(self.tolerance or _TOLERANCES[dtype], self.max_iterations, damped)
+        levels = None if linearization.direct or not linearization.inner else self._levels(right)
+        method = Method(levels, limits, iterations=self.iterations)
         if self.check_singular and not damped:
             _probe(system, diagonal, method)
         step = system.solve(right, diagonal, method, constant=linearization.constant_hessian)
@@ -103,26 +101,33 @@ class SparseSolver(th.CholeskyDenseSolver):
             # A user's elements may join far parts, which coarse levels must not mix. They serve only for a
             # variable whose surface no other cost knows.
             for cost in sorted(costs, key=lambda cost: isinstance(cost, ElementCost)):
-                name = cost.optim_var_at(0).name if isinstance(cost, BlockCost) else None
+                name = cost._mesh_variable() if isinstance(cost, BlockCost) else None
                 if name is None or (isinstance(cost, ElementCost) and name in surfaces):
                     continue
                 if (edges := cost._edges()) is not None:
                     parts.append(edges[(edges >= 0).all(1)] + linearization.first_node[name])
                     surfaces |= set() if isinstance(cost, ElementCost) else {name}
-            return levels_for(torch.cat(parts), linearization.nodes, like.dtype)
+            return levels_for(torch.cat(parts), linearization.inner, like.dtype)
 
         return linearization.memo.get("levels", (like.dtype, like.device), build)
 
 
 @torch.no_grad()
-def _probe(system: System, diagonal: Tensor, method: Method) -> None:
+def _probe(system: System | Bordered, diagonal: Tensor, method: Method) -> None:
     """Raise if the system is singular.
 
     The right side of a step lies in the matrix's range, so that conjugate gradients converge regardless. A
-    random one does not: about 1 / sqrt(unknowns) of it lies along each direction of the null space.
+    random one does not: about 1 / sqrt(unknowns) of it lies along each direction of the null space. A
+    factorisation finds a solution regardless, but one that the matrix takes to nothing but rounding.
     """
     scales = (system.diagonal() + diagonal).sqrt()
     generator = torch.Generator(scales.device).manual_seed(0)
     noise = torch.randn(scales.shape[1:], generator=generator, dtype=scales.dtype, device=scales.device)
     limits = method.limits._replace(tolerance=1e-3 / math.sqrt(noise.numel()))
-    system.solve(scales * noise, diagonal, method._replace(limits=limits))
+    x = system.solve(scales * noise, diagonal, method._replace(limits=limits), constant=True)
+    energy = sum((y.square().sum(1) for y in system.times(x)), (diagonal * x.square()).sum((1, 2)))
+    rounding = 100 * max(torch.finfo(diagonal.dtype).eps ** 2, torch.finfo(torch.float64).eps)
+    check(
+        torch.where(energy > rounding * (scales * x).square().sum((1, 2)), CONVERGED, SINGULAR).tolist(),
+        limits,
+    )

@@ -2,6 +2,7 @@
 
 import math
 from numbers import Real
+from typing import TypeAlias
 
 import theseus as th
 import torch
@@ -9,6 +10,10 @@ from torch import Tensor
 
 from geomtaichi.checks import as_floats, check_shape
 from geomtaichi.ranges import checked_cells
+from geomtaichi.theseus.model import MeshModel
+
+Aux: TypeAlias = th.Variable | Tensor
+Verts: TypeAlias = th.Vector | MeshModel
 
 
 def _batched(name: str, value: Tensor, *axes: int | str) -> Tensor:
@@ -27,14 +32,27 @@ def as_pose(pose: th.SE3 | Tensor) -> th.SE3:
     return th.SE3(tensor=as_floats(pose=matrix)[0][:, :3])
 
 
-def as_free_points(name: str, points: th.Vector | Tensor) -> th.Vector:
+def as_verts(name: str, points: Verts | Tensor) -> Verts:
+    if isinstance(points, MeshModel):
+        return points
     if isinstance(points, Tensor):
         return th.Vector(tensor=as_floats(**{name: _batched(name, points, "P", 3)})[0].flatten(1))
     if not isinstance(points, th.Vector):
-        raise TypeError(f"{name} must be a th.Point3, th.Vector or torch.Tensor, got {type(points).__name__}")
+        raise TypeError(
+            f"{name} must be a th.Point3, th.Vector, torch.Tensor or MeshModel, got {type(points).__name__}"
+        )
     if points.dof() % 3:
         raise ValueError(f"{name} must hold x, y and z for each point, got {points.dof()} numbers")
     return points
+
+
+def count_of(verts: Verts, batch: int = 1) -> int:
+    return verts._count(batch) if isinstance(verts, MeshModel) else verts.dof() // 3
+
+
+def first_of(optimized: th.Variable | MeshModel) -> th.Variable:
+    """The variable whose dtype and device the others must have."""
+    return optimized._optimized()[0] if isinstance(optimized, MeshModel) else optimized
 
 
 def as_cells(name: str, cells: Tensor, size: int | str, count: int) -> Tensor:
@@ -47,12 +65,9 @@ def tensor_of(variable: th.Variable | None) -> Tensor | None:
     return None if variable is None else variable.tensor
 
 
-def points_of(variable: th.Vector) -> Tensor:
-    return variable.tensor.unflatten(1, (variable.dof() // 3, 3))
-
-
-def as_aux(name: str, value: th.Variable | Tensor, like: th.Variable, *axes: int | str) -> th.Variable:
+def as_aux(name: str, value: Aux, like: th.Variable | MeshModel, *axes: int | str) -> th.Variable:
     """A variable (B, *axes) in the dtype and on the device of `like`. A tensor may lack the batch axis."""
+    like = first_of(like)
     if isinstance(value, th.Variable):
         check_shape(name, value.tensor, "B", *axes, batched=False)
     else:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from geomtaichi.fitting.patches import MARKERS, Patches
 from geomtaichi.fitting.rigid.poses import Freedom, size_of
-from geomtaichi.fitting.surface import Surface
+from geomtaichi.fitting.shape import Shape
 from geomtaichi_kernels.clouds.residuals import LENIENCE, PULL, ROUNDING, SCALE, Pairs, accumulate, placed
 from geomtaichi_kernels.clouds.step import SETTLED, advance
 
@@ -34,9 +34,9 @@ class State(NamedTuple):
 
 
 class Problem(NamedTuple):
-    scan: Surface
+    scan: Shape
     ours: Patches  # of the scan's first points, on which poses are judged
-    target: Surface
+    target: Shape
     theirs: Patches
     freedom: Freedom
     fixed_scale: float | None  # in the target's unit frame

@@ -16,6 +16,7 @@ from geomtaichi.fitting.rigid.descent import Problem
 from geomtaichi.fitting.rigid.poses import fitted, size_of
 from geomtaichi.ops import knn
 from geomtaichi.ops.clouds import voxel_downsample
+from geomtaichi.vectors import matmul
 from geomtaichi_kernels.clouds.features import compatibility, histograms
 from geomtaichi_kernels.clouds.principal import principal_axes
 
@@ -117,7 +118,7 @@ def _consensus(ends: Tensor, normals: Tensor) -> Tensor:
     weights, group = common.topk(min(_GROUP, len(agree)))
     within = agree[group[:, :, None], group[:, None, :]]
     for _ in range(3):  # Towards the leading eigenvector, which marks the largest clique.
-        weights = weights * (within @ weights[..., None])[..., 0]
+        weights = weights * (within * weights[:, None]).sum(-1)
         weights = weights / weights.amax(1, keepdim=True).clamp(min=1e-30)
     weights = torch.zeros_like(common).scatter_(1, group, weights).scatter_(1, seeds[:, None], 1.0)
     source, target = ends
@@ -132,5 +133,5 @@ def _consensus(ends: Tensor, normals: Tensor) -> Tensor:
 
 def _support(poses: Tensor, source: Tensor, target: Tensor) -> Tensor:
     """Weights (S, M) that fall to zero for the matches that a pose misses by two cells."""
-    gaps = (poses[..., :3].flatten(0, 1) @ source.T).unflatten(0, (-1, 3)) + poses[..., 3:] - target.T
+    gaps = matmul(poses[..., :3].flatten(0, 1), source.T).unflatten(0, (-1, 3)) + poses[..., 3:] - target.T
     return (1 - gaps.square().sum(1) / 4).clamp(min=0)

@@ -58,13 +58,14 @@ def checked_initial(initial: Tensor | None, points: Tensor, similarity: bool) ->
 
 def fitted(source: Tensor, target: Tensor, weights: Tensor) -> Tensor:
     """Rigid poses (S, 3, 4) float64 that best take `source` to `target` (M, 3) under `weights` (S, M)."""
+    source, target, weights = source.double(), target.double(), weights.double()
     weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-30)
     here, there = weights @ source, weights @ target
     products = (weights @ (target[:, :, None] * source[:, None]).flatten(1)).unflatten(1, (3, 3))
     # For so few matrices an SVD is quicker than `best_rotation`.
-    left, _, right = torch.linalg.svd((products - there[:, :, None] * here[:, None]).double())
+    left, _, right = torch.linalg.svd(products - there[:, :, None] * here[:, None])
     left[..., 2] *= (left @ right).det().sign()[:, None]
-    turn, here, there = left @ right, here.double(), there.double()
+    turn = left @ right
     return join(turn, there - (turn @ here[..., None])[..., 0])
 
 

@@ -14,12 +14,12 @@ from geomtaichi.fitting.rigid.descent import Problem, descend
 from geomtaichi.fitting.rigid.poses import Freedom, checked_initial, join, moved, size_of
 from geomtaichi.fitting.rigid.result import Registration, last_row
 from geomtaichi.fitting.rigid.search import MANY, SAMPLE, ambiguous, search
-from geomtaichi.fitting.surface import Surface
+from geomtaichi.fitting.shape import Shape
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi_kernels.clouds.residuals import LENIENCE, ROUNDING, gaps_of
 
 # For each index that has been a target: its data as it was, and the surfaces made from that.
-_kept: WeakKeyDictionary[Any, tuple[list[Tensor], dict[tuple[int, ...], Surface]]] = WeakKeyDictionary()
+_kept: WeakKeyDictionary[Any, tuple[list[Tensor], dict[tuple[int, ...], Shape]]] = WeakKeyDictionary()
 
 
 def register(
@@ -79,7 +79,7 @@ def register(
         for item in product(*map(range, batch)):
             if (key := _within(item, theirs)) not in surfaces:
                 cloud = _item(verts, 2, item)[: None if lengths is None else int(_item(lengths, 0, item))]
-                surfaces[key] = Surface("verts", cloud, None if faces is None else _item(faces, 2, item))
+                surfaces[key] = Shape("verts", cloud, None if faces is None else _item(faces, 2, item))
             given = _item(points, 2, item), _item(weights, 1, item), surfaces[key], _item(start, 2, item)
             results.append(_registered(*given, initial is not None, free, scale, starts, steps))
         sizes = [(4, 4), (size, 3), (size,), (size,), (), ()]
@@ -103,7 +103,7 @@ def _item(values: Tensor, axes: int, item: tuple[int, ...]) -> Tensor:
     return values[_within(item, _batch(values, axes))]
 
 
-def _surfaces(index: Any, verts: Tensor, cells: Tensor | None) -> dict[tuple[int, ...], Surface]:
+def _surfaces(index: Any, verts: Tensor, cells: Tensor | None) -> dict[tuple[int, ...], Shape]:
     """Where to keep the targets. An index keeps its own until its data changes."""
     if index is None:
         return {}
@@ -126,12 +126,12 @@ def _checked_weights(weights: Tensor | None, points: Tensor) -> Tensor:
 
 
 def _registered(
-    points: Tensor, weights: Tensor, target: Surface, initial: Tensor, guessed: bool,
+    points: Tensor, weights: Tensor, target: Shape, initial: Tensor, guessed: bool,
     free: tuple[bool, ...], scale: float | None, starts: int | str, steps: int,
 ) -> Registration:  # fmt: skip
     """For one scan."""
     used = weights.nonzero()[:, 0]
-    scan = Surface("points", points.index_select(0, used), weights=weights[used])
+    scan = Shape("points", points.index_select(0, used), weights=weights[used])
     scan.weights /= scan.weights.mean()
     ours, theirs = scan.frame, target.frame
     freedom = Freedom(

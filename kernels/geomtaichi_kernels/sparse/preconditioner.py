@@ -3,7 +3,8 @@ P D^-1 P^T, where P interpolates from a level to the nodes and D is the 3 x 3 bl
 
 A coarse D is estimated, so no coarse matrix is formed. Each term's fine blocks are summed into the coarse
 nodes, and scaled to the trace that a random field of that level measures (Hutchinson 1989). A distance term
-keeps most of its weight this way, and a bending term next to none.
+keeps most of its weight this way, and a bending term next to none. A node that is held far more stiffly than
+its neighbours, as a landmark is, takes little from the coarse levels: it would otherwise lock all of them.
 
 The nodes of all levels are numbered in a row, finest first. A symmetric block is two vectors, (xx, yy, zz)
 and (xy, yz, zx). Every function takes the solver's state `s`, and its loops run in parallel unless the caller
@@ -12,7 +13,20 @@ is in a loop already.
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import inline, let, maximum, minimum, real, split, spread, vector, where
+from geomtaichi_kernels.lanes import (
+    across,
+    finite,
+    inline,
+    let,
+    magnitude,
+    maximum,
+    minimum,
+    real,
+    split,
+    spread,
+    vector,
+    where,
+)
 from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.sparse.matrix import gather, lanes_of, total
@@ -20,6 +34,7 @@ from geomtaichi_kernels.sparse.state import RUNNING, SINGULAR, STATUS
 
 _SAMPLED_ROWS = 256
 _DIAGONAL_SHARE = 0.4  # The mean square of a random field, which is what a diagonal term would measure.
+_HELD = 4.0  # A node is held from so many times the harmonic mean of the stiffness around it.
 
 
 @inline
@@ -58,19 +73,32 @@ def _inverse(diagonal: Any, off: Any) -> tuple[Any, Any, Any]:
 
 
 @ti.func
+def link_value(s: Static, item: Int, link: Int, x: Static, first: Int):
+    """What a link's three rows make of the vector that begins at x[first]."""
+    line = s.general.of(item) + s.residuals + 3 * link
+    a, b, c = [total(gather(s.general, line + axis, x, first)) for axis in ti.static(range(3))]
+    return vector([a, b, c, 0.0])
+
+
+@ti.func
 def _share(s: Static, lines: Static, general: Static, item: Int, term: Int, level: Int):
     """The energy that a term gives a level's random field, over the term's trace on the finest level."""
     begin, count = s.terms[term, 1], s.terms[term, 2] - s.terms[term, 1]
     energy, trace, samples = 0.0, 0.0, minimum(count, _SAMPLED_ROWS)
     for sample in range(samples):
         row = lines.of(item) + begin + ti.i32(ti.i64(sample) * count // samples)
-        value = gather(lines, row, s.probes, (level - 1) * s.nodes)
+        value, first = spread(0.0, 4), (level - 1) * s.nodes
+        for place in range(lines.start(row), lines.start(row + 1)):
+            node, entry = lines.index[place], lanes_of(lines.values[place])
+            if node < s.nodes:
+                value += entry * s.probes[first + node]
+                trace += total(entry**2)
+            elif ti.static(general):
+                value += entry * link_value(s, item, node - s.nodes, s.probes, first)
         if ti.static(general):
             energy += total(value) ** 2
         else:
             energy += total(value * value)
-        for place in range(lines.start(row), lines.start(row + 1)):
-            trace += total(lanes_of(lines.values[place]) ** 2)
     return where(trace > 0, energy / trace, _DIAGONAL_SHARE)
 
 
@@ -93,43 +121,79 @@ def _fine_blocks(s: Static, lines: Static, general: Static, item: Int, node: Int
 
 
 @ti.func
-def _restrict(s: Static, array: Static, fields: Int, level: Int):
-    """Sum the level before into `level`, for each of an item's `fields` in `array`."""
+def _restrict(s: Static, source: Static, array: Static, fields: Int, level: Int):
+    """Sum the level before in `source` into `level` of `array`, for each of an item's `fields`."""
     for task in range(s.tasks(s.size(level))):
         item, begin, end = s.span(task, s.size(level))
         if s.counts[item, STATUS] == RUNNING:
             for field in range(item * fields, (item + 1) * fields):
                 first, columns = field * s.all_nodes, s.all_nodes
                 for node in range(s.levels[level, 0] + begin, s.levels[level, 0] + end):
-                    array[first + node] = gather(s.transfer, columns + node, array, first)
+                    array[first + node] = gather(s.transfer, columns + node, source, first)
 
 
 @ti.func
-def _restrict_all(s: Static, array: Static, fields: Int):
-    _restrict(s, array, fields, 1)
+def _restrict_all(s: Static, finest: Static, array: Static, fields: Int):
+    _restrict(s, finest, array, fields, 1)
     if ti.static(s.wide):  # The rest is too little to share out.
         ti.loop_config(serialize=True)
         for level in range(2, s.depth):
-            _restrict(s, array, fields, level)
+            _restrict(s, array, array, fields, level)
     else:
         for level in ti.static(range(2, s.depth)):
-            _restrict(s, array, fields, level)
+            _restrict(s, array, array, fields, level)
 
 
 @ti.func
 def _interpolate(s: Static, level: Int):
-    """z = D^-1 r + P z on one level. The finest comes last, and so leaves the partial sums of r . z."""
+    """z = D^-1 r + P z on one level. The finest comes last, and so leaves its parts of the three norms."""
     for task in range(s.tasks(s.size(level))):
         item, begin, end = s.span(task, s.size(level))
         if s.counts[item, STATUS] == RUNNING:
             first, partial = item * s.all_nodes, spread(0.0, 4)
+            most_r, most_z = spread(0.0, 4), spread(0.0, 4)
             for node in range(s.levels[level, 0] + begin, s.levels[level, 0] + end):
                 r, place = s.r[first + node], 2 * (first + node)
                 z = block_times(s.inverses[place], s.inverses[place + 1], r)
-                z += gather(s.transfer, node, s.z, first)
+                z += lanes_of(s.freedom[first + node]) * gather(s.transfer, node, s.z, first)
                 s.z[first + node] = z
                 partial += r * z
-            s.partials[item, begin // s.chunk] = total(partial)
+                most_r, most_z = maximum(most_r, magnitude(r)), maximum(most_z, magnitude(z))
+            s.partials[s.partial(item, begin)] = vector(
+                [total(partial), across(maximum, most_r), across(maximum, most_z), 0.0]
+            )
+
+
+@ti.func
+def _weighed(s: Static, item: Int, node: Int, level: Int):
+    """The sum of a node's blocks, each by its term's share on `level`."""
+    diagonal, off = spread(0.0, 4), spread(0.0, 4)
+    for term in range(s.terms.shape[0] + 1):
+        share, first = where(level == 0, 1.0, _DIAGONAL_SHARE), s.first_block(item, term) + node
+        if level > 0 and term < s.terms.shape[0]:
+            share = s.shares[item, term, level]
+        diagonal += lanes_of(share) * s.blocks[first]
+        off += lanes_of(share) * s.blocks[first + s.all_nodes]
+    return diagonal, off
+
+
+@ti.func
+def _free_nodes(s: Static):
+    """Fill `s.freedom`, and scale the fine blocks by it. `s.z` holds (1 / stiffness, 1) for each fine
+    node."""
+    _restrict(s, s.z, s.z, 1, 1)
+    for task in range(s.tasks(s.nodes)):
+        item, begin, end = s.span(task, s.nodes)
+        for node in range(begin, end):
+            around = gather(s.transfer, node, s.z, item * s.all_nodes)
+            smooth, _ = _weighed(s, item, node, s.depth - 1)
+            held = total(smooth) * around[0]
+            if held > _HELD * around[1] and finite(held):
+                freedom = _HELD * around[1] / held
+                s.freedom[item * s.all_nodes + node] = freedom
+                for field in range(2 * s.terms.shape[0] + 2):
+                    place = s.first_block(item, 0) + field * s.all_nodes + node
+                    s.blocks[place] = lanes_of(freedom) * s.blocks[place]
 
 
 @ti.func
@@ -150,30 +214,27 @@ def prepare(s: Static):
             _fine_blocks(s, s.isotropic, False, item, node)
             s.blocks[first + node] = s.diagonal[2 * (item * s.nodes + node)]
             s.blocks[first + s.all_nodes + node] = s.diagonal[2 * (item * s.nodes + node) + 1]
-    _restrict_all(s, s.blocks, 2 * s.terms.shape[0] + 2)
+            whole, _ = _weighed(s, item, node, 0)
+            s.z[item * s.all_nodes + node] = vector([1.0 / total(whole), 1.0, 0.0, 0.0])
+    _free_nodes(s)
+    _restrict_all(s, s.blocks, s.blocks, 2 * s.terms.shape[0] + 2)
     for task in range(s.tasks(s.all_nodes)):
         item, begin, end = s.span(task, s.all_nodes)
         level = 0
         for node in range(begin, end):
             while node >= s.levels[level, 1]:
                 level += 1
-            diagonal, off = spread(0.0, 4), spread(0.0, 4)
-            for term in range(s.terms.shape[0] + 1):
-                share, first = where(level == 0, 1.0, _DIAGONAL_SHARE), s.first_block(item, term) + node
-                if level > 0 and term < s.terms.shape[0]:
-                    share = s.shares[item, term, level]
-                diagonal += lanes_of(share) * s.blocks[first]
-                off += lanes_of(share) * s.blocks[first + s.all_nodes]
-            place = 2 * (item * s.all_nodes + node)
-            s.inverses[place], s.inverses[place + 1], raised = _inverse(diagonal, off)
+            diagonal, off = _weighed(s, item, node, level)
+            place, freedom = 2 * (item * s.all_nodes + node), lanes_of(s.freedom[item * s.all_nodes + node])
+            s.inverses[place], s.inverses[place + 1], raised = _inverse(diagonal / freedom, off / freedom)
             if raised and level == 0 and s.damped == 0:
                 s.counts[item, STATUS] = SINGULAR
 
 
 @ti.func
 def precondition(s: Static):
-    """`s.z` from `s.r`."""
-    _restrict_all(s, s.r, 1)
+    """`s.z` from `s.r`, which `s.z` holds times the nodes' freedom."""
+    _restrict_all(s, s.z, s.r, 1)
     if ti.static(s.wide):
         ti.loop_config(serialize=True)
         for back in range(1, s.depth):

@@ -3,14 +3,18 @@
 J is a general matrix above an isotropic one. J^T J is never formed, and the scalars stay on the device. On
 the CPU a small system is solved in one launch, with a task for each batch item. Otherwise a launch is one
 iteration, whose loops run in parallel. Both add in the same order, and so give the same bits.
+
+The general matrix may end in *links*: nodes that are no unknowns, but which three of its last rows each
+compute from the others. Many residuals can then depend on one long combination of unknowns without repeating
+it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import finite, maximum, minimum, real, spread
+from geomtaichi_kernels.lanes import finite, inline, let, maximum, minimum, real, split, spread, vector
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Real, RealRows, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
@@ -28,8 +32,8 @@ from geomtaichi_kernels.sparse.matrix import (
     padded,
     total,
 )
-from geomtaichi_kernels.sparse.preconditioner import block_times, precondition, prepare
-from geomtaichi_kernels.sparse.state import ALPHA, BETA, FIRST_SIZE, ITERATIONS, RUNNING, SIZE, STATUS, State
+from geomtaichi_kernels.sparse.preconditioner import block_times, link_value, precondition, prepare
+from geomtaichi_kernels.sparse.state import ALPHA, BETA, FIRST, ITERATIONS, RUNNING, SIZE, STATUS, State
 
 _WHOLE, _PREPARE, _ITERATE = range(3)
 _FOLDS = 512  # GPU threads that share a sum.
@@ -47,7 +51,17 @@ class Limits(NamedTuple):
     tolerance: float  # of the preconditioned residual, against its first size
     iterations: int
     damped: bool = True  # If not, a node whose own block is singular to rounding ends the solve.
+    # Whether the largest entries of the residual, plain and preconditioned, must shrink as much. Its energy
+    # sees only the stiffest rows of a step, and only the softest of an adjoint.
+    entrywise: bool = True
     look_every: int = 10  # On a GPU the host waits to see whether all is done, after this many iterations.
+
+
+@inline
+def _combined(a: Any, b: Any) -> Any:
+    """Two partial results, each a sum and two maxima."""
+    a, b = split(let(a)), split(let(b))
+    return vector([a[0] + b[0], maximum(a[1], b[1]), maximum(a[2], b[2]), 0.0])
 
 
 @ti.func
@@ -56,20 +70,36 @@ def _fold(s: Static, rows: Int):
         for task in range(s.items * _FOLDS):
             item, first = task // _FOLDS, task % _FOLDS
             if first < rows:
-                result = 0.0
+                result = spread(0.0, 4)
                 for step in range((rows - first - 1) // _FOLDS + 1):
-                    result += s.partials[item, first + step * _FOLDS]
-                s.partials[item, first] = result
+                    result = _combined(result, s.partials[s.partial(item, first + step * _FOLDS)])
+                s.partials[s.partial(item, first)] = result
 
 
 @ti.func
-def _sum(s: Static, item: Int, rows: Int):
-    result, count = 0.0, s.chunks(rows)
+def _reduced(s: Static, item: Int, rows: Int):
+    result, count = spread(0.0, 4), s.chunks(rows)
     if ti.static(not s.wide):
         count = minimum(count, _FOLDS)
     for chunk in range(count):
-        result += s.partials[item, chunk]
+        result = _combined(result, s.partials[s.partial(item, 0) + chunk])
     return result
+
+
+@ti.func
+def _follow_links(s: Static, back: Static):
+    """Give the links their values in p; or hand what y pulls on them `back` to their own rows."""
+    if ti.static(s.linked):
+        for task in range(s.tasks(s.links)):
+            item, begin, end = s.span(task, s.links)
+            for link in range(begin, end):
+                if ti.static(back):
+                    column = s.general.of(item) + s.general.rows + s.nodes + link
+                    pull = gather(s.general, column, s.y, item * s.rows)
+                    for axis in ti.static(range(3)):
+                        s.y[item * s.rows + s.residuals + 3 * link + axis] = lanes_of(pull[axis])
+                else:
+                    s.p[item * s.width + s.nodes + link] = link_value(s, item, link, s.p, item * s.width)
 
 
 @ti.func
@@ -78,11 +108,10 @@ def _curvature(s: Static):
     for task in range(s.tasks(s.rows + s.nodes)):
         item, begin, end = s.span(task, s.rows + s.nodes)
         if s.counts[item, STATUS] == RUNNING:
-            first, first_row, middle = item * s.nodes, item * s.rows, s.general.rows
+            first, first_row, middle = item * s.width, item * s.rows, s.general.rows
             general, isotropic = s.general.of(item), s.isotropic.of(item) - middle
-            spare = item * (s.all_nodes - s.nodes)
             single, triple = 0.0, spread(0.0, 4)
-            for row in range(begin, minimum(end, middle)):
+            for row in range(begin, minimum(end, s.residuals)):
                 value = total(gather(s.general, general + row, s.p, first))
                 s.y[first_row + row] = lanes_of(value)
                 single += value * value
@@ -90,11 +119,14 @@ def _curvature(s: Static):
                 values = gather(s.isotropic, isotropic + row, s.p, first)
                 s.y[first_row + row] = values
                 triple += values * values
-            for node in range(first + maximum(begin - s.rows, 0), first + end - s.rows):
-                image = block_times(s.diagonal[2 * node], s.diagonal[2 * node + 1], s.p[node])
-                s.z[node + spare] = image
-                triple += image * s.p[node]
-            s.partials[item, begin // s.chunk] = single + total(triple)
+            for node in range(maximum(begin - s.rows, 0), end - s.rows):
+                own, p = item * s.nodes + node, s.p[first + node]
+                image = block_times(s.diagonal[2 * own], s.diagonal[2 * own + 1], p)
+                if s.relief.shape[0] > 0:
+                    image = image - s.relief[own]
+                s.z[item * s.all_nodes + node] = image
+                triple += image * p
+            s.partials[s.partial(item, begin)] = lanes_of(single + total(triple))
 
 
 @ti.func
@@ -104,7 +136,7 @@ def _step_length(s: Static):
     for item in range(s.first_item, s.first_item + s.items):
         # The first pass has no direction yet, and takes no step.
         if s.counts[item, STATUS] == RUNNING and s.counts[item, ITERATIONS] > 0:
-            curvature, size = _sum(s, item, s.rows + s.nodes), s.scalars[item, SIZE]
+            curvature, size = _reduced(s, item, s.rows + s.nodes)[0], s.scalars[item, SIZE]
             if not finite(curvature):
                 s.counts[item, STATUS] = state.NOT_FINITE
             elif curvature <= size * real().eps:  # Their ratio is at least the lowest eigenvalue.
@@ -126,8 +158,9 @@ def _step(s: Static):
                 image = s.z[place]
                 image += gather(s.general, general + node, s.y, singles)
                 image += gather(s.isotropic, isotropic + node, s.y, triples)
-                s.x[own] = s.x[own] + alpha * s.p[own]
+                s.x[own] = s.x[own] + alpha * s.p[item * s.width + node]
                 s.r[place] = s.r[place] - alpha * image
+                s.z[place] = lanes_of(s.freedom[place]) * s.r[place]
 
 
 @ti.func
@@ -136,15 +169,20 @@ def _direction(s: Static):
     ti.loop_config(serialize=s.wide)
     for item in range(s.first_item, s.first_item + s.items):
         if s.counts[item, STATUS] == RUNNING:
-            size, done = _sum(s, item, s.nodes), s.counts[item, ITERATIONS]
+            norms, done = _reduced(s, item, s.nodes), s.counts[item, ITERATIONS]
+            size, tolerance = norms[0], float(s.tolerance)
             if done == 0:
-                s.scalars[item, FIRST_SIZE] = size
+                for norm in ti.static(range(3)):
+                    s.scalars[item, FIRST + norm] = norms[norm]
             else:
                 s.scalars[item, BETA] = size / s.scalars[item, SIZE]
+            small = size <= float(s.tolerance * s.tolerance) * s.scalars[item, FIRST]
+            for norm in ti.static(range(1, 3)):
+                small &= s.entrywise == 0 or norms[norm] <= tolerance * s.scalars[item, FIRST + norm]
             s.scalars[item, SIZE] = size
             if not finite(size):
                 s.counts[item, STATUS] = state.NOT_FINITE
-            elif size <= float(s.tolerance * s.tolerance) * s.scalars[item, FIRST_SIZE]:
+            elif small:
                 s.counts[item, STATUS] = state.CONVERGED
             elif done == s.most:
                 s.counts[item, STATUS] = state.EXHAUSTED
@@ -153,14 +191,16 @@ def _direction(s: Static):
     for task in range(s.tasks(s.nodes)):
         item, begin, end = s.span(task, s.nodes)
         if s.counts[item, STATUS] == RUNNING:
-            beta, first, first_of_all = lanes_of(s.scalars[item, BETA]), item * s.nodes, item * s.all_nodes
+            beta, first, first_of_all = lanes_of(s.scalars[item, BETA]), item * s.width, item * s.all_nodes
             for node in range(begin, end):
                 s.p[first + node] = s.z[first_of_all + node] + beta * s.p[first + node]
 
 
 @ti.func
 def _iterate(s: Static):
+    _follow_links(s, False)
     _curvature(s)
+    _follow_links(s, True)
     _step_length(s)
     _step(s)
     precondition(s)
@@ -171,6 +211,7 @@ def _iterate(s: Static):
 def sparse_solve(
     stage: Static,
     wide: Static,
+    linked: Static,
     depth: Static,
     general_starts: Ints2,
     general_index: Ints1,
@@ -185,6 +226,7 @@ def sparse_solve(
     probes: RealRows,
     terms: Ints2,
     diagonal: RealRows,
+    relief: RealRows,
     x: RealRows,
     p: RealRows,
     r: RealRows,
@@ -192,25 +234,29 @@ def sparse_solve(
     y: RealRows,
     blocks: RealRows,
     inverses: RealRows,
+    freedom: Reals1,
     shares: Reals3,
-    partials: Reals2,
+    partials: RealRows,
     scalars: Reals2,
     counts: Ints2,
     tolerance: Real,
     most: Int,
     damped: Int,
+    entrywise: Int,
+    links: Int,
 ):
     nodes, all_nodes = levels[0, 1], levels[levels.shape[0] - 1, 1]
-    general = Lines(general_starts, general_index, general_values, nodes)
+    general = Lines(general_starts, general_index, general_values, nodes + links)
     isotropic = Lines(isotropic_starts, isotropic_index, isotropic_values, nodes)
     s = State(
         general=general, isotropic=isotropic,
         transfer=Lines(transfer_starts, transfer_index, transfer_values, all_nodes),
         levels=levels, probes=probes, terms=terms, diagonal=diagonal, x=x, p=p, r=r, z=z, y=y, blocks=blocks,
-        inverses=inverses, shares=shares, partials=partials, scalars=scalars, counts=counts,
+        inverses=inverses, freedom=freedom, shares=shares, partials=partials, scalars=scalars, counts=counts,
         tolerance=tolerance, most=most, nodes=nodes, all_nodes=all_nodes, rows=general.rows + isotropic.rows,
         wide=wide, depth=levels.shape[0] - 1 if ti.static(wide) else depth,
-        damped=damped, first_item=0, items=counts.shape[0],
+        linked=linked, links=links, width=nodes + links, residuals=general.rows - 3 * links, relief=relief,
+        entrywise=entrywise, damped=damped, first_item=0, items=counts.shape[0],
     )  # fmt: skip
     if ti.static(stage == _WHOLE):
         for item in range(counts.shape[0]):
@@ -232,16 +278,20 @@ def solve(
     diagonal: Tensor,
     right: Tensor,
     limits: Limits,
+    links: int,
+    coupling: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The solution (B, N, 3) for `right` of that shape, and the `counts` (B, 2) of state.py.
 
     `diagonal` (B, N, 6) holds a symmetric block for each node: xx, yy, zz, xy, yz and zx.
     `terms` (T, 3) int32 says of each term whether it is general, and its first and last-plus-one rows.
+    Given a `coupling` Z (B, n, 3 N), Z^T Z is taken off the matrix.
     """
     (items, nodes, _), wide = right.shape, backend.variant.wide
     all_nodes, depth = levels.transfer.pattern.rows, len(levels.bounds) - 1
     rows = general.pattern.rows + isotropic.pattern.rows
-    x, p, r = (empty(right, items, size, 4).zero_() for size in (nodes, nodes, all_nodes))
+    x, p, r = (empty(right, items, size, 4).zero_() for size in (nodes, nodes + links, all_nodes))
+    relief = empty(right, 0 if coupling is None else items, nodes, 4).zero_()
     # The squares of a tiny or a huge right side would leave the range.
     size = right.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(right.dtype).tiny)
     torch.div(right, size, out=r[:, :nodes, :3])
@@ -250,21 +300,27 @@ def solve(
     counts = right.new_zeros(items, 2, dtype=torch.int32)
     arguments = (
         *general.arrays, *isotropic.arrays, *levels.transfer.arrays, levels.bounds, levels.probes, terms,
-        padded(diagonal.unflatten(-1, (2, 3))), x, p, r,
+        padded(diagonal.unflatten(-1, (2, 3))), relief, x, p, r,
         *(empty(right, items, length, 4) for length in lengths),
-        empty(right, items, len(terms), depth), empty(right, items, chunks),
-        right.new_zeros(items, 4), counts, limits.tolerance, limits.iterations, int(limits.damped),
+        right.new_ones(items * all_nodes),
+        empty(right, items, len(terms), depth), empty(right, items, chunks, 4),
+        right.new_zeros(items, FIRST + 3), counts, limits.tolerance, limits.iterations, int(limits.damped),
+        int(limits.entrywise), links,
     )  # fmt: skip
 
     def run(stage: int) -> None:
-        launch(backend, sparse_solve, right.dtype, (stage, wide, 0 if wide else depth), *arguments)
+        linked = stage == _WHOLE or (stage == _ITERATE and links > 0)  # A parallel loop costs even if empty.
+        launch(backend, sparse_solve, right.dtype, (stage, wide, linked, 0 if wide else depth), *arguments)
 
     entries = general.pattern.index.shape[1] + isotropic.pattern.index.shape[1]
-    if wide and (items >= backend.threads or entries < 2 * WORTH_THREADS):
+    if wide and coupling is None and (items >= backend.threads or entries < 2 * WORTH_THREADS):
         run(_WHOLE)
     else:
         run(_PREPARE)
         for done in range(limits.iterations + 1):
+            if coupling is not None:
+                along = coupling @ p[:, :nodes, :3].reshape(items, -1, 1)
+                relief[..., :3] = (along.mT @ coupling).view(items, nodes, 3)
             run(_ITERATE)
             looking = wide or (0 < done < limits.iterations and done % limits.look_every == 0)
             if looking and counts[:, STATUS].all():

@@ -7,8 +7,9 @@ from geomtaichi_kernels.runtime.batch import span
 
 STATUS, ITERATIONS = range(2)  # The columns of `counts`.
 RUNNING, CONVERGED, EXHAUSTED, SINGULAR, NOT_FINITE = range(5)
-# The columns of `scalars`: r . z now and at the start, and the two coefficients of an iteration.
-SIZE, FIRST_SIZE, ALPHA, BETA = range(4)
+# The columns of `scalars`: r . z, the two coefficients of an iteration, and from FIRST on the three norms of
+# the first residual. Those are r . z, and the largest entries of r and of z.
+SIZE, ALPHA, BETA, FIRST = range(4)
 
 
 def chunk_size(wide: bool) -> int:
@@ -36,6 +37,11 @@ class State(Bundle):
     def span(self, task: Any, rows: Any) -> tuple[Any, Any, Any]:
         item, begin, end = span(task, let(rows), self.chunk)
         return let(self.first_item + item), begin, end
+
+    @inline
+    def partial(self, item: Any, row: Any) -> Any:
+        """Where the task that begins at `row` leaves its result."""
+        return let(item * ((self.rows + self.nodes) // self.chunk + 1) + row // self.chunk)
 
     @inline
     def size(self, level: Any) -> Any:

@@ -15,7 +15,7 @@ from geomtaichi.index import PointIndex
 from geomtaichi.ops.clouds import own_neighbors
 from geomtaichi.ranges import require
 from geomtaichi.rows import leading_rows, take_corners, take_rows
-from geomtaichi.vectors import divide, length
+from geomtaichi.vectors import divide, length, matmul
 
 
 class SimilarityTransform(NamedTuple):
@@ -44,7 +44,7 @@ def _padded(name: str, clouds: Any) -> tuple[Tensor, Tensor]:
 
 
 def _transformed(points: Tensor, transform: SimilarityTransform) -> Tensor:
-    return transform.s[:, None, None] * (points @ transform.R) + transform.T[:, None]
+    return transform.s[:, None, None] * matmul(points, transform.R) + transform.T[:, None]
 
 
 def _orthogonal(covariance: Tensor, reflect: bool) -> Tensor:
@@ -54,9 +54,9 @@ def _orthogonal(covariance: Tensor, reflect: bool) -> Tensor:
         return sign * best_rotation(sign * covariance)
     left, _, right = torch.linalg.svd(covariance)
     if not reflect:
-        sign = (left @ right).detach().det().sign()[:, None, None]
+        sign = matmul(left, right).detach().det().sign()[:, None, None]
         left = torch.cat([left[..., :-1], sign * left[..., -1:]], -1)
-    return left @ right
+    return matmul(left, right)
 
 
 def _umeyama(x: Tensor, y: Tensor, weights: Tensor, scaling: bool, reflect: bool) -> SimilarityTransform:
@@ -67,10 +67,10 @@ def _umeyama(x: Tensor, y: Tensor, weights: Tensor, scaling: bool, reflect: bool
         divide((weights * z).sum(1, keepdim=True), weights.sum(1, keepdim=True)) for z in (x, y)
     )
     x, y = weights * (x - x_mean), weights * (y - y_mean)
-    covariance = x.mT @ y
+    covariance = matmul(x.mT, y)
     turn = _orthogonal(covariance, reflect)
     size = divide((turn * covariance).sum((1, 2)), x.square().sum((1, 2))) if scaling else x.new_ones(len(x))
-    return SimilarityTransform(turn, (y_mean - size[:, None, None] * (x_mean @ turn))[:, 0], size)
+    return SimilarityTransform(turn, (y_mean - size[:, None, None] * matmul(x_mean, turn))[:, 0], size)
 
 
 def corresponding_points_alignment(

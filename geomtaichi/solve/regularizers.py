@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from geomtaichi.blocks.residuals import Blocks, Slopes
-from geomtaichi.blocks.rings import Rings, spans
 from geomtaichi.families.rotations import vertex_rotations
 from geomtaichi.mesh.laplacian import ring_sums
-from geomtaichi.vectors import divide
+from geomtaichi.solve.residuals import Blocks, Factored, Slopes
+from geomtaichi.solve.rings import Rings
+from geomtaichi.vectors import divide, matmul
 
 
 class Laplacian:
@@ -51,15 +51,12 @@ class Arap:
     """
 
     def __init__(self, rings: Rings, dtype: torch.dtype, exact: bool) -> None:
-        self.rings = rings
-        self._fixed = None if exact else difference_slopes(rings.tails, rings.heads, dtype)
-        if exact:  # A row has an entry for the head of every half-edge with its tail, and one for the tail.
-            starts, own = (
-                rings.degrees.cumsum(0) - rings.degrees,
-                torch.arange(len(rings.tails), device=rings.tails.device),
-            )
-            first, second = self._pairs = spans(starts[rings.tails], rings.degrees[rings.tails])
-            self._places = torch.cat([first, own]), torch.cat([rings.heads[second], rings.tails])[None]
+        self.rings, self._exact = rings, exact
+        self._fixed = difference_slopes(rings.tails, rings.heads, dtype)
+        # A rotation has an entry for the head of each of its half-edges, and one for their tail.
+        own, halves = (torch.arange(n, device=rings.tails.device) for n in (rings.count, len(rings.tails)))
+        self._places = torch.cat([rings.tails, own]), torch.cat([rings.heads, own])[None]
+        self._twins = torch.cat([len(halves) + rings.tails, halves])
 
     def __call__(self, verts: Tensor, rest: Tensor, linearize: bool = True) -> Blocks:
         rings = self.rings
@@ -68,13 +65,16 @@ class Arap:
         turned = (rotations.index_select(1, rings.tails) * before[..., None, :]).sum(-1)
         if not linearize:
             return Blocks(now - turned)
-        slopes = self._fixed or self._exact(rings.sum(now[..., None] * turned[..., None, :]), turned)
-        return Blocks(now - turned, (slopes,))
+        if not self._exact:
+            return Blocks(now - turned, (self._fixed,))
+        return Blocks(
+            now - turned, (self._turning(rings.sum(now[..., None] * turned[..., None, :]), turned),)
+        )
 
-    def _exact(self, stretch: Tensor, turned: Tensor) -> Slopes:
+    def _turning(self, stretch: Tensor, turned: Tensor) -> Factored:
         """When a vertex's edges e_b change, its rotation turns by w with (tr(C) I - C) w = sum of u_b x de_b,
-        for its `stretch` C and `turned` rest edges u. So row a has the slope [u_a]x A^-1 [u_b]x in e_b."""
-        (first, second), tails = self._pairs, self.rings.tails
+        for its `stretch` C and `turned` rest edges u. That changes row a by u_a x w."""
+        rings = self.rings
         identity = torch.eye(3, dtype=turned.dtype, device=turned.device)
         trace = stretch.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
         size = trace.detach().where(trace > 0, 1)
@@ -83,8 +83,6 @@ class Arap:
         singular = torch.linalg.det(stiffness.detach()) < 16 * torch.finfo(turned.dtype).eps
         compliance = torch.linalg.inv_ex(stiffness + singular[..., None, None] * identity).inverse / size
         skew = torch.linalg.cross(identity[None, None], turned[..., None, :])
-        left = skew @ compliance.index_select(1, tails)
-        of_heads = left.index_select(1, first) @ skew.index_select(1, second)
-        of_heads = of_heads + (first == second)[:, None, None] * identity
-        of_tails = -left @ self.rings.sum(skew).index_select(1, tails) - identity
-        return Slopes(*self._places, torch.cat([of_heads, of_tails], 1))
+        of_heads = matmul(compliance.index_select(1, rings.tails), skew)
+        inner = Slopes(*self._places, torch.cat([of_heads, -rings.sum(of_heads)], 1))
+        return Factored(self._fixed, rings.tails, skew, inner, rings.count, self._twins)

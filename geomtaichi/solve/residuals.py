@@ -1,12 +1,15 @@
 """Residual blocks: R rows of D errors, and their slopes in the few vertices that each row touches."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from geomtaichi.robust import PENALTIES
+from geomtaichi.rows import sum_corners
+from geomtaichi.vectors import matmul
 
 
 class Slopes(NamedTuple):
@@ -56,9 +59,40 @@ class Slopes(NamedTuple):
         return whole.view(batch, rows, size, 3 * vertices)
 
 
+class Factored(NamedTuple):
+    """The derivatives of R rows that also depend on one of L links, each a 3-vector made from many vertices.
+
+    Multiplied out, a link of k rows and k vertices would take k^2 entries.
+    """
+
+    own: Slopes  # with the links held fixed
+    link: Tensor  # (R,) int64, each row's
+    outer: Tensor  # (B, R, D, 3), the rows' derivatives in their links
+    inner: Slopes  # the links' derivatives
+    links: int
+    twins: Tensor  # (E,) int64: for each entry of `own`, the entry of `inner` with its link and its vertex
+
+    def dense(self, rows: int, vertices: int) -> Tensor:
+        inner = self.inner.dense(self.links, vertices).index_select(1, self.link)
+        return self.own.dense(rows, vertices) + matmul(self.outer, inner)
+
+    def added_diagonal(self, vertices: int) -> Tensor:
+        """What the links add to the diagonal (B, V, 3) of J^T J."""
+        own, inner, outer = self.own.general(), self.inner, self.outer
+        through = matmul(outer.index_select(1, own.rows), inner.values.index_select(1, self.twins))
+        grams = sum_corners(matmul(outer.mT, outer).flatten(2)[:, :, None], self.link[:, None], self.links)
+        squares = inner.values * matmul(grams.unflatten(2, (3, 3)).index_select(1, inner.rows), inner.values)
+        return sum_corners(
+            2 * (own.values * through).sum(2, keepdim=True), own.columns[..., None], vertices
+        ) + sum_corners(squares.sum(2, keepdim=True), inner.columns[..., None], vertices)
+
+
+Part: TypeAlias = Slopes | Factored | Tensor  # The derivatives in one variable. Dense ones are (B, R, D, n).
+
+
 class Blocks(NamedTuple):
     errors: Tensor  # (B, R, D)
-    slopes: tuple[Slopes | Tensor, ...] = ()  # for each variable, sparse or dense (B, R, D, n); or none
+    slopes: tuple[Part, ...] = ()  # for each variable; or none
 
     def scaled(self, factors: Tensor) -> "Blocks":
         """Errors and slopes times `factors` (B, R, D), of which any axis may be 1."""
@@ -86,13 +120,33 @@ class Blocks(NamedTuple):
     def dense(self, sizes: list[int]) -> list[Tensor]:
         """Each variable's Jacobian (B, R D, n), given their `sizes` n."""
         batch, rows, _ = self.errors.shape
-        parts = (p.dense(rows, n // 3) if isinstance(p, Slopes) else p for p, n in zip(self.slopes, sizes))
+        parts = (p if isinstance(p, Tensor) else p.dense(rows, n // 3) for p, n in zip(self.slopes, sizes))
         return [part.flatten(1, 2).expand(batch, -1, -1) for part in parts]
 
 
-def _scaled(part: Slopes | Tensor, factors: Tensor) -> Slopes | Tensor:
-    if not isinstance(part, Slopes):
+def added(a: Any, b: Any) -> Part:
+    """The sum of two parts, each dense or `Slopes`."""
+    if isinstance(a, Tensor):
+        return a + (b if isinstance(b, Tensor) else b.dense(a.shape[1], a.shape[-1] // 3))
+    if isinstance(b, Tensor):
+        return added(b, a)
+    a, b = a.general(), b.general()
+    return Slopes(torch.cat([a.rows, b.rows]), joined([a.columns, b.columns]), joined([a.values, b.values]))
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Along the second axis, with the first broadcast."""
+    if len(parts) == 1:
+        return parts[0]
+    batch = max(map(len, parts))
+    return torch.cat([p if len(p) == batch else p.expand(batch, *p.shape[1:]) for p in parts], 1)
+
+
+def _scaled(part: Part, factors: Tensor) -> Any:
+    if isinstance(part, Tensor):
         return part * factors[..., None]
+    if isinstance(part, Factored):
+        return part._replace(own=_scaled(part.own, factors), outer=_scaled(part.outer, factors))
     if factors.shape[1] > 1:
         factors = factors.index_select(1, part.rows)
     if factors.shape[2] > 1:
@@ -100,9 +154,11 @@ def _scaled(part: Slopes | Tensor, factors: Tensor) -> Slopes | Tensor:
     return part._replace(values=part.values * factors[..., None])
 
 
-def _chained(part: Slopes | Tensor, chain: Tensor) -> Slopes | Tensor:
+def _chained(part: Part, chain: Tensor) -> Any:
     """Each row's slopes, multiplied from the left by its matrix in `chain` (B, R, D, D)."""
-    if not isinstance(part, Slopes):
-        return chain @ part
+    if isinstance(part, Tensor):
+        return matmul(chain, part)
+    if isinstance(part, Factored):
+        return part._replace(own=_chained(part.own, chain), outer=_chained(part.outer, chain))
     chain = chain.index_select(1, part.rows)
-    return part._replace(values=chain * part.values if part.isotropic else chain @ part.values)
+    return part._replace(values=chain * part.values if part.isotropic else matmul(chain, part.values))

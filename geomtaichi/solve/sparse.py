@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.functional import pad
 
 from geomtaichi import internals
 from geomtaichi.autograd.batching import apply, vmap_rule
 from geomtaichi.autograd.derivatives import Recording
-from geomtaichi.blocks.memo import Memo
 from geomtaichi.rows import take_rows
+from geomtaichi.solve.memo import Memo
+from geomtaichi.tracing import recording_graph
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.batch import leading
 from geomtaichi_kernels.sparse import matrix as kernels
@@ -74,6 +76,52 @@ class Sparse(NamedTuple):
         return matrices.get("packed", (self.rows, self.columns, self.values, plan), pack)
 
 
+class Linked(NamedTuple):
+    """A matrix A + B C, stored as the `whole` matrix [[A, B], [C, 0]].
+
+    Its last nodes are `links`, and its last three rows for each of them say how they follow the other nodes.
+    """
+
+    whole: Sparse
+    links: int = 0
+
+    def _parts(self, matrix: Sparse, x: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
+        """A product's own rows, and the links' rows as the next product takes them."""
+        result, size = matrix.times(x, transposed), self.links * (1 if transposed else 3)
+        own, rest = result.split([result.shape[-2] - size, size], -2)
+        return own, rest.reshape(*rest.shape[:-2], 3 * self.links // x.shape[-1], x.shape[-1])
+
+    def _lifted(self, x: Tensor, transposed: bool) -> Tensor:
+        """`x`, and after it the links' values."""
+        if not self.links:
+            return x
+        padded = pad(x, (0, 0, 0, self.links * (3 if transposed else 1)))
+        return padded + pad(self._parts(self.whole, padded, transposed)[1], (0, 0, x.shape[-2], 0))
+
+    def times(self, x: Tensor, transposed: bool = False) -> Tensor:
+        if not self.links:
+            return self.whole.times(x, transposed)
+        return self._parts(self.whole, self._lifted(x, transposed), transposed)[0]
+
+    def outer(self, y: Tensor, x: Tensor) -> Tensor:
+        """The gradient of y . (matrix x) in the values."""
+        return self.whole.outer(self._lifted(y, True), self._lifted(x, False))
+
+    def squares(self) -> Tensor:
+        """The diagonal (..., N, 3) of A^T A, if no row has two entries for one node."""
+        (rows, nodes), values = self.whole.layout.shape, self.whole.values
+        ones = values.new_ones(*[1] * (values.ndim - 2), rows - 3 * self.links, 4 - values.shape[-1])
+        sums = self.whole.with_values(values.square()).times(pad(ones, (0, 0, 0, 3 * self.links)), True)
+        return sums[..., : nodes - self.links, :]
+
+    def tangent(self, d_values: Tensor, x: Tensor, transposed: bool = False) -> Tensor:
+        """How `times` changes with the values."""
+        own, rest = self._parts(self.whole.with_values(d_values), self._lifted(x, transposed), transposed)
+        if not self.links:
+            return own
+        return own + self._parts(self.whole, pad(rest, (0, 0, x.shape[-2], 0)), transposed)[0]
+
+
 def slots(tensor: Tensor, batch: tuple[int, ...], *, shared: bool = True) -> Tensor:
     """Contiguous, with one batch axis. If `shared`, that has size 1 where all items are the same."""
     rank = len(batch)
@@ -88,11 +136,8 @@ def slots(tensor: Tensor, batch: tuple[int, ...], *, shared: bool = True) -> Ten
 
 @contextmanager
 def launching(device: torch.device) -> Iterator[backend.Backend]:
-    if internals.dispatch_modes():
-        from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-        if get_proxy_mode() is not None:  # The trace would hold this call's result as a constant.
-            raise NotImplementedError("the sparse solver cannot be traced; use jvp in place of linearize")
+    if recording_graph():  # The trace would hold this call's result as a constant.
+        raise NotImplementedError("the sparse solver cannot be traced; use jvp in place of linearize")
     with backend.lock:
         yield backend.active(device)
 

@@ -1,4 +1,4 @@
-"""A mesh or a cloud as something to fit to: the nearest point of it, and the normal and the border there."""
+"""One mesh or cloud in its unit frame, with the patches that both solvers fit to."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.families.neighbors import find_euclidean
 from geomtaichi.families.trees import keep_tree
 from geomtaichi.fitting.frame import frame_of, mesh_frame, spread_evenly
 from geomtaichi.fitting.inputs import finite_rows
@@ -14,9 +13,8 @@ from geomtaichi.fitting.patches import Patches, describe
 from geomtaichi.graphs import first_equal, numbered
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.normals import face_normals
-from geomtaichi.mesh.topology import MeshTopology
-from geomtaichi.ops.faces import ClosestPoint
 from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
+from geomtaichi.solve.surface import Surface
 from geomtaichi.surfaces.orientation import orient_normals
 from geomtaichi_kernels.clouds.residuals import REACH
 
@@ -36,20 +34,7 @@ def sample_evenly(verts: Tensor, faces: Tensor, count: int) -> SurfaceSamples:
     return place_on_faces(verts, faces, spread_evenly(face_odds(verts, faces), count), u, v)
 
 
-def border_corners(verts: Tensor, faces: Tensor) -> Tensor:
-    """(F, 3): whether each corner of a mesh with no seams is on its border."""
-    topology = MeshTopology(faces, len(verts))
-    ends = topology.edges[topology.face_edges.flatten().bincount() == 1]
-    return ends.flatten().bincount(minlength=len(verts))[faces] > 0
-
-
-def on_border(found: ClosestPoint, corners: Tensor) -> Tensor:
-    """(P,): whether each closest point is on an edge or a vertex between `border_corners`."""
-    unused = found.barycentric == 0
-    return unused.any(1) & (unused | corners[found.face]).all(1)
-
-
-class Surface:
+class Shape:
     """One mesh, or one cloud with `weights` (N,), moved into its own `frame`.
 
     A cloud's `points` are the distinct ones, shuffled, so that the first few are a fair sample. Each stands
@@ -81,29 +66,29 @@ class Surface:
         )
 
     @cached_property
-    def tree(self) -> tuple[Tensor, ...]:
-        return keep_tree(self.rounded, watch=False)
+    def surface(self) -> Surface:
+        if self.mesh:
+            return Surface.of(self.mesh)
+        return Surface(self.rounded, tree=keep_tree(self.rounded, watch=False))
 
     @cached_property
     def patches(self) -> Patches:
         """A row for each point or each face, which starts with the normal."""
         if self.mesh:
             return Patches(face_normals(self.mesh.verts.double(), self.mesh.faces), 0)
-        return describe(self.rounded, len(self.points), self.tree)
+        return describe(self.rounded, len(self.points), self.surface.tree)
 
     def nearest(self, queries: Tensor) -> tuple[Tensor, Tensor]:
         """The face or point (P,) nearest to each of `queries` (P, 3), and the anchors of `Pairs`."""
-        if self.mesh:
-            found = self.mesh.closest_point(queries.to(self.dtype))
-            return found.face, found.point.double()
-        return find_euclidean(queries.float(), self.rounded, kept=self.tree)[1][:, 0], self.points
+        pairs = self.surface.pair(queries.to(self.surface.points.dtype))
+        return pairs.element, pairs.closest.point.double() if self.mesh else self.points
 
     def match(self, queries: Tensor) -> Match:
         """With a cloud's patches taken as discs."""
         if self.mesh:
-            found = self.mesh.closest_point(queries)
-            offset, normal = queries - found.point, self.patches.rows[found.face].to(queries.dtype)
-            beside, beyond = found.barycentric.prod(1) == 0, on_border(found, self.border)
+            pairs = self.surface.pair(queries)
+            offset, normal = pairs.offset, self.patches.rows[pairs.element].to(queries.dtype)
+            beside, beyond = pairs.closest.barycentric.prod(1) == 0, pairs.on(self.surface.border)
         else:
             rows = self.nearest(queries)[0]
             patch = self.patches.rows[rows].to(queries.dtype)
@@ -130,24 +115,10 @@ class Surface:
             points = self.points[rows].to(self.dtype)
         return points, self.patches.rows[rows, :3].to(self.dtype)
 
-    @cached_property
-    def border(self) -> Tensor:
-        assert self.mesh
-        return border_corners(self.mesh.verts, first_equal(self.mesh.verts)[self.mesh.faces])
-
-    @cached_property
-    def oriented(self) -> bool:
-        """Whether it has faces that are wound alike: then next to no edge is run twice the same way."""
-        if not self.mesh:
-            return False
-        faces = self.mesh.faces
-        runs = faces * (faces.max() + 1) + faces.roll(1, 1)
-        return len(runs.unique()) >= 0.999 * runs.numel()
-
     def orient(self) -> None:
         """Turn the normals of a cloud that covers a whole shape outwards."""
         normals = self.patches.rows[:, :3]
-        normals[:], self.oriented = orient_normals(self.rounded, normals.float()), True
+        normals[:], self.surface.oriented = orient_normals(self.rounded, normals.float()), True
 
     def diagonal(self) -> float:
         points = self.mesh.verts[self.mesh.faces.flatten()] if self.mesh else self.points[self.weights > 0]

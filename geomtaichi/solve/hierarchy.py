@@ -9,8 +9,8 @@ from itertools import pairwise, starmap
 import torch
 from torch import Tensor
 
-from geomtaichi.blocks.rings import Rings, spans
-from geomtaichi.blocks.sparse import Sparse, launching
+from geomtaichi.solve.rings import Rings, spans
+from geomtaichi.solve.sparse import Sparse, launching
 from geomtaichi_kernels.sparse.matrix import padded
 from geomtaichi_kernels.sparse.solve import Levels
 

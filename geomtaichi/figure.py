@@ -1,10 +1,12 @@
-"""A small skinned figure of twelve joints, and a scanner that sees it from one side."""
+"""A small skinned figure of twelve joints."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-import geomtaichi as gt
+from geomtaichi.ops import point_edge_distance
+from geomtaichi.shapes import ico_sphere
+from geomtaichi.vectors import matmul
 
 # Each bone's parent, the joint that it turns about, its far end, and its radius. z is up; it faces -y.
 BONES = [
@@ -25,43 +27,41 @@ HIPS = (-1, (-0.06, 0, -0.04), (0.06, 0, -0.04), 0.14)  # These move with the ro
 
 
 class Figure:
-    """Linear blend skinning. Call it with a root pose (B, 3, 4) and a rotation (B, 3, 3) for each
-    joint, to get the vertices (B, V, 3) of `faces`."""
+    """A body of capsules under linear blend skinning, in float32 on the CPU. It faces -y, and z is up.
+
+    Call it with a root pose (B, 3, 4) and a rotation (B, 3, 3) for each of its 12 joints, to get the vertices
+    (B, V, 3) of `faces` (F, 3). `offsets` (B, 3 V) move the vertices `rest` (V, 3) before they are posed.
+    """
 
     def __init__(self) -> None:
         _, starts, ends, radii = (torch.tensor(column) for column in zip(*BONES, HIPS))
-        sphere, faces = gt.ico_sphere(2)
+        sphere, faces = ico_sphere(2)
         # A capsule round each bone: a sphere whose halves are pulled apart.
-        along = (sphere @ normalize(ends - starts).T).T[..., None]
+        along = matmul(sphere, normalize(ends - starts).T).T[..., None]
         capsules = starts[:, None].lerp(ends[:, None], (0.5 + 1.5 * along).clamp(0, 1))
         self.rest = (capsules + radii[:, None, None] * sphere).flatten(0, 1)
         self.faces = (faces + len(sphere) * torch.arange(len(starts))[:, None, None]).flatten(0, 1)
-        self.joints = starts[:-1]
+        joints = starts[:-1]
         bones = torch.stack([starts, ends], 1)
-        gaps = gt.point_edge_distance(self.rest, bones, torch.tensor([[0, 1]])) - radii[:, None]
+        gaps = point_edge_distance(self.rest, bones, torch.tensor([[0, 1]])) - radii[:, None]
         weights = (-gaps.T.clamp(min=0) / 0.02).softmax(1)
         # Each vertex in the frame of each bone, times its weight: skinning is then one matrix product.
-        local = pad(self.rest[:, None] - pad(self.joints, (0, 0, 0, 1)), (0, 1), value=1)
-        self.skin = (weights[..., None] * local).flatten(1)
+        local = pad(self.rest[:, None] - pad(joints, (0, 0, 0, 1)), (0, 1), value=1)
+        self._weights, self._skin = weights, (weights[..., None] * local).flatten(1)
         parents = torch.tensor([parent for parent, *_ in BONES])
-        self.offsets = self.joints - pad(self.joints, (0, 0, 0, 1))[parents]
+        self._bones = joints - pad(joints, (0, 0, 0, 1))[parents]
 
-    def __call__(self, root: Tensor, *turns: Tensor) -> Tensor:
-        offsets = self.offsets[..., None].expand(len(root), -1, -1, -1)
+    def __call__(self, root: Tensor, *turns: Tensor, offsets: Tensor | None = None) -> Tensor:
+        bones = self._bones[..., None].expand(len(root), -1, -1, -1)
         bottom = root.new_tensor([0, 0, 0, 1]).expand(len(root), len(BONES), 1, 4)
-        moves = torch.cat([torch.cat([torch.stack(turns, 1), offsets], -1), bottom], -2)
-        poses = []
+        moves = torch.cat([torch.cat([torch.stack(turns, 1), bones], -1), bottom], -2)
+        poses: list[Tensor] = []
         for (parent, *_), move in zip(BONES, moves.unbind(1)):
-            poses.append((root if parent < 0 else poses[parent]).bmm(move))
-        return (torch.cat([*poses, root], -1) @ self.skin.T).mT
-
-
-def single_view(verts: Tensor, faces: Tensor, count: int, noise: float = 0.002) -> tuple[Tensor, Tensor]:
-    """`count` noisy points (P, 3) that a scanner in front of the figure sees, and their normals."""
-    samples = gt.sample_surface(verts, faces, 6 * count)
-    points, normals = samples.points, gt.face_normals(verts, faces)[samples.face]
-    pixels, which = (points[:, ::2] / 0.025).floor().unique(dim=0, return_inverse=True)
-    nearest = torch.full((len(pixels),), torch.inf).scatter_reduce(0, which, points[:, 1], "amin")
-    outside = ~gt.contains(points + 0.002 * normals, verts, faces)
-    seen = (outside & (normals[:, 1] < 0) & (points[:, 1] < nearest[which] + 0.04)).nonzero()[:count, 0]
-    return points[seen] + noise * torch.randn(len(seen), 3), normals[seen]
+            poses.append(matmul(root if parent < 0 else poses[parent], move))
+        verts = matmul(torch.cat([*poses, root], -1), self._skin.T).mT
+        if offsets is None:
+            return verts
+        blends = matmul(self._weights, torch.stack([*poses, root], 1)[..., :3].flatten(2)).unflatten(
+            2, (3, 3)
+        )
+        return verts + (blends * offsets.unflatten(1, (-1, 1, 3))).sum(-1)

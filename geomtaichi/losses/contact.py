@@ -1,0 +1,233 @@
+"""What the collision losses and their costs are made of: depths, gaps and crossing lines."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from geomtaichi.checks import check_choice, check_shape
+from geomtaichi.families.gaps import find_facing_face, find_features, find_near_face, gap_values
+from geomtaichi.families.paired import paired_distance
+from geomtaichi.families.pairs import find_crossings, find_self_crossings
+from geomtaichi.losses.solids import enclosure, pass_through, rounding
+from geomtaichi.mesh.normals import vertex_normals
+from geomtaichi.ops import raycast, winding_number
+from geomtaichi.ops.alignment import as_limit
+from geomtaichi.ops.faces import FaceHits, find_faces
+from geomtaichi.ops.intersections import MAX_PAIRS, one_mesh, two_meshes
+from geomtaichi.ops.mesh_distance import corners_in, spoil
+from geomtaichi.rows import sum_corners, take_corners, take_rows
+from geomtaichi.vectors import divide
+
+SOLIDS = "auto", "a", "b", "both", "neither"
+# The openness up to which a mesh has an inside. To be inside itself it must be all but closed, or a sleeve's
+# winding number would bury the arm.
+_SOLID, _CLOSED = 0.25, 0.02
+
+
+class Depths(NamedTuple):
+    """One mesh in the other. The points are its V vertices, and two on the face of each of the N pairs that
+    meet: the middle of all the segments on that face, and then its centroid."""
+
+    hits: FaceHits
+    of_verts: Tensor  # (..., V), below the margin
+    of_faces: Tensor  # (..., 2 N)
+    shares: Tensor  # (..., 2 N): one over the number of pairs with that face
+    faces: Tensor  # (..., N, 3)
+
+
+class Contact(NamedTuple):
+    """Finished searches. Vertices (..., N, 5) name features as `find_features` does."""
+
+    verts_a: Tensor
+    verts_b: Tensor
+    margin: Tensor  # (..., 1)
+    broken: Tensor  # (...)
+    ends: Sequence[Tensor]  # Vertices for both ends of each segment in which two faces meet.
+    lines: Tensor  # (..., N), whether that segment's length counts.
+    taut: Sequence[Tensor]  # For each mesh, the buried faces (..., F) while it crosses a solid and is one.
+    near: Tensor | None  # Vertices for each face of the first mesh; None if the margin is zero.
+    inside: Sequence[Depths] = ()  # Between two meshes.
+    exits: Tensor | None = None  # Within one: vertices for each buried vertex and the face behind it.
+
+    def corners(self, vertices: Tensor) -> Tensor:
+        return corners_in(self.verts_a, self.verts_b, vertices)
+
+    def end_points(self) -> list[Tensor]:
+        return [gap_values(self.corners(vertices))[2] for vertices in self.ends]
+
+    def terms(self) -> list[Tensor]:
+        """Lengths (..., R) that add up to the loss: one total, the faces' and the vertices'."""
+        total = paired_distance(*self.end_points(), squared=False).where(self.lines, 0).sum(-1)
+        for part in self.inside:
+            total = total + (part.of_faces * part.shares).sum(-1)
+        if self.exits is not None:
+            total = total + gap_values(self.corners(self.exits))[0].sum(-1)
+        terms = [(total + spoil(self.broken, self.verts_a, self.verts_b))[..., None]]
+        if self.near is not None:
+            short = self.margin - gap_values(self.corners(self.near))[0]
+            terms.append(short.relu().masked_fill(self.near[..., 0] < 0, 0))
+        return terms + [part.of_verts for part in self.inside]
+
+
+def checked_groups(groups: Tensor | None, faces: Tensor) -> Tensor | None:
+    if groups is not None:
+        check_shape("groups", groups, "G", faces.shape[-2], batched=False)
+        if groups.dtype != torch.bool:
+            raise TypeError(
+                f"groups must be a mask of each group's faces, with dtype bool; got {groups.dtype}"
+            )
+    return groups
+
+
+def _is_zero(margin: float | Tensor) -> bool:
+    return not isinstance(margin, Tensor) and margin == 0
+
+
+def _padded(pairs: Tensor) -> Tensor:
+    """With two rows more, torch.compile need not ask whether there are none or one."""
+    return pad(pairs, (0, 0, 0, 2), value=-1)
+
+
+def _listed(cells: Tensor, size: int) -> Tensor:
+    """Whether each of `size` numbers occurs in `cells` (..., N, K)."""
+    return sum_corners(torch.ones_like(cells)[..., None], cells, size)[..., 0] > 0
+
+
+def any_at(flags: Tensor, cells: Tensor) -> Tensor:
+    """Whether `flags` (..., M) holds at any corner of `cells` (..., N, K)."""
+    return take_corners(flags[..., None].long(), cells)[..., 0].sum(-1) > 0
+
+
+def _broken(verts: Tensor, used: Tensor) -> Tensor:
+    return (used & ~verts.isfinite().all(-1)).any(-1)
+
+
+def _with_own(partners: Tensor) -> Tensor:
+    """Pairs (..., N, 2) of each row and its partner, or padding where it has none."""
+    own = torch.arange(partners.shape[-1], device=partners.device).expand_as(partners)
+    return torch.stack([own.where(partners >= 0, -1), partners], -1)
+
+
+def _depths(
+    own: Sequence[Tensor], other: Sequence[Tensor], face: Tensor, middles: Tensor, margin: Tensor
+) -> tuple[Depths, Tensor]:
+    """For segments with `middles` (..., N, 3) on the faces `face` (..., N, 1). Also, which faces are
+    buried."""
+    (verts, faces), count = own, own[0].shape[-2]
+    sums = sum_corners(pad(middles, (0, 1), value=1)[..., None, :], face, faces.shape[-2])
+    sums = take_rows(sums, face[..., 0])
+    shares, used = divide(sums.new_ones(()), sums[..., 3:].detach()), _listed(faces, count)
+    batch, cells = middles.shape[:-2], take_rows(faces, face[..., 0]).masked_fill(face < 0, -1)
+    corners, met = take_corners(verts, cells), face[..., 0] >= 0
+    points = verts.where(used[..., None], 0).expand(*batch, -1, -1), sums[..., :3] * shares, corners.mean(-2)
+    hits = find_faces(torch.cat(points, -2), other[0], other[1], signed=True)
+    real = torch.cat([used.expand(*batch, -1), met, met], -1) & (hits.face >= 0)
+    distance = hits.distance().masked_fill(~real, torch.inf)
+    # If a face meets just one other, the middle is on the surface.
+    sunk = distance[..., count:] < -rounding(corners).tile(2)
+    depths = (margin - distance[..., :count]).relu(), -distance[..., count:].where(sunk, 0)
+    buried = _listed(face.tile(2, 1).where(sunk[..., None], -1), faces.shape[-2])
+    return Depths(hits, *depths, shares[..., 0].tile(2), cells), buried | any_at(
+        distance[..., :count] < 0, faces
+    )
+
+
+def _solids(meshes: Sequence[Tensor], solid: str) -> list[Tensor]:
+    check_choice("solid", solid, *SOLIDS)
+    if solid == "auto":
+        return [enclosure(*mesh)[0] < _SOLID for mesh in (meshes[:2], meshes[2:])]
+    return [meshes[0].new_full((), solid in (name, "both"), dtype=torch.bool) for name in "ab"]
+
+
+def contact_between(meshes: Sequence[Tensor], margin: float | Tensor, solid: str) -> Contact:
+    """A buried face is left to its depth: the line in which it crosses can also be shortened by going further
+    in."""
+    meshes = verts_a, faces_a, verts_b, faces_b = two_meshes(*meshes)
+    limit, solids = as_limit("margin", margin, verts_a), _solids(meshes, solid)
+    pairs = _padded(find_crossings(*meshes, (), MAX_PAIRS))
+    ends = find_features(pairs, meshes, ends=True)
+    start, end = (gap_values(corners_in(verts_a, verts_b, vertices))[2] for vertices in ends)
+    middles = start.lerp(end, 0.5)
+    sides = pairs.masked_fill(ends[0][..., :1] < 0, -1).split(1, -1)  # Faces in one plane have no segment.
+    inside, buried = zip(
+        *(
+            _depths(
+                own, (verts, faces.masked_fill(~filled[..., None, None], -1)), face, middles, limit[..., 0]
+            )
+            for own, (verts, faces), filled, face in zip(
+                (meshes[:2], meshes[2:]), (meshes[2:], meshes[:2]), solids[::-1], sides
+            )
+        )
+    )
+    lines = pass_through(meshes, pairs, ~(solids[0] | solids[1]))
+    tangled = (lines.any(-1) & solids[0] & solids[1])[..., None]
+    taut = [flags & tangled for flags in buried]
+    lines, near = lines & ~any_at(buried[0], sides[0]) & ~any_at(buried[1], sides[1]), None
+    if not _is_zero(margin):
+        clear_a, clear_b = (
+            faces.masked_fill((flags | _listed(meeting, faces.shape[-2]))[..., None], -1)
+            for faces, flags, meeting in zip((faces_a, faces_b), buried, pairs.split(1, -1))
+        )
+        _, partners = find_near_face(
+            verts_a, verts_b, query_faces=clear_a, target_faces=clear_b, limits=limit
+        )
+        (near,) = find_features(_with_own(partners), meshes)
+    broken = [_broken(verts, _listed(faces, verts.shape[-2])) for verts, faces in (meshes[:2], meshes[2:])]
+    return Contact(verts_a, verts_b, limit[..., 0], broken[0] | broken[1], ends, lines, taut, near, inside)
+
+
+def _exits(verts: Tensor, faces: Tensor, outward: Tensor, wanted: Tensor) -> Tensor:
+    """For each vertex that is buried in the mesh, the next face (..., V) along its inward normal, or -1."""
+    verts = verts.detach()
+    sign = torch.where(outward, 1, -1)[..., None]
+    inward = -sign[..., None] * vertex_normals(verts, faces, weighting="angle")
+    # NaN costs no search.
+    starts = verts + 8 * rounding(verts[..., None, :])[..., None] * inward
+    starts = starts.masked_fill(~wanted[..., None, None], torch.nan)
+    twice = sign * winding_number(starts, verts, faces, tolerance=0.1) > 1.5
+    return raycast(starts.masked_fill(~twice[..., None], torch.nan), inward, verts, faces).face
+
+
+def _ungrouped(pairs: Tensor, first: Tensor | None, second: Tensor | None) -> Tensor:
+    """`pairs` (..., N, 2) with padding for those that share a group, by each column's memberships (..., M,
+    G)."""
+    if first is None or second is None:
+        return pairs
+    shared = take_rows(first, pairs[..., 0]) & take_rows(second, pairs[..., 1])
+    return pairs.masked_fill(shared.any(-1, keepdim=True), -1)
+
+
+def contact_within(verts: Tensor, faces: Tensor, margin: float | Tensor, groups: Tensor | None) -> Contact:
+    verts, faces = one_mesh(verts, faces)
+    meshes, limit, count = (verts, faces, verts, faces), as_limit("margin", margin, verts), verts.shape[-2]
+    of_faces = of_verts = None
+    if groups is not None:
+        of_faces = groups.T.to(verts.device)
+        of_verts = sum_corners(of_faces[:, None].int(), faces, count) > 0
+    pairs = _ungrouped(_padded(find_self_crossings(*meshes, (), MAX_PAIRS)), of_faces, of_faces)
+    openness, outward = enclosure(verts, faces)
+    behind = _exits(verts, faces, outward, (openness < _CLOSED) & (pairs[..., 0] >= 0).any(-1))
+    behind = _ungrouped(_with_own(behind), of_verts, of_faces)
+    points = torch.arange(count, device=verts.device)[:, None].expand(*faces.shape[:-2], count, 3)
+    (exits,) = find_features(behind, (verts, points, verts, faces))
+    buried, near = any_at(behind[..., 1] >= 0, faces), None
+    lines = pass_through(meshes, pairs, openness >= _CLOSED)
+    if not _is_zero(margin):
+        clear = faces.masked_fill((buried | _listed(pairs, faces.shape[-2]))[..., None], -1)
+        _, partners = find_facing_face(verts, verts, query_faces=clear, target_faces=clear, limits=limit)
+        (near,) = find_features(_ungrouped(_with_own(partners), of_faces, of_faces), meshes)
+    ends, broken = find_features(pairs, meshes, ends=True), _broken(verts, _listed(faces, count))
+    return Contact(
+        verts,
+        verts,
+        limit[..., 0],
+        broken,
+        ends,
+        lines,
+        [buried & lines.any(-1, keepdim=True)],
+        near,
+        exits=exits,
+    )

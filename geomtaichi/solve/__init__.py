@@ -1,0 +1,1 @@
+"""What the solvers and the theseus costs share: surfaces to pair with, residual blocks and linear solves."""

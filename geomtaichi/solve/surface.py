@@ -1,0 +1,136 @@
+"""A mesh or a cloud that points are paired with: the nearest point of it, and the normal and border there."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from geomtaichi.checks import batch_shape
+from geomtaichi.families.faces import distance_gradient
+from geomtaichi.families.mesh_terms import FACE_NORMAL
+from geomtaichi.graphs import first_equal
+from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.mesh.topology import MeshTopology
+from geomtaichi.ops.alignment import align
+from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces
+from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
+from geomtaichi.ops.neighbors import find_neighbors
+from geomtaichi.rows import take_rows
+
+
+class Found(NamedTuple):
+    """A finished search. It holds for as long as the queries and the surface keep their values."""
+
+    hits: Tensor
+    element: Tensor  # (..., P) int64: the nearest face or point, or -1
+
+
+class Surface:
+    """`points` (..., N, 3) with `faces` (..., F, 3), or a cloud of `lengths` (...) points. Its `tree` may be
+    known."""
+
+    def __init__(
+        self,
+        points: Tensor,
+        faces: Tensor | None = None,
+        lengths: Tensor | None = None,
+        tree: Sequence[Tensor] = (),
+    ) -> None:
+        self.points, self.faces, self.lengths, self.tree = points, faces, lengths, tree
+
+    @staticmethod
+    def of(index: MeshIndex | PointIndex) -> "Surface":
+        """As the index is now. Its public attributes would be copies if it is frozen."""
+        if isinstance(index, MeshIndex):
+            return Surface(index._coordinates, index._cells, tree=index._kept)
+        return Surface(index._coordinates, lengths=index._cells, tree=index._kept)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return batch_shape(
+            points=self.points.shape[:-2],
+            faces=() if self.faces is None else self.faces.shape[:-2],
+            lengths=() if self.lengths is None else self.lengths.shape,
+        )
+
+    def search(self, queries: Tensor) -> Found:
+        queries, points = queries.detach(), self.points.detach()
+        if self.faces is not None:
+            return Found(*find_faces(queries, points, self.faces, kept=self.tree)[:2])
+        hits, index = find_neighbors(queries, points, 1, self.lengths, None, 2, self.tree)[:2]
+        return Found(hits, index[..., 0])
+
+    def pair(self, queries: Tensor, found: Found | None = None) -> "Pairs":
+        """For `queries` (..., P, 3) in the surface's dtype."""
+        return Pairs(self, queries, found or self.search(queries))
+
+    @cached_property
+    def border(self) -> Tensor:
+        """(F, 3): whether each corner of one mesh is on its border. A seam is none."""
+        assert self.faces is not None
+        faces = first_equal(self.points)[self.faces]
+        topology = MeshTopology(faces, len(self.points))
+        ends = topology.edges[topology.face_edges.flatten().bincount() == 1]
+        return ends.flatten().bincount(minlength=len(self.points))[faces] > 0
+
+    @cached_property
+    def oriented(self) -> bool:
+        """Whether one surface has faces that are wound alike: then next to no edge is run twice the same
+        way."""
+        if self.faces is None:
+            return False
+        runs = self.faces * (self.faces.max() + 1) + self.faces.roll(1, 1)
+        return len(runs.unique()) >= 0.999 * runs.numel()
+
+
+class Pairs:
+    """Each query with what is nearest to it. Values are made when asked for, and are differentiable."""
+
+    def __init__(self, surface: Surface, queries: Tensor, found: Found) -> None:
+        self.surface, self.queries, self.found, self.element = surface, queries, found, found.element
+
+    def take(self, values: Tensor) -> Tensor:
+        """The rows (..., P, C) of `values` (..., faces or points, C) that belong to the pairs."""
+        return take_rows(values, self.element, shared=True)
+
+    @cached_property
+    def offset(self) -> Tensor:
+        """(..., P, 3), from the surface to the query; NaN where there is nothing to pair with."""
+        if self.surface.faces is not None:
+            return self.queries - self.closest.point
+        return (self.queries - self.take(self.surface.points)).where(self.element[..., None] >= 0, torch.nan)
+
+    # The rest is for a mesh.
+
+    @cached_property
+    def _hits(self) -> FaceHits:
+        assert self.surface.faces is not None
+        points, faces = self.surface.points, self.surface.faces.long()
+        return FaceHits(*self.found, *align(points=self.queries, verts=points, faces=faces))
+
+    @cached_property
+    def closest(self) -> ClosestPoint:
+        return self._hits.closest_point()
+
+    def distance(self) -> Tensor:
+        return self._hits.distance()
+
+    def direction(self) -> Tensor:
+        """(..., P, 3), the distance's gradient in the query."""
+        hits, face, queries, verts, _ = self._hits
+        return distance_gradient(hits, queries.expand(*face.shape, 3), verts)
+
+    def jacobian(self) -> DistanceJacobian:
+        return jacobian_at(self._hits)
+
+    def normal(self) -> Tensor:
+        """(..., P, 3), of the face; zero where there is none."""
+        corners = self.take(self._hits.faces).where(self.element[..., None] >= 0, -1)
+        return FACE_NORMAL.rows(corners, self._hits.verts)
+
+    def on(self, border: Tensor) -> Tensor:
+        """(P,): whether the closest point is a corner in `border` (F, 3), or on an edge between two."""
+        unused = self.closest.barycentric == 0
+        return unused.any(1) & (unused | border[self.element]).all(1)
