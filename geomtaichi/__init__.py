@@ -4,6 +4,7 @@ import importlib as _importlib
 import types as _types
 
 from geomtaichi import plot, samples
+from geomtaichi.batches import as_mesh, collate
 from geomtaichi.fitting import FitStep, MeshFit, Registration, fit_mesh, register
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.io import load_mesh, load_points, save_mesh
@@ -16,6 +17,8 @@ from geomtaichi.losses import (
     point_mesh_loss,
 )
 from geomtaichi.losses.collisions import collision_loss, self_collision_loss
+from geomtaichi.losses.matching import Matching, emd_loss, match_points
+from geomtaichi.losses.scores import Comparison, compare, volume_iou
 from geomtaichi.mesh import MeshTopology, face_normals, mesh_edges, vertex_normals
 from geomtaichi.naming import publish as _publish
 from geomtaichi.ops import (
@@ -58,8 +61,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ClosestPoint",
+    "Comparison",
     "DistanceJacobian",
     "FitStep",
+    "Matching",
     "Mesh",
     "MeshDistance",
     "MeshFit",
@@ -74,12 +79,16 @@ __all__ = [
     "Voxels",
     "Welded",
     "arap_loss",
+    "as_mesh",
     "chamfer_loss",
     "closest_point",
+    "collate",
     "collision_loss",
+    "compare",
     "contains",
     "edge_loss",
     "edge_point_distance",
+    "emd_loss",
     "estimate_normals",
     "face_normals",
     "face_point_distance",
@@ -92,6 +101,7 @@ __all__ = [
     "laplacian_loss",
     "load_mesh",
     "load_points",
+    "match_points",
     "mesh_distance",
     "mesh_edges",
     "normal_consistency_loss",
@@ -115,6 +125,7 @@ __all__ = [
     "subdivide",
     "vertex_normals",
     "visible",
+    "volume_iou",
     "voxel_downsample",
     "weld",
     "winding_number",

@@ -12,13 +12,25 @@ from geomtaichi_kernels.runtime.launch import LIMIT, check_size
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
+def _advice(value: Any) -> str:
+    if hasattr(value, "verts") and hasattr(value, "faces"):
+        return ". Pass the mesh's parts: mesh.verts and mesh.faces, or *mesh for both"
+    if hasattr(value, "vertices") or hasattr(value, "verts_padded") or hasattr(value, "vertex"):
+        return ". Write verts, faces = geomtaichi.as_mesh(mesh), and pass those"
+    if hasattr(value, "__array__") or isinstance(value, list | tuple):
+        return ". Convert it with torch.as_tensor, or a whole mesh with geomtaichi.as_mesh"
+    return ""
+
+
 def check_shape(name: str, value: Any, *axes: int | str, batched: bool = True) -> None:
     """Require a tensor of shape (..., *axes). A string names an axis of any size.
 
     Every tensor argument comes through here first, so this also refuses one that is too large to index.
     """
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}{_advice(value)}")
+    if value.is_nested:
+        raise TypeError(f"{name} is a nested tensor; pad it with geomtaichi.collate({name}.unbind())")
     shape = value.shape
     extra = len(shape) - len(axes)
     fits = extra == 0 or (extra > 0 and batched)

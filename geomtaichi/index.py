@@ -1,5 +1,6 @@
 """Search structures that are built once and queried many times."""
 
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from geomtaichi.checks import as_floats, check_shape
 from geomtaichi.families.trees import keep_tree
+from geomtaichi.holding import Holder
 from geomtaichi.internals import is_wrapped
 from geomtaichi.ops.alignment import align, optional_long
 from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces, long_faces, points_inside, winding_at
@@ -19,16 +21,29 @@ from geomtaichi.ops.rays import RayHit, cast_rays, seen_from
 _Self = TypeVar("_Self", bound="_Index")
 
 
-class _Index:
+class _Index(Holder):
     """Holds the user's own tensors, so results are differentiable in them and follow changes to them.
 
     A frozen index holds clones that nobody else can write to, and so need not look for changes.
     """
 
-    _coordinates: Tensor
-    _cells: Any
-    _kept: tuple[Tensor, ...] = ()
+    _names: tuple[str, str]  # of the coordinates and the cells
+    _built: tuple[Any, Any, tuple[Tensor, ...]]  # those two, and their tree
     _frozen: bool
+
+    @property
+    def _coordinates(self) -> Tensor:
+        return self._held(self._names[0])
+
+    @property
+    def _cells(self) -> Any:
+        return self._held(self._names[1])
+
+    @property
+    def _kept(self) -> tuple[Tensor, ...]:
+        """Nothing while `functional_call` has put other tensors in their place."""
+        coordinates, cells, tree = self._built
+        return tree if coordinates is self._coordinates and cells is self._cells else ()
 
     def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         raise NotImplementedError
@@ -39,12 +54,22 @@ class _Index:
 
     def _another(self: _Self, coordinates: Tensor, cells: Any) -> _Self:
         index = type(self).__new__(type(self))
-        index._frozen = self._frozen
-        return index._set(coordinates, cells)
+        return index._start(self._frozen)._set(coordinates, cells)
+
+    def _start(self: _Self, frozen: bool) -> _Self:
+        Holder.__init__(self)
+        self._frozen = bool(frozen)
+        return self
+
+    def _follow(self) -> None:
+        self._built = None, None, ()
+        with suppress(ValueError):  # On the meta device, or not yet loaded. A query will say so.
+            self._set(self._coordinates, self._cells)
 
     def _set(self: _Self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...] = ()) -> _Self:
-        self._kept = self._tree(coordinates, cells, old)
-        self._coordinates, self._cells = coordinates, cells
+        self._built = coordinates, cells, self._tree(coordinates, cells, old)
+        self._hold(self._names[0], coordinates)
+        self._hold(self._names[1], cells)
         return self
 
     def _refit(self: _Self, name: str, coordinates: Tensor | None) -> _Self:
@@ -64,7 +89,7 @@ class _Index:
     def dtype(self) -> torch.dtype:
         return self._coordinates.dtype
 
-    def to(self: _Self, *args: Any, **kwargs: Any) -> _Self:
+    def to(self: _Self, *args: Any, **kwargs: Any) -> _Self:  # type: ignore[override]
         """An index on another device or in another precision. Arguments are as for `Tensor.to`."""
         coordinates = self._coordinates.to(*args, **kwargs)
         if coordinates is self._coordinates:
@@ -87,8 +112,7 @@ class _Index:
             raise ValueError(
                 f"this index was stored in format {state['version']}; upgrade geomtaichi to open it"
             )
-        self._frozen = state.get("frozen", False)
-        self._set(state["coordinates"], state["cells"])
+        self._start(state.get("frozen", False))._set(state["coordinates"], state["cells"])
 
 
 class MeshIndex(_Index):
@@ -99,8 +123,10 @@ class MeshIndex(_Index):
     index keeps the mesh as it is now, until a `refit`, and saves each query the search for changes.
     """
 
+    _names = "verts", "faces"
+
     def __init__(self, verts: Tensor, faces: Tensor, *, frozen: bool = False) -> None:
-        self._frozen = bool(frozen)
+        self._start(frozen)
         long_faces(verts, faces)
         self._set(self._shielded(verts), self._shielded(faces))
 
@@ -153,8 +179,8 @@ class MeshIndex(_Index):
         origins: Tensor,
         directions: Tensor,
         *,
-        min_distance: float = 0,
-        max_distance: float | None = None,
+        min_distance: float | Tensor = 0,
+        max_distance: float | Tensor | None = None,
     ) -> RayHit:
         """`raycast` for `origins` and `directions` (..., P, 3)."""
         return cast_rays(
@@ -191,8 +217,10 @@ class PointIndex(_Index):
     Like `MeshIndex`, it follows changes made in place, unless it is `frozen`.
     """
 
+    _names = "points", "lengths"
+
     def __init__(self, points: Tensor, *, lengths: Tensor | None = None, frozen: bool = False) -> None:
-        self._frozen = bool(frozen)
+        self._start(frozen)
         check_cloud(points)
         self._set(self._shielded(points), self._shielded(lengths))
 

@@ -1,11 +1,12 @@
 """The `Mesh` tuple, and shapes to start a fit from."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from geomtaichi.checks import check_choice, check_count
+from geomtaichi.naming import brief
 
 _PHI = (1 + 5**0.5) / 2
 # fmt: off
@@ -28,6 +29,14 @@ class Mesh(NamedTuple):
 
     verts: Tensor
     faces: Tensor
+
+    def to(self, *args: Any, **kwargs: Any) -> "Mesh":
+        """As `Tensor.to`. The faces go to the same device, and stay integers."""
+        verts = self.verts.to(*args, **kwargs)
+        return Mesh(verts, self.faces.to(verts.device, non_blocking=kwargs.get("non_blocking", False)))
+
+    def __repr__(self) -> str:
+        return brief(self)
 
 
 def check_dtype(dtype: torch.dtype) -> None:

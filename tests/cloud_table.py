@@ -1,4 +1,6 @@
-"""`estimate_normals` and `voxel_downsample` as rows of the transform table: `name: (ours, reference)`."""
+"""Functions of clouds as rows of the transform table: `name: (ours, reference)`."""
+
+from itertools import permutations
 
 import torch
 
@@ -33,7 +35,25 @@ def reference_voxel_means(points):
     return (together * points).sum(1) / together.sum(1)
 
 
+def reference_matching(x, y):
+    """By trying every permutation."""
+    orders = torch.tensor(list(permutations(range(len(x)))))
+    distances = (x - y.index_select(0, orders.flatten()).view(-1, *x.shape)).square().sum(-1).sqrt()
+    return distances.index_select(0, distances.sum(1).argmin()[None])[0]
+
+
+def reference_scores(a, b):
+    there, back = (ref.knn(x, y, 1)[0][:, 0] for x, y in ((a, b), (b, a)))
+    means = ((there**power).mean() + (back**power).mean() for power in (1, 2))
+    return torch.stack([*(mean / 2 for mean in means), there.amax().maximum(back.amax())])
+
+
 CLOUDS = {
+    "match_points": (
+        lambda p, v: gt.match_points(p[:4], v, tolerance=0).distance,
+        lambda p, v: reference_matching(p[:4], v),
+    ),
+    "compare": (lambda p, v: torch.stack(gt.compare(p, v)[:3]), reference_scores),
     "estimate_normals": (
         lambda p, v: gt.estimate_normals(torch.cat([p, v]), 5, viewpoint=9 * v[3]),
         lambda p, v: reference_normals(torch.cat([p, v]), 9 * v[3], 5),

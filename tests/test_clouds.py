@@ -59,7 +59,8 @@ def test_padded_and_broken_clouds(device):
     normals = gt.estimate_normals(points.requires_grad_(), 6, lengths=torch.tensor([30, 20, 30]))
     assert torch.equal(normals[0], gt.estimate_normals(points[0], 6))
     assert torch.equal(normals[1, :20], gt.estimate_normals(points[1, :20], 6))
-    assert not normals[1, 20:].any() and normals[2].isnan().all()
+    assert not normals[1, 20:].any() and normals[2, 20:].isnan().all()
+    torch.testing.assert_close(normals[2, :20], gt.estimate_normals(points[2, :20], 6))
     assert torch.autograd.grad(normals[:2].sum(), points)[0].isfinite().all()
 
 

@@ -88,3 +88,17 @@ def test_normals_point_to_their_neighbours(device):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(randn(1, 9, 3))
+
+
+def test_local_frames_are_the_neighbourhoods_principal_axes():
+    points = torch.randn(2, 40, 3, dtype=torch.float64)
+    variances, frames = ops.estimate_pointcloud_local_coord_frames(points, 9)
+    near = points[torch.arange(2)[:, None, None], torch.cdist(points, points).topk(9, largest=False).indices]
+    near = near - near.mean(2, keepdim=True)
+    values, vectors = torch.linalg.eigh(near.mT @ near / 9)
+    torch.testing.assert_close(
+        (variances, (frames * vectors).sum(2).abs()), (values, torch.ones_like(values))
+    )
+    clouds = Pointclouds(points)
+    torch.testing.assert_close(clouds.estimate_normals(9, assign_to_self=True), frames[..., 0])
+    torch.testing.assert_close(clouds.normals_padded(), frames[..., 0])

@@ -48,6 +48,15 @@ CALLS = {
         for name in ("self_collision_loss", "self_intersections")
     },
     "arap_loss": lambda p, v, f: gt.arap_loss(v * v.cos(), v, f, method="cotangent"),
+    "as_mesh": lambda p, v, f: gt.as_mesh((v, f.int())).to(torch.float64),
+    "collate": lambda p, v, f: gt.collate([(gt.Mesh(v, f), p), (gt.Mesh(v[:9], f[:2] % 9), p[:5])]),
+    "compare": lambda p, v, f: [gt.compare(x, (2 * v, f), thresholds=[1], samples=50) for x in (p, (v, f))],
+    "volume_iou": lambda p, v, f: gt.volume_iou(v, f, v + 0.3, f, samples=50),
+    "emd_loss": lambda p, v, f: gt.emd_loss(p[:42], v, squared=True),
+    "match_points": lambda p, v, f: gt.match_points(p[:42], v, lengths=count(p, 20)),
+    "estimate_pointcloud_local_coord_frames": lambda p, v, f: ops.estimate_pointcloud_local_coord_frames(
+        p[None], 9
+    ),
     "chamfer_loss": lambda p, v, f: gt.chamfer_loss(
         p, v, x_lengths=count(p, 90), trim=0.1, robust="huber", scale=1
     ),

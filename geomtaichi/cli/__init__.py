@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.json:  # JSON has no NaN.
         print(json.dumps({key: None if _is_nan(value) else value for key, value in report.items()}))
     else:
-        print("\n".join(f"{key:<16}{_text(value)}" for key, value in report.items()))
+        print("\n".join(f"{key:<15} {_text(value)}" for key, value in report.items()))
     return 0
 
 

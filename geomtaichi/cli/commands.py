@@ -19,6 +19,7 @@ from geomtaichi.cli.outputs import draw, save
 from geomtaichi.fitting.inputs import check_positive
 from geomtaichi.fitting.shape import sample_evenly
 from geomtaichi.io.transform import load_transform
+from geomtaichi.losses.scores import OneWay, one_way, scores
 from geomtaichi.shapes import ico_sphere
 
 Report = dict[str, Any]
@@ -101,22 +102,35 @@ def register(options: Namespace) -> Report:
 def distance(options: Namespace) -> Report:
     """Measure how far apart two meshes or clouds are."""
     count = check_count("--samples", options.samples, 1)
+    for limit in options.scores or ():
+        check_positive(**{"--scores": limit})
     device = check_options(options)
     with _stages("distance", "measuring", options) as advance:
         source, target, _ = read_inputs(options, device)
         advance()
-        there, back = _one_way(source, target, count), _one_way(target, source, count)
+        ways = _one_way(source, target, count), _one_way(target, source, count)
         advance()
         draw(options, source, target, "source")
-    chamfer = there["rms"] ** 2 + back["rms"] ** 2
-    return {
-        "mean": (there["mean"] + back["mean"]) / 2,
-        "rms": (chamfer / 2) ** 0.5,
-        "chamfer": chamfer,
-        "hausdorff": max(there["max"], back["max"]),
-        **{f"source_{key}": value for key, value in there.items()},
-        **{f"target_{key}": value for key, value in back.items()},
+    found = scores(*ways, options.scores or ())
+    report = {
+        "mean": found.chamfer_l1,
+        "rms": found.chamfer_l2.sqrt(),
+        "chamfer": 2 * found.chamfer_l2,
+        "hausdorff": found.hausdorff,
     }
+    for name, (gaps, farthest, _) in zip(("source", "target"), ways):
+        report |= {
+            f"{name}_mean": gaps.mean(),
+            f"{name}_rms": gaps.square().mean().sqrt(),
+            f"{name}_max": farthest,
+        }
+    if options.scores is not None:
+        report |= {name: getattr(found, name) for name in ("chamfer_l1", "chamfer_l2", "normal_consistency")}
+        for place, limit in enumerate(options.scores):
+            report |= {
+                f"{name}@{limit:g}": getattr(found, name)[place] for name in ("precision", "recall", "fscore")
+            }
+    return {key: float(value) for key, value in report.items()}
 
 
 def _shows_progress(options: Namespace) -> bool:
@@ -142,13 +156,7 @@ def _stages(label: str, work: str, options: Namespace) -> Iterator[Callable[[], 
         advance()
 
 
-def _one_way(shape: Shape, other: Shape, count: int) -> dict[str, float]:
+def _one_way(shape: Shape, other: Shape, count: int) -> OneWay:
     # Sampling in float64 keeps the samples on the surface, so a mesh is at distance 0 from itself.
     verts, faces = shape.verts.double(), shape.faces
-    gaps = other.distance_from(verts if faces is None else sample_evenly(verts, faces, count).points)
-    farthest = gaps if faces is None else torch.cat([gaps, other.distance_from(verts[faces.unique()])])
-    return {
-        "mean": float(gaps.mean()),
-        "rms": float(gaps.square().mean().sqrt()),
-        "max": float(farthest.max()),
-    }
+    return one_way((verts, faces), None if faces is None else sample_evenly(verts, faces, count), other)

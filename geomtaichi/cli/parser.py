@@ -85,6 +85,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     add = command(commands.distance, "a mesh or cloud file")
     add("--samples", type=int, default=100_000, metavar="N", help="points taken on a mesh (default: 100000)")
+    add(
+        "--scores",
+        type=float,
+        nargs="*",
+        metavar="D",
+        help="add the papers' scores, with an F-score at each distance D",
+    )
 
     command(check, "a mesh file", compares=False)
     return parser.parse_args(argv)

@@ -21,6 +21,7 @@ from geomtaichi.fitting.quality import distorted, folded_edges, gaps, mean_gap, 
 from geomtaichi.fitting.schedules import BEND, DISPLACE, GROW, REMESH, on_levels, remeshing
 from geomtaichi.graphs import first_equal, numbered
 from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.naming import brief
 from geomtaichi.ops import self_intersections
 from geomtaichi.ranges import checked_cells
 from geomtaichi.robust import PENALTIES
@@ -56,6 +57,9 @@ class MeshFit(NamedTuple):
     def self_intersections(self) -> int:
         """How many pairs of faces cross or touch. They are counted at each call."""
         return len(self_intersections(self.verts, self.faces))
+
+    def __repr__(self) -> str:
+        return brief(self)
 
 
 def fit_mesh(

@@ -9,11 +9,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from geomtaichi.checks import as_floats, batch_shape, check_count, check_shape
 from geomtaichi.families.edges import MAX_VERTS, find_edges
+from geomtaichi.holding import Holder
 from geomtaichi.ranges import checked_cells
 from geomtaichi.tracing import plain_eager
 
 
-class MeshTopology:
+class MeshTopology(Holder):
     """The edges of `faces` (..., F, 3), found once. Every regulariser takes it in place of `faces`.
 
     Attributes, all but the first int64 tensors padded with -1:
@@ -26,23 +27,39 @@ class MeshTopology:
     `faces`, so the topology can be built inside `torch.compile` or a `vmap` over faces.
     """
 
+    num_verts: int
+    faces: Tensor
+    edges: Tensor
+    face_edges: Tensor
+
     def __init__(self, faces: Tensor, num_verts: int, *, compact: bool = True) -> None:
         check_shape("faces", faces, "F", 3)
-        self.num_verts = check_count("num_verts", num_verts)
-        if num_verts > MAX_VERTS:
+        if check_count("num_verts", num_verts) > MAX_VERTS:
             raise ValueError(f"num_verts must be at most {MAX_VERTS}, got {num_verts}")
-        self.faces = checked_cells("faces", faces, 3, faces.new_empty(num_verts, 0))
-        self.edges, self.face_edges = find_edges(self.faces)
+        faces = checked_cells("faces", faces, 3, faces.new_empty(num_verts, 0))
+        edges, face_edges = find_edges(faces)
         if compact and faces.numel():
-            count = int(self.face_edges.max()) + 1
-            self.edges = self.edges[..., :count, :].clone(memory_format=torch.contiguous_format)
+            edges = edges[..., : int(face_edges.max()) + 1, :].clone(memory_format=torch.contiguous_format)
+        self.__setstate__(
+            {"num_verts": int(num_verts), "faces": faces, "edges": edges, "face_edges": face_edges}
+        )
 
-    def to(self, device: torch.device | str) -> "MeshTopology":
+    def __getstate__(self) -> dict[str, Any]:
+        return {"num_verts": self.num_verts, **self._buffers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Holder.__init__(self)
+        self.num_verts = state["num_verts"]
+        for name in "faces", "edges", "face_edges":
+            self._hold(name, state[name])
+
+    def to(self, device: torch.device | str) -> "MeshTopology":  # type: ignore[override]
         """The same topology on another device."""
-        moved = copy.copy(self)
-        moved.faces, moved.edges = self.faces.to(device), self.edges.to(device)
-        moved.face_edges = self.face_edges.to(device)
-        return moved
+        return copy.copy(self)._apply(lambda tensor: tensor.to(device))
+
+    def __repr__(self) -> str:
+        faces, edges = tuple(self.faces.shape), tuple(self.edges.shape)
+        return f"MeshTopology(num_verts={self.num_verts}, faces={faces}, edges={edges})"
 
 
 def mesh_edges(faces: Tensor) -> Tensor:

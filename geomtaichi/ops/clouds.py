@@ -11,8 +11,10 @@ from geomtaichi.checks import as_floats, check_count, check_shape
 from geomtaichi.families.neighbors import find_euclidean
 from geomtaichi.families.normals import plane_normal
 from geomtaichi.families.voxels import number_voxels, rows_for
-from geomtaichi.ops.alignment import align, optional_long
-from geomtaichi.rows import leading_rows, sum_corners
+from geomtaichi.ops.alignment import align
+from geomtaichi.ranges import checked_lengths
+from geomtaichi.rows import leading_rows, sum_corners, take_rows
+from geomtaichi.tracing import plain_eager
 from geomtaichi_kernels.hits import MISSING
 
 
@@ -43,7 +45,8 @@ def estimate_normals(
         viewpoint: (..., 3), such as the scanner's position, which the normals then face. By default they
             face away from the cloud's mean, which is outward only on a shape that is roughly convex.
 
-    Where the neighbours lie on a line, the normal is some direction across it.
+    Where the neighbours lie on a line, the normal is some direction across it. A point that is not finite
+    gets NaN, and is nobody's neighbour.
     """
     check_shape("points", points, "N", 3)
     k, eye = check_count("k", k, 3), None
@@ -52,9 +55,23 @@ def estimate_normals(
     else:
         check_shape("viewpoint", viewpoint, 3)
         points, eye = as_floats(points=points, viewpoint=viewpoint[..., None, :])
-    points, lengths, eye = align(
-        points=points, lengths=optional_long("lengths", lengths, points), viewpoint=eye
+    lengths = None if lengths is None else checked_lengths("lengths", lengths, points)
+    points, lengths, eye = align(points=points, lengths=lengths, viewpoint=eye)
+    if plain_eager(points) and points.sum().isfinite():
+        return _normals(points, k, lengths, eye)
+    # Move the points that count to the front, where `lengths` can select them.
+    real = leading_rows(
+        points.new_full((), points.shape[-2], dtype=torch.int64) if lengths is None else lengths,
+        points.shape[-2],
     )
+    good = real & points.isfinite().all(-1)
+    places = torch.where(good, good.cumsum(-1) - 1, -1)
+    packed = sum_corners(points.where(good[..., None], 0)[..., None, :], places[..., None], points.shape[-2])
+    normals = take_rows(_normals(packed, k, good.sum(-1), eye), places)
+    return normals.masked_fill((real & ~good)[..., None], torch.nan)
+
+
+def _normals(points: Tensor, k: int, lengths: Tensor | None, eye: Tensor | None) -> Tensor:
     normals, fixed = plane_normal(own_neighbors(points, k, lengths), points), points.detach().double()
     if lengths is not None:
         fixed = fixed.where(leading_rows(lengths, points.shape[-2])[..., None], 0)

@@ -11,6 +11,7 @@ from geomtaichi.checks import as_floats, check_shape
 from geomtaichi.families.rays import find_any_face, find_first_face, ray_values
 from geomtaichi.ops.alignment import align, align_kept, as_limit
 from geomtaichi.ops.faces import long_faces
+from geomtaichi.ranges import require
 from geomtaichi_kernels.hits import MISSING
 
 
@@ -29,14 +30,15 @@ def raycast(
     verts: Tensor,
     faces: Tensor,
     *,
-    min_distance: float = 0,
-    max_distance: float | None = None,
+    min_distance: float | Tensor = 0,
+    max_distance: float | Tensor | None = None,
 ) -> RayHit:
     """The first face that each ray meets, from either side, between the two distances (inclusive).
 
     `origins` and `directions` are (..., P, 3); either may be one (3,) or (..., 1, 3) for all rays.
     Directions have any length. `verts` is (..., V, 3) and `faces` (F, 3) or (..., F, 3), and leading
-    dimensions broadcast. No ray slips between faces that share an edge or a vertex.
+    dimensions broadcast. Either limit may be a tensor (..., P) with a value for each ray; a ray whose limit
+    is NaN misses. No ray slips between faces that share an edge or a vertex.
 
     The point, the distance and the weights are differentiable in origins, directions and vertices with
     the face held fixed, so silhouettes give no gradient. A zero or non-finite direction gives NaN in
@@ -50,41 +52,49 @@ def cast_rays(
     directions: Tensor,
     verts: Tensor,
     faces: Tensor,
-    min_distance: float,
-    max_distance: float | None,
+    min_distance: float | Tensor,
+    max_distance: float | Tensor | None,
     kept: Sequence[Tensor] = (),
 ) -> RayHit:
     check_shape("origins", origins, 3)
     check_shape("directions", directions, 3)
     faces = long_faces(verts, faces)
     origins, directions, verts = as_floats(origins=origins, directions=directions, verts=verts)
-    origins, directions = _equally_many(*(x[None] if x.ndim == 1 else x for x in (origins, directions)))
-    origins, directions, verts, faces = align(
-        origins=origins, directions=directions, verts=verts, faces=faces
-    )
-    nearest = as_limit("min_distance", min_distance, verts)
-    furthest = as_limit("max_distance", inf if max_distance is None else max_distance, verts)
+    furthest = inf if max_distance is None else max_distance
+    origins, directions, nearest, furthest, verts, faces = align(
+        origins=torch.atleast_2d(origins), directions=torch.atleast_2d(directions),
+        min_distance=_limits("min_distance", min_distance, verts, inf),
+        max_distance=_limits("max_distance", furthest, verts, -1), verts=verts, faces=faces,
+    )  # fmt: skip
+    count = _ray_count(origins=origins, directions=directions, min_distance=nearest, max_distance=furthest)
+    origins, directions = (x.expand(*x.shape[:-2], count, 3).contiguous() for x in (origins, directions))
     hits, face = find_first_face(
         origins,
         verts,
         target_faces=faces,
         directions=directions,
-        limits=torch.cat([nearest, furthest], -1),
+        limits=torch.cat(torch.broadcast_tensors(nearest, furthest), -1),
         kept=align_kept(kept, verts),
     )
     distance, point, barycentric = ray_values(hits, origins, directions, verts)
     return RayHit(point, distance, face, barycentric)
 
 
-def _equally_many(origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-    starts, ways = origins.shape[-2], directions.shape[-2]
-    if starts == ways:
-        return origins, directions
-    if starts == 1:
-        return origins.expand(*origins.shape[:-2], ways, 3).contiguous(), directions
-    if ways == 1:
-        return origins, directions.expand(*directions.shape[:-2], starts, 3).contiguous()
-    raise ValueError(f"origins and directions must have equally many rows, or one; got {starts} and {ways}")
+def _limits(name: str, value: float | Tensor, like: Tensor, for_nan: float) -> Tensor:
+    """(..., P or 1, 1)."""
+    if not isinstance(value, Tensor) or value.ndim == 0:
+        return as_limit(name, value, like.new_empty(0, 0))
+    value = require(value.detach(), ~(value < 0), f"{name} must be at least 0").to(like)
+    return value.masked_fill(value.isnan(), for_nan)[..., None]
+
+
+def _ray_count(**tensors: Tensor) -> int:
+    counts = {name: x.shape[-2] for name, x in tensors.items() if x.shape[-2] != 1}
+    count = next(iter(counts.values()), 1)
+    if any(other != count for other in counts.values()):
+        got = " and ".join(map(str, counts.values()))
+        raise ValueError(f"{' and '.join(counts)} must have equally many rows, or one; got {got}")
+    return count
 
 
 def visible(points: Tensor, eye: Tensor, verts: Tensor, faces: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.func import jacfwd, jacrev, vjp
 
 from geomtaichi.checks import check_shape
+from geomtaichi.theseus.base import BlockCost
 from geomtaichi.theseus.model import holding, users_function
 from geomtaichi.theseus.variables import as_aux, as_cost_weight
 
@@ -36,6 +37,8 @@ class ForwardAutoDiffCost(th.AutoDiffCostFunction):
         aux = [as_aux("aux_vars", value, like, *getattr(value, "shape", ())[1:]) for value in aux_vars]
         super().__init__(optim_vars, err_fn, dim, as_cost_weight(cost_weight, like), aux, name)
         self._differentiate = _forward_mode
+
+    __repr__ = BlockCost.__repr__
 
     def error(self) -> Tensor:
         with users_function(self.optim_var_at(0).tensor):

@@ -136,6 +136,10 @@ class BlockCost(th.AutoDiffCostFunction):
         """
         return None
 
+    def __repr__(self) -> str:
+        names = [variable.name for variable in self.optim_vars]
+        return f"{type(self).__name__}(name={self.name!r}, dim={self.dim()}, optim_vars={names})"
+
     def dim(self) -> int:
         return self._count * self._rows
 

@@ -65,6 +65,9 @@ class SparseSolver(th.CholeskyDenseSolver):
         options = {"tolerance": tolerance, "max_iterations": max_iterations, "check_singular": check_singular}
         hooks.adopt(objective, type(self), **options)
 
+    def __repr__(self) -> str:
+        return f"SparseSolver(unknowns={self.linearization.num_cols}, iterations={self.iterations})"
+
     def reset(self, **_: Any) -> None:
         self.iterations = []
 

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from geomtaichi.naming import brief
+
 _ADVICE = '; a better initial pose may help, or starts="features"'
 _REASONS = (
     "the pose did not converge",
@@ -35,6 +37,9 @@ class Registration(NamedTuple):
         label, flags = "item {}: " if self.converged.ndim else "", self.converged.flatten().tolist()
         lines = [label.format(item) + reasons[item] for item, flag in enumerate(flags) if not flag]
         return "\n".join(lines) or "converged"
+
+    def __repr__(self) -> str:
+        return brief(self)
 
 
 def last_row(passed: list[bool], like: Tensor) -> Tensor:

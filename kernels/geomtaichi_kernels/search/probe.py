@@ -63,7 +63,7 @@ class Inputs(NamedTuple):
     query_faces: Any = None  # (..., F, 3)
     target_faces: Any = None
     directions: Any = None  # (..., P, 3), a second vector for each query
-    limits: Any = None  # (..., 1, L), distances such as a radius
+    limits: Any = None  # (..., P or 1, L), distances such as a radius
     lengths: Any = None  # (...), how many targets count
 
 

@@ -75,16 +75,17 @@ class AlongRay(Probe):
 
 
 class FirstFace(AlongRay, FaceOfTree):
-    """`limits` holds the least and the greatest distance."""
+    """`limits` holds the least and the greatest distance, for each ray or for all."""
 
     def __init__(self, task: Bundle, turn: Any) -> None:
         row, origin = task.queue.take(turn)
         direction, scale = read3(task.directions.array, task.directions.slot, row), power_of_two(task.power)
-        nearest, furthest = (at(task.limits.array, task.limits.slot, 0, end) * scale for end in range(2))
+        own = minimum(row, task.limits.array.shape[1] - 1)
+        nearest, furthest = (at(task.limits.array, task.limits.slot, own, end) * scale for end in range(2))
         self.aim(origin * scale, direction, nearest)
         sound = finite(residue(origin) + residue(direction)) & (largest(direction) > 0.0)
         self.start(task, row, sound, minimum(furthest, real().huge))
-        self.active = let(self.active & finite(residue(self.ray.origin)))
+        self.active = let(self.active & finite(residue(self.ray.origin)) & (nearest <= furthest))
 
     def test(self, leaf: list[Any]) -> tuple[Any, Any]:
         found = let(self.distances(leaf))

@@ -1,4 +1,4 @@
-"""Alignment and normals with pytorch3d's conventions: points are rows, so a transform is `s * X @ R + T`."""
+"""Alignment with pytorch3d's conventions: points are rows, so a transform is `s * X @ R + T`."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from geomtaichi.checks import as_floats, check_count, check_shape
+from geomtaichi.checks import as_floats, check_shape
 from geomtaichi.compat.pytorch3d.structures.pointclouds import padded_cloud
-from geomtaichi.families.normals import plane_normal
 from geomtaichi.families.rotations import best_rotation
 from geomtaichi.index import PointIndex
-from geomtaichi.ops.clouds import own_neighbors
 from geomtaichi.ranges import require
-from geomtaichi.rows import leading_rows, take_corners, take_rows
+from geomtaichi.rows import leading_rows, take_rows
 from geomtaichi.vectors import divide, length, matmul
 
 
@@ -32,7 +30,7 @@ class ICPSolution(NamedTuple):
     t_history: list[SimilarityTransform]
 
 
-def _padded(name: str, clouds: Any) -> tuple[Tensor, Tensor]:
+def real_points(name: str, clouds: Any) -> tuple[Tensor, Tensor]:
     """Points (N, P, D) with zeros for padding, and which are real (N, P)."""
     points, lengths = (clouds, None) if isinstance(clouds, Tensor) else padded_cloud(name, clouds)
     check_shape(name, points, "N", "P", "D", batched=False)
@@ -85,7 +83,7 @@ def corresponding_points_alignment(
 
     `weights` is (N, P), or a list with one tensor for each cloud. `eps` has no effect.
     """
-    (x, real), (y, theirs) = _padded("X", X), _padded("Y", Y)
+    (x, real), (y, theirs) = real_points("X", X), real_points("Y", Y)
     unequal = "Point sets X and Y have to have the same number of batches, points and dimensions."
     if x.shape != y.shape:
         raise ValueError(unequal)
@@ -118,7 +116,7 @@ def iterative_closest_point(
     It stops when no item's error falls by more than `relative_rmse_thr` of itself. Every point pulls, so
     for scans that overlap in part or hold outliers, use `geomtaichi.register`.
     """
-    (x, real), (y, theirs) = _padded("X", X), _padded("Y", Y)
+    (x, real), (y, theirs) = real_points("X", X), real_points("Y", Y)
     if (len(x), x.shape[2]) != (len(y), y.shape[2]):
         raise ValueError("Point sets X and Y have to have the same number of batches and data dimensions.")
     (x, y), (count, _, size) = as_floats(X=x, Y=y), x.shape
@@ -152,29 +150,3 @@ def iterative_closest_point(
     return ICPSolution(
         converged, rmse, moved if isinstance(X, Tensor) else X.update_padded(moved), transform, history
     )
-
-
-def estimate_pointcloud_normals(
-    pointclouds: Any,
-    neighborhood_size: int = 50,
-    disambiguate_directions: bool = True,
-    *,
-    use_symeig_workaround: bool = True,
-) -> Tensor:
-    """Unit normals (N, P, 3) of `pointclouds` (N, P, 3) or `Pointclouds`, and zeros for padding.
-
-    With `disambiguate_directions` each points to the side where at least half of its neighbours are
-    (Tombari et al., 2010), which on a convex shape is the inside. The last flag has no effect.
-    """
-    points, real = _padded("pointclouds", pointclouds)
-    if points.shape[2] != 3:
-        raise ValueError("The pointclouds argument has to be of shape (minibatch, N, 3)")
-    k, lengths = check_count("neighborhood_size", neighborhood_size, 1), real.sum(1)
-    points = require(points, lengths > k, "neighborhood_size has to be less than the size of each cloud.")
-    hits = own_neighbors(points, k, lengths)
-    normals = plane_normal(hits, points)
-    if not disambiguate_directions:
-        return normals
-    offsets = take_corners(points.detach(), hits.long()) - points.detach()[:, :, None]
-    ahead = ((offsets * normals.detach()[:, :, None]).sum(-1) > 0).sum(-1, keepdim=True)
-    return torch.where(2 * ahead < k, -normals, normals)

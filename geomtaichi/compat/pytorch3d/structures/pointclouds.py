@@ -102,6 +102,16 @@ class Pointclouds(Batch):
     def scale(self, scale: float | Tensor) -> "Pointclouds":
         return copy.copy(self).scale_(scale)
 
+    def estimate_normals(
+        self, neighborhood_size: int = 50, disambiguate_directions: bool = True, assign_to_self: bool = False
+    ) -> Tensor:
+        from geomtaichi.compat.pytorch3d.ops import estimate_pointcloud_normals  # It imports this module.
+
+        normals = estimate_pointcloud_normals(self, neighborhood_size, disambiguate_directions)
+        if assign_to_self:
+            self._normals = self._extra("normals", normals, 3)
+        return normals
+
     def update_padded(
         self,
         new_points_padded: Tensor,

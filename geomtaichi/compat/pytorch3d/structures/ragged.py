@@ -144,6 +144,9 @@ class Batch:
     def device(self) -> torch.device:
         return self._coords.device
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(padded={tuple(self._coords.padded().shape)}, device={self.device})"
+
     def __len__(self) -> int:
         return self._coords.shape[0]
 

@@ -1,0 +1,68 @@
+"""Meshes and clouds from other libraries, and ragged ones in a batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
+
+from geomtaichi.checks import as_long, check_shape
+from geomtaichi.shapes import Mesh
+
+
+def _parts(thing: Any) -> Any:
+    if hasattr(thing, "verts_padded"):  # pytorch3d
+        parts = thing.verts_padded(), thing.faces_padded()
+        return [part[0] for part in parts] if len(thing) == 1 else parts
+    if hasattr(thing, "triangle") and hasattr(thing, "vertex"):  # Open3D's tensor API
+        return thing.vertex.positions.cpu().numpy(), thing.triangle.indices.cpu().numpy()
+    if hasattr(thing, "vertices") and (hasattr(thing, "faces") or hasattr(thing, "triangles")):
+        return thing.vertices, thing.faces if hasattr(thing, "faces") else thing.triangles
+    if hasattr(thing, "verts") and hasattr(thing, "faces"):
+        return thing.verts, thing.faces
+    if isinstance(thing, Sequence) and not isinstance(thing, str) and len(thing) == 2:
+        return thing
+    raise TypeError(
+        "as_mesh takes a pair of vertices and faces, or a trimesh, Open3D or pytorch3d mesh; got "
+        f"{type(thing).__name__}. For a file use load_mesh, and for a trimesh.Scene its to_mesh()"
+    )
+
+
+def as_mesh(thing: Any) -> Mesh:
+    """A `Mesh` from a pair of arrays or tensors, or from a trimesh, Open3D or pytorch3d mesh.
+
+    Tensors keep their gradients, and arrays are copied. The vertices keep their floating dtype, which is
+    float64 from trimesh and Open3D; follow with `.to(torch.float32)` if you want. Several pytorch3d meshes
+    give a batch.
+    """
+    verts, faces = (x if isinstance(x, Tensor) else torch.from_numpy(np.array(x)) for x in _parts(thing))
+    check_shape("verts", verts, "V", 3)
+    check_shape("faces", faces, "F", 3)
+    verts = verts if verts.is_floating_point() else verts.to(torch.get_default_dtype())
+    return Mesh(verts, as_long("faces", faces.to(verts.device), verts.device))
+
+
+def collate(items: Sequence[Any]) -> Any:
+    """One batch from ragged items, padded as the ops take them. It fits a DataLoader's `collate_fn`.
+
+    - `Mesh`es give a `Mesh`, with rows of zeros in `verts` (B, V, 3) and of -1 in `faces` (B, F, 3).
+    - Clouds, which are floating tensors (N, 3), give the pair of `points` (B, N, 3) and `lengths` (B,).
+    - Tuples, lists and dicts are collated part by part, and anything else as torch does.
+    """
+    if not len(items):
+        raise ValueError("items is empty")
+    first = items[0]
+    if isinstance(first, Mesh):
+        verts, faces = zip(*map(as_mesh, items))
+        return Mesh(pad_sequence([*verts], True), pad_sequence([*faces], True, -1))
+    if isinstance(first, Tensor) and first.is_floating_point() and first.shape[1:] == (3,):
+        return pad_sequence([*items], True), torch.tensor([*map(len, items)], device=first.device)
+    if isinstance(first, Mapping):
+        return {key: collate([item[key] for item in items]) for key in first}
+    if isinstance(first, tuple | list):
+        parts = [collate(part) for part in zip(*items, strict=True)]
+        return getattr(type(first), "_make", type(first))(parts)
+    return default_collate([*items])

@@ -1,0 +1,131 @@
+"""The scores that reconstruction papers report."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from geomtaichi.checks import as_floats, check_count, check_shape
+from geomtaichi.mesh.normals import face_normals
+from geomtaichi.ops import contains, knn
+from geomtaichi.ops.faces import find_faces
+from geomtaichi.ops.intersections import two_meshes
+from geomtaichi.rows import take_corners, take_rows
+from geomtaichi.sampling import SurfaceSamples, sample_surface
+from geomtaichi.shapes import Mesh
+from geomtaichi.vectors import divide
+
+Shape = tuple[Tensor, Tensor | None]  # A mesh, or a cloud with no faces.
+
+
+class Comparison(NamedTuple):
+    """Each has the batch's shape (...), and the last three have one more axis (T,) for the thresholds."""
+
+    chamfer_l1: Tensor  # the mean of the two directions' mean distances
+    chamfer_l2: Tensor  # the same for squared distances
+    hausdorff: Tensor  # the largest distance, either way
+    normal_consistency: Tensor  # the same mean of |cos| between paired faces' normals; NaN with a cloud
+    precision: Tensor  # the share of a that is nearer to b than the threshold
+    recall: Tensor  # the share of b that is nearer to a
+    fscore: Tensor  # their harmonic mean
+
+
+class OneWay(NamedTuple):
+    distance: Tensor  # (..., P), from one shape's points or samples to the other shape
+    farthest: Tensor  # (...), with a mesh's vertices too
+    cosine: Tensor  # (...), the mean
+
+
+def one_way(shape: Shape, samples: SurfaceSamples | None, other: Shape) -> OneWay:
+    (verts, faces), (points, cells) = shape, other
+
+    def measure(queries: Tensor) -> tuple[Tensor, Tensor]:
+        if cells is None:
+            distance, index = knn(queries, points)
+            return distance[..., 0], index[..., 0]
+        hits = find_faces(queries, points, cells)
+        return hits.distance(), hits.face
+
+    distance, nearest = measure(verts if samples is None else samples.points)
+    farthest, cosine = distance.amax(-1), torch.full_like(distance[..., 0], torch.nan)
+    if samples is not None and faces is not None:
+        corners = take_corners(measure(verts)[0][..., None], faces.long())  # Only vertices that a face uses.
+        farthest = farthest.maximum(corners.amax((-3, -2, -1)))
+        if cells is not None:
+            ours, theirs = take_rows(face_normals(verts, faces), samples.face), face_normals(points, cells)
+            cosine = (ours * take_rows(theirs, nearest)).sum(-1).abs().where(nearest >= 0, torch.nan).mean(-1)
+    return OneWay(distance, farthest, cosine)
+
+
+def scores(there: OneWay, back: OneWay, thresholds: Sequence[float] | Tensor | float) -> Comparison:
+    gaps = there.distance, back.distance
+    limits = torch.as_tensor(thresholds, dtype=gaps[0].dtype, device=gaps[0].device).reshape(-1, 1)
+    precision, recall = (
+        (x[..., None, :] < limits).to(x.dtype).masked_fill(x.isnan()[..., None, :], torch.nan).mean(-1)
+        for x in gaps
+    )
+    return Comparison(
+        (gaps[0].mean(-1) + gaps[1].mean(-1)) / 2,
+        (gaps[0].square().mean(-1) + gaps[1].square().mean(-1)) / 2,
+        there.farthest.maximum(back.farthest),
+        (there.cosine + back.cosine) / 2,
+        precision,
+        recall,
+        divide(2 * precision * recall, precision + recall),
+    )
+
+
+def _shape(name: str, shape: Tensor | Mesh) -> Shape:
+    verts, faces = shape if isinstance(shape, tuple) and len(shape) == 2 else (shape, None)
+    check_shape(name, verts, "N", 3)
+    if not verts.shape[-2]:
+        raise ValueError(f"{name} is empty: there is nothing to compare")
+    return as_floats(**{name: verts})[0], faces
+
+
+def compare(
+    a: Tensor | Mesh,
+    b: Tensor | Mesh,
+    *,
+    thresholds: Sequence[float] | Tensor | float = (),
+    samples: int = 100_000,
+    generator: torch.Generator | None = None,
+) -> Comparison:
+    """Score a reconstruction `a` against the truth `b`. Each is a cloud (..., N, 3) or a `Mesh`.
+
+    A cloud is measured from all its points, and a mesh from `samples` random points, uniform by area.
+    Distances to a mesh are exact. They are Euclidean and in the shapes' own units, as the `thresholds` are.
+    """
+    shapes, count = (_shape("a", a), _shape("b", b)), check_count("samples", samples, 1)
+    drawn = [None if f is None else sample_surface(v, f, count, generator=generator) for v, f in shapes]
+    there, back = map(one_way, shapes, drawn, shapes[::-1])
+    return scores(there, back, thresholds)
+
+
+def volume_iou(
+    verts_a: Tensor,
+    faces_a: Tensor,
+    verts_b: Tensor,
+    faces_b: Tensor,
+    *,
+    samples: int = 100_000,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """The volume inside both meshes over that inside either (...), by `contains` at `samples` random points
+    of the box round both. It is NaN if no point is inside either, and has no derivative.
+
+    Vertices are (..., V, 3) and faces (F, 3) or (..., F, 3).
+    """
+    meshes = [x.detach() for x in two_meshes(verts_a, faces_a, verts_b, faces_b)]
+    boxes = []
+    for verts, faces in meshes[:2], meshes[2:]:
+        corners, real = take_corners(verts, faces), faces[..., None] >= 0
+        both = torch.cat([corners, -corners], -1).where(real, -torch.inf).flatten(-3, -2)
+        boxes.append(torch.nn.functional.pad(both, (0, 0, 0, 1), value=-torch.inf).amax(-2, keepdim=True))
+    high, negated = torch.maximum(*boxes).split(3, -1)
+    count = check_count("samples", samples, 1)
+    shares = torch.rand(count, 3, generator=generator, dtype=high.dtype, device=high.device)
+    points = (-negated).lerp(high, shares)
+    first, second = contains(points, meshes[0], meshes[1]), contains(points, meshes[2], meshes[3])
+    return (first & second).sum(-1).to(high.dtype) / (first | second).sum(-1)
