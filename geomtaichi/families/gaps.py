@@ -11,7 +11,7 @@ from geomtaichi.autograd.searches import constant, search_with
 from geomtaichi.tracing import graph_leaf
 from geomtaichi.vectors import divide, length, unit
 from geomtaichi_kernels.evaluate import gaps as kernels
-from geomtaichi_kernels.features import CORNERS
+from geomtaichi_kernels.geometry.features import CORNERS
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.search import gaps as searches

@@ -7,7 +7,7 @@ holds the flags below. A row with no face starts with MISSING or BROKEN.
 
 from typing import Any
 
-from geomtaichi_kernels import triangle
+from geomtaichi_kernels.geometry import triangle
 from geomtaichi_kernels.lanes import at, cells, inline, let, store, where
 from geomtaichi_kernels.runtime.compiler import ti
 

@@ -13,7 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from geomtaichi_kernels.evaluate.rows import launch_by_row, matters
-from geomtaichi_kernels.features import CORNERS, unit
+from geomtaichi_kernels.geometry.features import CORNERS, unit
+from geomtaichi_kernels.geometry.triangle import inverse
 from geomtaichi_kernels.lanes import (
     V3,
     Bundle,
@@ -39,7 +40,6 @@ from geomtaichi_kernels.runtime.annotations import Int, Ints2, Reals2, Reals3
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, optional3, slots_of, span
 from geomtaichi_kernels.runtime.compiler import ti
-from geomtaichi_kernels.triangle import inverse
 
 
 def _mix(weights: Any, vectors: Any) -> V3:

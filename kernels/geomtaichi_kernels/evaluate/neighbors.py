@@ -15,6 +15,7 @@ from geomtaichi_kernels.evaluate.rows import (
     matters,
     sum_tasks,
 )
+from geomtaichi_kernels.geometry.triangle import inverse
 from geomtaichi_kernels.hits import BROKEN
 from geomtaichi_kernels.lanes import (
     INF,
@@ -49,7 +50,6 @@ from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, optional, slot_table, slots_of, span, tasks
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
-from geomtaichi_kernels.triangle import inverse
 
 LANES = 8
 LEAST_PART, MOST_PARTS, MOST_SUMS, SUMMED_ROWS = 2048, 16, 1 << 24, 4096

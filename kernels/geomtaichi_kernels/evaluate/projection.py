@@ -9,7 +9,8 @@ by dp and the corners by dv gives, for u = dp - sum(w dv) and m = sum(g (r . dv)
 from collections.abc import Sequence
 from typing import Any
 
-from geomtaichi_kernels import hits, triangle
+from geomtaichi_kernels import hits
+from geomtaichi_kernels.geometry import triangle
 from geomtaichi_kernels.lanes import (
     V3,
     Bundle,

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from geomtaichi_kernels import hits as hit_rows
-from geomtaichi_kernels import ray, triangle
 from geomtaichi_kernels.evaluate.rows import Share, launch_adjoint, launch_by_row, matters, sum_tasks
+from geomtaichi_kernels.geometry import ray, triangle
 from geomtaichi_kernels.hits import BROKEN
 from geomtaichi_kernels.lanes import (
     INF,

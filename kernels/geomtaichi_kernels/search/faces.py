@@ -3,7 +3,7 @@
 from typing import Any
 
 from geomtaichi_kernels import hits as hit_rows
-from geomtaichi_kernels import triangle
+from geomtaichi_kernels.geometry import triangle
 from geomtaichi_kernels.lanes import (
     INF,
     NO_ID,

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels import features
-from geomtaichi_kernels.crossing import Fence, meet, same_point
+from geomtaichi_kernels.geometry import features
+from geomtaichi_kernels.geometry.crossing import Fence, meet, same_point
 from geomtaichi_kernels.hits import BROKEN, MISSING
 from geomtaichi_kernels.lanes import (
     INF,

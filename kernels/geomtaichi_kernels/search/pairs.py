@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.crossing import Fence, boxes_meet, meet
+from geomtaichi_kernels.geometry.crossing import Fence, boxes_meet, meet
 from geomtaichi_kernels.hits import BROKEN
 from geomtaichi_kernels.lanes import (
     NO_ID,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels import ray, triangle
+from geomtaichi_kernels.geometry import ray, triangle
 from geomtaichi_kernels.lanes import (
     INF,
     NO_ID,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi_kernels import hits as hit_rows
-from geomtaichi_kernels import triangle
+from geomtaichi_kernels.geometry import triangle
 from geomtaichi_kernels.lanes import (
     NAN,
     NO_ID,

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from geomtaichi_kernels import solid_angle
+from geomtaichi_kernels.geometry import solid_angle
 from geomtaichi_kernels.lanes import (
     INF,
     NO_ID,

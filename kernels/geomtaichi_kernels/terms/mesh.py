@@ -5,6 +5,8 @@ from functools import partial, reduce
 from operator import mul
 from typing import Any
 
+from geomtaichi_kernels.geometry.solid_angle import atan2
+from geomtaichi_kernels.geometry.triangle import inverse
 from geomtaichi_kernels.lanes import (
     NAN,
     V3,
@@ -18,10 +20,8 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
-from geomtaichi_kernels.solid_angle import atan2
 from geomtaichi_kernels.terms.shapes import Facet, Polar
 from geomtaichi_kernels.terms.term import Into, Read, Term
-from geomtaichi_kernels.triangle import inverse
 
 Local = tuple[Any, Callable[..., Any] | None]
 CORNERS, ROW, NUMBER = Read(3, slice(None)), Read(3), Read(1)

@@ -3,6 +3,7 @@
 from functools import reduce
 from typing import Any
 
+from geomtaichi_kernels.geometry.triangle import inverse
 from geomtaichi_kernels.lanes import (
     DOUBLE,
     V3,
@@ -23,7 +24,6 @@ from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.terms.mesh import CORNERS, NUMBER, SIZES, Local, apart, mix
 from geomtaichi_kernels.terms.shapes import Polar
 from geomtaichi_kernels.terms.term import Into, Read, Term
-from geomtaichi_kernels.triangle import inverse
 
 
 def _rows(matrix: list[Any]) -> list[V3]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from geomtaichi_kernels.geometry.triangle import inverse
 from geomtaichi_kernels.lanes import (
     V3,
     Bundle,
@@ -16,7 +17,6 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
-from geomtaichi_kernels.triangle import inverse
 
 
 @inline

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from geomtaichi_kernels.geometry.solid_angle import edge
 from geomtaichi_kernels.lanes import (
     V3,
     Bundle,
@@ -36,7 +37,6 @@ from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, grain, span
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
-from geomtaichi_kernels.solid_angle import edge
 from geomtaichi_kernels.tree.layout import (
     BOUNDARY,
     COUNT,

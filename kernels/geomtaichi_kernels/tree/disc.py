@@ -3,6 +3,7 @@ box for a distant query. Its centre is the box's, and its row holds the axis, th
 
 from typing import Any
 
+from geomtaichi_kernels.geometry.triangle import inverse
 from geomtaichi_kernels.lanes import (
     V3,
     across,
@@ -19,7 +20,6 @@ from geomtaichi_kernels.lanes import (
     vector,
     where,
 )
-from geomtaichi_kernels.triangle import inverse
 
 
 @inline

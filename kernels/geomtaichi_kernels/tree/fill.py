@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from geomtaichi_kernels import triangle
+from geomtaichi_kernels.geometry import triangle
 from geomtaichi_kernels.lanes import (
     INF,
     NO_ID,

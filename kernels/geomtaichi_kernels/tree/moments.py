@@ -6,7 +6,7 @@ and clouds", 2018, to the quadrupole. The bound is Taylor's remainder.
 
 from typing import Any, NamedTuple
 
-from geomtaichi_kernels import triangle
+from geomtaichi_kernels.geometry import triangle
 from geomtaichi_kernels.lanes import (
     INF,
     V3,

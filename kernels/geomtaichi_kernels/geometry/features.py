@@ -7,7 +7,7 @@ smaller feature repeats its first corner. Coordinates arrive scaled to at most 2
 
 from typing import Any
 
-from geomtaichi_kernels import triangle
+from geomtaichi_kernels.geometry import triangle
 from geomtaichi_kernels.lanes import (
     INF,
     V3,

@@ -8,7 +8,9 @@ from functools import reduce
 from operator import and_, or_
 from typing import Any
 
-from geomtaichi_kernels.features import unit
+from geomtaichi_kernels.geometry.features import unit
+from geomtaichi_kernels.geometry.predicates import orient3d, orient_along, orientation
+from geomtaichi_kernels.geometry.triangle import inverse
 from geomtaichi_kernels.lanes import (
     INF,
     V3,
@@ -27,11 +29,9 @@ from geomtaichi_kernels.lanes import (
     vector,
     where,
 )
-from geomtaichi_kernels.predicates import orient3d, orient_along, orientation
 from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.tree.fill import box_of
-from geomtaichi_kernels.triangle import inverse
 
 POINTS = 6  # The corners of both triangles. Numbers from here on stand for the three axes.
 

@@ -13,7 +13,7 @@ be moved by (e, e^2, 0) for a vanishing e, as in Edelsbrunner and Muecke's "Simu
 from math import pi
 from typing import Any
 
-from geomtaichi_kernels import predicates
+from geomtaichi_kernels.geometry import predicates
 from geomtaichi_kernels.lanes import (
     SINGLE,
     V3,
