@@ -6,6 +6,7 @@ import torch
 import emulator
 import geomtaichi as gt
 import reference as ref
+from geomtaichi_kernels.clouds.step import advance
 from geomtaichi_kernels.runtime import launch
 from geomtaichi_kernels.search import probe, schedule
 from recording import recorded
@@ -63,6 +64,26 @@ def test_sorted_queries_share_cache_lines(monkeypatch):
     ordered, unordered = lines_per_warp(schedule.LEAST_SORTED), lines_per_warp(2**31)
     print(f"\ncache lines for each warp: {ordered:.0f}, and {unordered:.0f} without sorting")
     assert ordered < unordered / 2
+
+
+@pytest.mark.parametrize("work", ["points", "faces", "poses", "matching"])
+def test_no_thread_is_long(work):
+    threads, longest = map(emulator.variable, ("traced_threads", "longest"))
+    points, mesh = surface(20_000), gt.samples.dolphin()
+    sums, settings = torch.eye(8, dtype=torch.float64).view(1, 64).repeat(64, 2), torch.ones(64, 5).double()
+    poses, basis = torch.eye(3, 4).double().repeat(64, 1, 1), torch.eye(7).double()
+    threads.value, longest.value = 64 if work in ("poses", "matching") else 32_768, 0
+    try:
+        {
+            "points": lambda: gt.PointIndex(points),
+            "faces": lambda: gt.MeshIndex(*mesh),
+            "poses": lambda: advance(sums, basis, poses, settings, torch.zeros(64, 4).double(), 0.1),
+            "matching": lambda: gt.match_points(points[:64], points[64:128]),
+        }[work]()
+    finally:
+        threads.value = 0
+    print(f"\n{work}: at most {longest.value} global accesses in a thread")
+    assert 0 < longest.value < 5000
 
 
 def test_farthest_points_runs_no_torch_op_for_a_pick():

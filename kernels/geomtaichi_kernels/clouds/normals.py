@@ -62,11 +62,12 @@ def normals_adjoint(
     sums: Doubles3,
     slots: Ints2,
     repeats: Int,
+    parts: Int,
     block: Int,
     by_row: Int,
 ):
-    for task in range(sum_tasks(wide, gradient, hits.shape[1], repeats, block)):
-        share = Share(wide, task, gradient, sums, hits.shape[1], repeats, block, by_row)
+    for task in range(sum_tasks(wide, gradient, hits.shape[1], repeats, parts, block)):
+        share = Share(wide, task, gradient, sums, hits.shape[1], repeats, parts, block, by_row)
         for item in range(share.first_item, share.first_item + share.items):
             hit_slot, point_slot, weight_slot = slots_of(slots, item, 3)
             for row in range(share.begin, share.end):

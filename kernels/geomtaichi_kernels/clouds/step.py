@@ -52,43 +52,40 @@ def _move(poses: Static, pose: Int, work: Static):
 def pose_step(
     sums: Reals2, basis: Reals3, poses: Reals3, settings: Reals2, limits: Reals2, work: Reals3, damping: Real
 ):
-    for task in range(task_count((poses.shape[0] + 63) // 64)):
-        for pose in range(64 * task, ti.min(64 * task + 64, poses.shape[0])):
-            # What has settled stays put, so that it does not depend on the other poses.
-            if limits[pose, SETTLED] == 0.0:
-                own, size = pose % basis.shape[0], basis.shape[2]
-                share = 1.0 / maximum(sums[pose, WEIGHT], 1e-200)
-                variance, scale = sums[pose, 63] * share, settings[pose, SCALE]
+    for pose in range(task_count(poses.shape[0])):
+        # What has settled stays put, so that it does not depend on the other poses.
+        if limits[pose, SETTLED] == 0.0:
+            own, size = pose % basis.shape[0], basis.shape[2]
+            share = 1.0 / maximum(sums[pose, WEIGHT], 1e-200)
+            variance, scale = sums[pose, 63] * share, settings[pose, SCALE]
+            for a in range(size):
+                for b in range(8):
+                    total = 0.0
+                    for i in range(7):
+                        entry = where(b == 7, sums[pose, 8 * i + 7] * share, 0.0)
+                        # Damping holds still what the shape leaves free, and fades with the error. The
+                        # shift's is capped, so that a distant scan comes over before it turns.
+                        hold = minimum(damping + 0.1 * variance, where(i < 3, 0.1, 1e300))
+                        for j in range(where(b < size, 7, 0)):
+                            cell = sums[pose, 8 * i + j] * share + where(i == j, hold, 0.0)
+                            entry += cell * basis[own, j, b]
+                        total += basis[own, i, a] * entry
+                    work[pose, a, b] = total
+            _solve(work, pose, size)
+            gain = 0.0
+            for i in range(7):
+                step = 0.0
                 for a in range(size):
-                    for b in range(8):
-                        total = 0.0
-                        for i in range(7):
-                            entry = where(b == 7, sums[pose, 8 * i + 7] * share, 0.0)
-                            # Damping holds still what the shape leaves free, and fades with the error. The
-                            # shift's is capped, so that a distant scan comes over before it turns.
-                            hold = minimum(damping + 0.1 * variance, where(i < 3, 0.1, 1e300))
-                            for j in range(where(b < size, 7, 0)):
-                                cell = sums[pose, 8 * i + j] * share + where(i == j, hold, 0.0)
-                                entry += cell * basis[own, j, b]
-                            total += basis[own, i, a] * entry
-                        work[pose, a, b] = total
-                _solve(work, pose, size)
-                gain = 0.0
-                for i in range(7):
-                    step = 0.0
-                    for a in range(size):
-                        step -= basis[own, i, a] * work[pose, a, 7]
-                    work[pose, 7, i] = step
-                    gain -= step * sums[pose, 8 * i + 7] * share
-                _move(poses, pose, work)
-                asked = where(
-                    sums[pose, WEIGHT] > 0.0, SCALE_PER_MEAN * scale * sums[pose, RATIO] * share, scale
-                )
-                least = scale * where(gain < 0.1 * variance, _QUICK_SHRINK, _SHRINK)
-                narrowed = maximum(clamp(asked, limits[pose, LOWEST], limits[pose, HIGHEST]), least)
-                still = gain * sums[pose, COUNT] <= variance + limits[pose, NEGLIGIBLE] ** 2
-                settings[pose, SCALE] = narrowed
-                limits[pose, SETTLED] = where(still and narrowed > 0.9 * scale, 1.0, 0.0)
+                    step -= basis[own, i, a] * work[pose, a, 7]
+                work[pose, 7, i] = step
+                gain -= step * sums[pose, 8 * i + 7] * share
+            _move(poses, pose, work)
+            asked = where(sums[pose, WEIGHT] > 0.0, SCALE_PER_MEAN * scale * sums[pose, RATIO] * share, scale)
+            least = scale * where(gain < 0.1 * variance, _QUICK_SHRINK, _SHRINK)
+            narrowed = maximum(clamp(asked, limits[pose, LOWEST], limits[pose, HIGHEST]), least)
+            still = gain * sums[pose, COUNT] <= variance + limits[pose, NEGLIGIBLE] ** 2
+            settings[pose, SCALE] = narrowed
+            limits[pose, SETTLED] = where(still and narrowed > 0.9 * scale, 1.0, 0.0)
 
 
 def advance(

@@ -152,12 +152,13 @@ def faces_adjoint(
     sums: Doubles3,
     slots: Ints2,
     repeats: Int,
+    parts: Int,
     block: Int,
     of_points: Int,
     squared: Int,
 ):
-    for task in range(sum_tasks(width > 1, gradient, hits.shape[1], repeats, block)):
-        share = Share(width > 1, task, gradient, sums, hits.shape[1], repeats, block, of_points)
+    for task in range(sum_tasks(width > 1, gradient, hits.shape[1], repeats, parts, block)):
+        share = Share(width > 1, task, gradient, sums, hits.shape[1], repeats, parts, block, of_points)
         group = Group(width, 3 if ti.static(full) else 1)
         for item in range(share.first_item, share.first_item + share.items):
             hit_slot, point_slot, verts_slot, distance_slot, nearest_slot, weight_slot = slots_of(

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from geomtaichi_kernels.evaluate.offset import Pair, add_slopes, measure
 from geomtaichi_kernels.evaluate.rows import (
+    LEAST_PART,
     LONG_SUM,
+    MOST_PARTS,
+    MOST_SUMS,
     Share,
     launch_adjoint,
     launch_by_row,
@@ -52,7 +55,7 @@ from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 
 LANES = 8
-LEAST_PART, MOST_PARTS, MOST_SUMS, SUMMED_ROWS = 2048, 16, 1 << 24, 4096
+SUMMED_ROWS = 4096
 
 
 @ti.kernel
@@ -94,12 +97,13 @@ def neighbors_adjoint(
     sums: Doubles3,
     slots: Ints2,
     repeats: Int,
+    parts: Int,
     block: Int,
     of_queries: Int,
     squared: Int,
 ):
-    for task in range(sum_tasks(wide, gradient, hits.shape[1], repeats, block)):
-        share = Share(wide, task, gradient, sums, hits.shape[1], repeats, block, of_queries)
+    for task in range(sum_tasks(wide, gradient, hits.shape[1], repeats, parts, block)):
+        share = Share(wide, task, gradient, sums, hits.shape[1], repeats, parts, block, of_queries)
         for item in range(share.first_item, share.first_item + share.items):
             hit_slot, query_slot, point_slot, weight_slot = slots_of(slots, item, 4)
             for row in range(share.begin, share.end):

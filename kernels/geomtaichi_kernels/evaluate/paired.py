@@ -37,13 +37,14 @@ def paired_adjoint(
     sums: Doubles3,
     slots: Ints2,
     repeats: Int,
+    parts: Int,
     block: Int,
     by_row: Int,
     of_y: Int,
     squared: Int,
 ):
-    for task in range(sum_tasks(wide, gradient, x.shape[1], repeats, block)):
-        share = Share(wide, task, gradient, sums, x.shape[1], repeats, block, by_row)
+    for task in range(sum_tasks(wide, gradient, x.shape[1], repeats, parts, block)):
+        share = Share(wide, task, gradient, sums, x.shape[1], repeats, parts, block, by_row)
         for item in range(share.first_item, share.first_item + share.items):
             x_slot, y_slot, weight_slot = slots_of(slots, item, 3)
             for row in range(share.begin, share.end):

@@ -153,12 +153,13 @@ def rays_adjoint(
     sums: Doubles3,
     slots: Ints2,
     repeats: Int,
+    parts: Int,
     block: Int,
     of_rays: Int,
     wrt: Int,
 ):
-    for task in range(sum_tasks(wide, gradient, hits.shape[1], repeats, block)):
-        share = Share(wide, task, gradient, sums, hits.shape[1], repeats, block, of_rays)
+    for task in range(sum_tasks(wide, gradient, hits.shape[1], repeats, parts, block)):
+        share = Share(wide, task, gradient, sums, hits.shape[1], repeats, parts, block, of_rays)
         for item in range(share.first_item, share.first_item + share.items):
             hit_slot, o, d, v, distance_slot, point_slot, weight_slot = slots_of(slots, item, 7)
             for row in range(share.begin, share.end):

@@ -1,7 +1,9 @@
 """How the rows of an evaluation are divided among tasks.
 
-A gradient is a sum over rows. On the CPU each task owns a range of the gradient and adds the rows
-that touch it, in order: no atomics, and the same bits for any number of threads. On a GPU each row
+A gradient is a sum over rows. On the CPU each task owns a range of the gradient and adds the rows that touch
+it, in order, so there are no atomics. Every owner reads all rows, so owners are few. More tasks come from
+cutting the rows into parts, each with sums of its own, which are then added in order. The parts follow from
+the sizes alone, so the bits are the same for any number of threads. On a GPU each row
 has a thread, which adds atomically. Sums that may be long are taken in float64.
 """
 
@@ -12,16 +14,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import Bundle, at, cells, flat, inline, let, magnitude, put, real, where
-from geomtaichi_kernels.runtime.annotations import Int, Static, Value
+from geomtaichi_kernels.lanes import (
+    Bundle,
+    at,
+    cells,
+    flat,
+    inline,
+    let,
+    magnitude,
+    minimum,
+    put,
+    real,
+    where,
+)
+from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Reals3, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, grain, slot_table, span, task_count, worker
+from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, slot_table, span, task_count, worker
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 
 LEAST = 512  # Fewer rows are not worth a thread.
 SMALL = 3 << 13  # Elements of hits, or coordinates, that are not worth waking the pool.
 LONG_SUM = 1 << 13  # This many equal terms leave a float32 sum about 1e-4 off.
+LEAST_PART, MOST_PARTS, MOST_SUMS, MOST_OWNERS = 2048, 64, 1 << 24, 3
 
 
 def launch_by_row(
@@ -52,7 +67,7 @@ def launch_adjoint(
     backend: Backend, kernel: Any, statics: Any, batch: Any, inputs: list[Any], gradient: Tensor,
     by_row: bool, terms: int, *options: Any,
 ) -> None:  # fmt: skip
-    """Run `kernel(*statics, *inputs, gradient, sums, slots, repeats, block, by_row, *options)`.
+    """Run `kernel(*statics, *inputs, gradient, sums, slots, repeats, parts, block, by_row, *options)`.
 
     A row adds at most `terms` times to one row of the gradient; with `by_row`, to its own alone.
     `repeats` consecutive items add to each slot of the gradient.
@@ -62,17 +77,44 @@ def launch_adjoint(
     repeats = prod(batch) // outputs
     if slots is not None and repeats > 1 and outputs > 1:
         slots = slots[slots[:, -1].argsort(stable=True)]
-    # Every owner of a scattered gradient reads all rows, so more owners than threads would be waste.
-    block, sums = grain(backend, outputs * (1 if by_row else 2), size, LEAST // 4), None
-    if gradient.dtype == torch.float32 and repeats * terms * (by_row or inputs[0].shape[-2]) > LONG_SUM:
+    rows, sums = inputs[0].shape[-2], None
+    parts, block = 1, grain(backend, outputs, size, LEAST // 4)
+    if wide and not by_row:
+        parts = _parts(outputs, repeats * rows, size, axes)
+        owners = min(-(-backend.threads // max(outputs * parts, 1)), MOST_OWNERS)
+        block = max(-(-size // owners), LEAST // 4)
+    if parts > 1:
+        sums = empty(gradient, outputs * parts, size, axes, dtype=torch.float64)
+    elif gradient.dtype == torch.float32 and repeats * terms * (by_row or rows) > LONG_SUM:
         shape = (backend.threads, block, axes) if wide else gradient.shape
         sums = empty(gradient, *shape, dtype=torch.float64)
     if sums is None or not wide:
         clear(backend, gradient if sums is None else sums)
-    values = *inputs, gradient, sums, slots, repeats, block, by_row, *options
+    values = *inputs, gradient, sums, slots, repeats, parts, block, by_row, *options
     launch(backend, kernel, gradient.dtype, statics, *values, serial=_small(batch, inputs))
-    if sums is not None and not wide:
+    if parts > 1:
+        launch(backend, add_parts, gradient.dtype, (), sums, gradient, serial=sums.numel() <= 16 * SMALL)
+    elif sums is not None and not wide:
         gradient.copy_(sums)
+
+
+def _parts(outputs: int, rows: int, size: int, axes: int) -> int:
+    """So many that the parts' sums together are no larger than the rows. A large batch has tasks enough."""
+    parts = min(rows // max(size, LEAST_PART), MOST_PARTS)
+    worth = rows > LONG_SUM and outputs < MOST_PARTS and outputs * parts * size * axes <= MOST_SUMS
+    return max(parts, 1) if worth else 1
+
+
+@ti.kernel
+def add_parts(sums: Doubles3, gradient: Reals3):
+    for task in range(count_tasks(gradient, LEAST)):
+        slot, begin, end = span(task, gradient.shape[1], LEAST)
+        parts, size = sums.shape[0] // gradient.shape[0], gradient.shape[1] * gradient.shape[2]
+        for i in range(begin * gradient.shape[2], end * gradient.shape[2]):
+            total = ti.f64(0.0)
+            for part in range(slot * parts, (slot + 1) * parts):
+                total += flat(sums, part * size + i)
+            put(flat(gradient, slot * size + i), float(total))
 
 
 def _small(batch: tuple[int, ...], inputs: list[Any]) -> bool:
@@ -87,16 +129,18 @@ def clear(backend: Backend, tensor: Tensor) -> Tensor:
 
 
 @inline
-def sum_tasks(wide: bool, gradient: Any, rows: Any, repeats: Any, block: Any) -> Any:
-    return task_count(gradient.shape[0] * ((gradient.shape[1] - 1) // block + 1 if wide else repeats * rows))
+def sum_tasks(wide: bool, gradient: Any, rows: Any, repeats: Any, parts: Any, block: Any) -> Any:
+    return task_count(
+        gradient.shape[0] * parts * ((gradient.shape[1] - 1) // block + 1 if wide else repeats * rows)
+    )
 
 
 @inline
 class Share(Bundle):
     """A task's batch items and rows, and the rows `low` to `high` of the gradient that it adds to.
 
-    Call `finish` last. If there are `sums`, they stand for the task's range on the CPU, and for the whole
-    gradient on a GPU.
+    Call `finish` last. If there are `sums`, they stand for the whole gradient on a GPU. On the CPU they stand
+    for each part's gradient, or if there is one part, for the task's range.
     """
 
     def __init__(
@@ -107,24 +151,38 @@ class Share(Bundle):
         sums: Any,
         rows: Any,
         repeats: Any,
+        parts: Any,
         block: Any,
         by_row: Any,
     ):
         self.wide, self.gradient, self.sums, self.precise = wide, gradient, sums, let(sums.shape[0] > 0)
         if wide:
-            self.slot, self.low, self.high = span(task, gradient.shape[1], block)
-            self.first_item, self.items = let(self.slot * repeats), repeats
-            self.begin, self.end = where(by_row != 0, self.low, 0), where(by_row != 0, self.high, rows)
-            self.sums_slot = worker(wide, task)
+            number, self.low, self.high = span(task, gradient.shape[1], block)
+            self.slot, self.whole, length = (
+                let(number // parts),
+                let(parts == 1),
+                let((rows - 1) // parts + 1),
+            )
+            self.first_item, self.items, first = (
+                let(self.slot * repeats),
+                repeats,
+                let(number % parts * length),
+            )
+            self.begin = where(by_row != 0, self.low, first)
+            self.end = where(by_row != 0, self.high, minimum(first + length, rows))
+            self.sums_slot, self.origin = (
+                where(self.whole, worker(wide, task), number),
+                where(self.whole, self.low, 0),
+            )
             self._clear()
         else:
             self.first_item, self.begin, self.end = span(task, rows, 1)
             self.slot = self.sums_slot = let(self.first_item // repeats)
-            self.low, self.high, self.items = 0, gradient.shape[1], 1
+            self.origin, self.low, self.high, self.items = 0, 0, gradient.shape[1], 1
 
     @ti.func
     def _clear(self):
-        first = self.sums_slot * self.sums.shape[1] * self.sums.shape[2]
+        first = (self.sums_slot * self.sums.shape[1] + self.low - self.origin) * self.sums.shape[2]
         for i in range(where(self.precise, (self.high - self.low) * self.sums.shape[2], 0)):
             put(flat(self.sums, first + i), ti.f64(0.0))
 
@@ -136,7 +194,7 @@ class Share(Bundle):
                 self.sums_slot * self.sums.shape[1],
                 self.slot * self.gradient.shape[1] + self.low,
             )
-            for i in range(where(self.precise, (self.high - self.low) * axes, 0)):
+            for i in range(where(self.precise & self.whole, (self.high - self.low) * axes, 0)):
                 put(flat(self.gradient, target * axes + i), float(flat(self.sums, source * axes + i)))
 
     @inline
@@ -156,14 +214,14 @@ class Share(Bundle):
     @ti.func
     def add(self, row: Int, axis: Int, value: Value):
         if self.precise:
-            self._accumulate([at(self.sums, self.sums_slot, row - self.low, axis)], [value], ti.f64)
+            self._accumulate([at(self.sums, self.sums_slot, row - self.origin, axis)], [value], ti.f64)
         else:
             self._accumulate([at(self.gradient, self.slot, row, axis)], [value], float)
 
     @ti.func
     def add3(self, row: Int, value: Static):
         if self.precise:
-            self._accumulate(cells(self.sums, self.sums_slot, row - self.low, 3), value, ti.f64)
+            self._accumulate(cells(self.sums, self.sums_slot, row - self.origin, 3), value, ti.f64)
         else:
             self._accumulate(cells(self.gradient, self.slot, row, 3), value, float)
 

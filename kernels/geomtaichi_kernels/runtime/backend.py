@@ -93,7 +93,7 @@ def active(device: torch.device) -> Backend:
             "copied. Use the 'spawn' start method, for example DataLoader(multiprocessing_context='spawn')"
         )
     cuda = device.type != "cpu" and _check_gpu(device)
-    program, threads = compiler.program(), torch.get_num_threads()
+    program, threads = compiler.program(), min(torch.get_num_threads(), pool.cores())
     if program is None:
         _start(cuda)
     elif _backend is None or _backend.program is not program:
@@ -158,7 +158,7 @@ def _start(cuda: bool) -> None:
             ti.init(
                 ti.cuda if cuda else ti.cpu,
                 enable_fallback=False,
-                cpu_max_num_threads=torch.get_num_threads(),
+                cpu_max_num_threads=min(torch.get_num_threads(), pool.cores()),
                 offline_cache_file_path=folder,
                 max_block_dim=128,  # Taichi keeps a random state for every GPU thread it might run.
             )

@@ -7,6 +7,7 @@ longer to part them than a launch of a few milliseconds lasts.
 import contextlib
 import os
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 _NAME = "geomtaichi-pool"
@@ -25,6 +26,19 @@ def naming_new_threads() -> Iterator[None]:
         if saved is not None:
             with contextlib.suppress(OSError):
                 own.write_bytes(saved)
+
+
+@cache
+def cores() -> int:
+    """How many threads can run at once: this process's cores, or fewer under a container's quota.
+
+    More would only take turns, and a build's would spin while they wait for each other.
+    """
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # Without a quota, the first word is "max".
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, -(-quota // period))
+    return count
 
 
 def spread(groups: int) -> None:

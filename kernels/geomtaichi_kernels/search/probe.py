@@ -105,6 +105,11 @@ class Probe(Bundle):
         cls.search(backend, cls.tree_for(backend, inputs, kept), inputs, k, hits, index)
 
     @classmethod
+    def slowest(cls, tree: Tree, primitives: int) -> int:
+        """Nanoseconds for a query that has to try everything. Two faces take long to compare."""
+        return primitives * (30 if cls.triangles and not cls.point_queries else 1)
+
+    @classmethod
     def packet(cls, k: int, lanes: int) -> type[Packet] | None:
         """What takes several of these queries down the tree together, if anything does."""
         return None
@@ -130,7 +135,7 @@ class Probe(Bundle):
         in_records = packet is not None
         if k > 1 and not schedule.ROW_FITS_REGISTER:  # The queries go one by one, but in the same order.
             packet = None
-        cost = primitives + 100 * k  # Nanoseconds for a query that has to try everything.
+        cost = (cls.slowest(tree, primitives) if wide else primitives) + 100 * k
         block, order, stack = schedule.plan(backend, like, items, rows, cost, in_records)
         total = tasks(items, rows, block)
         if packet is None:

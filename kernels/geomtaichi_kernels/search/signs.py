@@ -34,7 +34,15 @@ from geomtaichi_kernels.search import winding
 from geomtaichi_kernels.search.faces import NearestFace
 from geomtaichi_kernels.search.probe import Inputs, Probe
 from geomtaichi_kernels.search.winding import SIGN_ONLY, Winding
-from geomtaichi_kernels.tree.layout import COUNT, Kept, Tree, plane_rounding, query_scale
+from geomtaichi_kernels.tree.layout import (
+    BOUNDARY,
+    COUNT,
+    USE_MOMENTS,
+    Kept,
+    Tree,
+    plane_rounding,
+    query_scale,
+)
 
 
 class WithWinding(Probe):
@@ -45,6 +53,12 @@ class WithWinding(Probe):
         tree = super().tree_for(backend, inputs, kept)
         winding.prepare(backend, tree, inputs.target_faces.shape[-2], kept is not None)
         return tree
+
+    @classmethod
+    def slowest(cls, tree: Tree, primitives: int) -> int:
+        """Each edge of the boundary, or in a soup each face, has a solid angle to add."""
+        edges = tree.info.numpy()[..., BOUNDARY]
+        return primitives + 12 * int(primitives if (edges == USE_MOMENTS).any() else edges.max(initial=0))
 
 
 class Inside(WithWinding):

@@ -1,8 +1,8 @@
 """Preconditioned conjugate gradients (Hestenes and Stiefel 1952) on (J^T J + diagonal) x = right.
 
 J is a general matrix above an isotropic one. J^T J is never formed, and the scalars stay on the device. On
-the CPU a small system is solved in one launch, with a task for each batch item. Otherwise a launch is one
-iteration, whose loops run in parallel. Both add in the same order, and so give the same bits.
+the CPU a small system is solved in one launch, or a few, with a task for each batch item. Otherwise a launch
+is one iteration, whose loops run in parallel. Both add in the same order, and so give the same bits.
 
 The general matrix may end in *links*: nodes that are no unknowns, but which three of its last rows each
 compute from the others. Many residuals can then depend on one long combination of unknowns without repeating
@@ -19,7 +19,7 @@ from geomtaichi_kernels.runtime.annotations import Int, Ints2, Real, RealRows, R
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.compiler import ti
-from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.runtime.launch import SECOND, launch
 from geomtaichi_kernels.sparse import state
 from geomtaichi_kernels.sparse.matrix import (
     WORTH_THREADS,
@@ -244,6 +244,7 @@ def sparse_solve(
     damped: Int,
     entrywise: Int,
     links: Int,
+    stint: Int,
 ):
     nodes, all_nodes = levels[0, 1], levels[levels.shape[0] - 1, 1]
     general = Lines(general_starts, general_index, general_values, nodes + links)
@@ -260,8 +261,10 @@ def sparse_solve(
     )  # fmt: skip
     if ti.static(stage == _WHOLE):
         for item in range(counts.shape[0]):
-            prepare(s.of(item, 1))
-            while counts[item, STATUS] == RUNNING:
+            if counts[item, STATUS] == RUNNING and counts[item, ITERATIONS] == 0:
+                prepare(s.of(item, 1))
+            pause = counts[item, ITERATIONS] + stint
+            while counts[item, STATUS] == RUNNING and counts[item, ITERATIONS] < pause:
                 _iterate(s.of(item, 1))
     elif ti.static(stage == _PREPARE):
         prepare(s)
@@ -298,6 +301,9 @@ def solve(
     lengths = all_nodes, rows, 2 * (len(terms) + 1) * all_nodes, 2 * all_nodes
     chunks = (rows + nodes) // state.chunk_size(wide) + 1
     counts = right.new_zeros(items, 2, dtype=torch.int32)
+    entries = general.pattern.index.shape[1] + isotropic.pattern.index.shape[1]
+    # The iterations of one launch, after which Ctrl-C can act. An entry or a node takes a few nanoseconds.
+    stint = max(SECOND // (4 * (entries + 20 * nodes + 1) * -(-max(items, 1) // backend.threads)), 1)
     arguments = (
         *general.arrays, *isotropic.arrays, *levels.transfer.arrays, levels.bounds, levels.probes, terms,
         padded(diagonal.unflatten(-1, (2, 3))), relief, x, p, r,
@@ -305,16 +311,16 @@ def solve(
         right.new_ones(items * all_nodes),
         empty(right, items, len(terms), depth), empty(right, items, chunks, 4),
         right.new_zeros(items, FIRST + 3), counts, limits.tolerance, limits.iterations, int(limits.damped),
-        int(limits.entrywise), links,
+        int(limits.entrywise), links, stint,
     )  # fmt: skip
 
     def run(stage: int) -> None:
         linked = stage == _WHOLE or (stage == _ITERATE and links > 0)  # A parallel loop costs even if empty.
         launch(backend, sparse_solve, right.dtype, (stage, wide, linked, 0 if wide else depth), *arguments)
 
-    entries = general.pattern.index.shape[1] + isotropic.pattern.index.shape[1]
     if wide and coupling is None and (items >= backend.threads or entries < 2 * WORTH_THREADS):
-        run(_WHOLE)
+        while not counts[:, STATUS].all():
+            run(_WHOLE)
     else:
         run(_PREPARE)
         for done in range(limits.iterations + 1):

@@ -1,8 +1,8 @@
 """The build on a GPU, with a thread for each primitive, leaf or few nodes, and no host sync.
 
 A few sorts cut the primitives into slabs, and each slab across its own longest axis, as in
-sort-tile-recursive packing (Leutenegger, Lopez and Edgington, 1997). One thread then puts each short run
-into k-d order.
+sort-tile-recursive packing (Leutenegger, Lopez and Edgington, 1997). Each short run is then halved until it
+is in k-d order.
 """
 
 from math import prod
@@ -42,7 +42,7 @@ from geomtaichi_kernels.tree.layout import COUNT, NOT_FINITE, OUT_OF_RANGE, POWE
 from geomtaichi_kernels.tree.source import row_kind, source_of, top_exponent, write_record
 
 CHUNK = 16  # Primitives that a thread surveys before it adds to the totals.
-RUN = 128  # Primitives that a thread puts into k-d order.
+RUN = 128  # Primitives that are few enough for each to count those before it, in place of a sort.
 LEVELS = 3  # Levels of boxes that one launch fills.
 CUT_BITS = 5  # A sort cuts a run into at most 2^5 slabs.
 
@@ -92,19 +92,19 @@ def slab_keys(info: Ints2, records: RealRows, keys: Reals2, stride: Int):
 
 
 @ti.kernel
-def order_runs(info: Ints2, records: RealRows, stride: Int, lanes: Int):
-    for task in range(info.shape[0] * ((stride - 1) // RUN + 1)):
-        item, begin, end = span(task, stride, RUN)
-        end = minimum(end, info[item, COUNT])
-        half = RUN // 2
-        while half >= lanes:
-            first = begin
-            while first + half < end:
-                low = item * stride + first
-                high = low + minimum(2 * half, end - first)
-                order.select(records, low, high, low + half, order.extent(records, low, high)[0])
-                first += 2 * half
-            half >>= 1
+def order_runs(info: Ints2, records: RealRows, ordered: RealRows, stride: Int, run: Int):
+    """Sort each run of records along its longest axis."""
+    for task in range(records.shape[0]):
+        item, place = task // stride, task
+        if task % stride < info[item, COUNT]:
+            begin = task - task % stride % run
+            end = minimum(begin + run, item * stride + info[item, COUNT])
+            axis = order.extent(records, begin, end)[0]
+            key, place = records[task][axis], begin
+            for other in range(begin, end):
+                theirs = records[other][axis]
+                place += where((theirs < key) | ((theirs == key) & (other < task)), 1, 0)
+        ordered[place] = records[task]
 
 
 @ti.kernel
@@ -172,7 +172,10 @@ def fill(
             launch(backend, slab_keys, dtype, (), tree.info, records, keys, runs[0])
             places = keys.argsort(dim=1, stable=True)[..., None].expand(-1, -1, 4)
             records = records.view(places.shape).gather(1, places).view(-1, 4)
-        launch(backend, order_runs, dtype, (), tree.info, records, runs[0], lanes)
+        spare = empty(verts, *records.shape)
+        for bits in range(min(RUN, 2 * capacity).bit_length() - 1, lanes.bit_length() - 1, -1):
+            launch(backend, order_runs, dtype, (), tree.info, records, spare, runs[0], 1 << bits)
+            records, spare = spare, records
     arrays = verts, faces, slots, records, old_rows, *tree.arguments()
     launch(backend, fill_leaves, dtype, statics, *arrays, -(-capacity // lanes), runs[0])
     for lowest in range(1, tree.layout.depth + 1, LEVELS):
