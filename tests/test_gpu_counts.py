@@ -88,8 +88,8 @@ def test_no_thread_is_long(work):
 
 def test_farthest_points_runs_no_torch_op_for_a_pick():
     points = surface(1000)
-    few, many = (counted(f"farthest, k={k}", lambda k=k: gt.farthest_points(points, k))[0] for k in (3, 100))
-    assert few.ops == many.ops and many.syncs == 0
+    few, many = (counted(f"farthest, k={k}", lambda k=k: gt.farthest_points(points, k)) for k in (3, 100))
+    assert few[0].ops == many[0].ops and many[0].syncs == 0 and many[1] - few[1] <= 2 * 97
 
 
 def test_a_kept_index_keeps_what_signs_need():

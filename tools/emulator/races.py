@@ -8,7 +8,6 @@ KINDS = "read", "write", "atomic"
 # (kernel, one access, the other access): why no order of the two can change a result.
 HARMLESS = {
     ("farthest_step", "read", "atomic"): "an old maximum is lower, and costs only a needless atomic",
-    ("farthest_step", "write", "write"): "every thread clears the next pick to the same value",
     ("fill_leaves", "write", "write"): "every leaf that is unfit sets the same flag",
     ("sparse_solve", "write", "write"): "every singular block sets the same status",
     ("search_tree", "read", "atomic"): "an old count of pairs only delays the end of a call that will raise",

@@ -7,7 +7,23 @@ import torch
 from torch import Tensor
 
 from geomtaichi_kernels.clouds.residuals import COUNT, RATIO, SCALE, WEIGHT
-from geomtaichi_kernels.lanes import V3, clamp, cross, dot, maximum, minimum, root, where
+from geomtaichi_kernels.lanes import (
+    V3,
+    cells,
+    clamp,
+    cross,
+    dot,
+    flat,
+    maximum,
+    minimum,
+    put,
+    root,
+    split,
+    spread,
+    store,
+    vector,
+    where,
+)
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Int, Real, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.batch import empty, task_count
@@ -26,10 +42,10 @@ def _solve(work: Static, pose: Int, size: Int):
     """Gauss-Jordan elimination, which needs no pivoting as the matrix is positive definite."""
     for pivot in range(size):
         inverse = 1.0 / maximum(work[pose, pivot, pivot], 1e-30)
+        line = vector(cells(work, pose, pivot, 8))
         for row in range(size):
             factor = where(row == pivot, 0.0, work[pose, row, pivot] * inverse)
-            for column in range(8):
-                work[pose, row, column] = work[pose, row, column] - factor * work[pose, pivot, column]
+            store(work, pose, row, split(vector(cells(work, pose, row, 8)) - spread(factor, 8) * line))
     for row in range(size):
         work[pose, row, 7] = work[pose, row, 7] / maximum(work[pose, row, row], 1e-30)
 
@@ -58,19 +74,21 @@ def pose_step(
             own, size = pose % basis.shape[0], basis.shape[2]
             share = 1.0 / maximum(sums[pose, WEIGHT], 1e-200)
             variance, scale = sums[pose, 63] * share, settings[pose, SCALE]
-            for a in range(size):
-                for b in range(8):
-                    total = 0.0
-                    for i in range(7):
-                        entry = where(b == 7, sums[pose, 8 * i + 7] * share, 0.0)
-                        # Damping holds still what the shape leaves free, and fades with the error. The
-                        # shift's is capped, so that a distant scan comes over before it turns.
-                        hold = minimum(damping + 0.1 * variance, where(i < 3, 0.1, 1e300))
-                        for j in range(where(b < size, 7, 0)):
-                            cell = sums[pose, 8 * i + j] * share + where(i == j, hold, 0.0)
-                            entry += cell * basis[own, j, b]
-                        total += basis[own, i, a] * entry
-                    work[pose, a, b] = total
+            first = own * 7 * size  # Offsets spare a GPU's thread the loads of each array's shape.
+            for b in range(8):
+                for i in range(7):
+                    entry = where(b == 7, sums[pose, 8 * i + 7] * share, 0.0)
+                    # Damping holds still what the shape leaves free, and fades with the error. The shift's is
+                    # capped, so that a distant scan comes over before it turns.
+                    hold = minimum(damping + 0.1 * variance, where(i < 3, 0.1, 1e300))
+                    for j in range(where(b < size, 7, 0)):
+                        entry += (sums[pose, 8 * i + j] * share + where(i == j, hold, 0.0)) * flat(
+                            basis, first + j * size + b
+                        )
+                    for a in range(size):
+                        cell = (pose * 8 + a) * 8 + b
+                        before = where(i == 0, 0.0, flat(work, cell))
+                        put(flat(work, cell), before + flat(basis, first + i * size + a) * entry)
             _solve(work, pose, size)
             gain = 0.0
             for i in range(7):

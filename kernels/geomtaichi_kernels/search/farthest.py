@@ -2,11 +2,12 @@
 
 from functools import partial
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import INF, NO_ID, across, maximum, minimum, real, spread, where
+from geomtaichi_kernels.lanes import INF, NO_ID, across, inline, maximum, minimum, real, spread, where
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs2, RealRows, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, task_count
@@ -61,27 +62,39 @@ def farthest_step(
     rows: RealRows,
     gaps: RealRows,
     info: Ints2,
-    chosen: Longs2,
+    picks: Longs2,
     widest: Longs2,
     leaves: Int,
     size: Int,
     step: Int,
 ):
-    """One pick on a GPU: find the widest gap, by its bits, and then the lowest index that has it."""
-    for task in range(chosen.shape[0] * leaves):
+    """One pick on a GPU: the widest gap, by its bits, and then the lowest index that has it.
+
+    `picks` holds NO_ID less the index in its low half, so that a maximum finds it. A float32 gap fits in the
+    high half, and one pass does.
+    """
+    single = ti.static(real().dtype == ti.f32)
+    best = ti.static(picks if single else widest)
+    for task in range(picks.shape[0] * leaves):
         item = task // leaves
         if step < info[item, 0]:
-            latest = ti.i32(chosen[item, step - 1])
-            gap, _ids = _update(rows, gaps, item * leaves, task % leaves, size, info[item, 0], latest)
-            chosen[item, step], bits = NO_ID, ti.i64(ti.bit_cast(across(maximum, gap), real().bits))
-            if bits > widest[item, step]:  # Most threads are spared the atomic.
-                ti.atomic_max(widest[item, step], bits)
-    for task in range(chosen.shape[0] * leaves):
-        item, gap = task // leaves, gaps[task]
-        top = across(maximum, gap)
-        if step < info[item, 0] and ti.i64(ti.bit_cast(top, real().bits)) == widest[item, step]:
-            owner = across(minimum, where(gap == top, leaf_ids(task % leaves, gap.n), NO_ID))
-            ti.atomic_min(chosen[item, step], ti.i64(owner))
+            latest = NO_ID - ti.i32(picks[item, step - 1] & NO_ID)
+            gap, ids = _update(rows, gaps, item * leaves, task % leaves, size, info[item, 0], latest)
+            key = ti.i64(ti.bit_cast(across(maximum, gap), real().bits))
+            if ti.static(single):
+                key = key << 32 | _first_of(gap, ids)
+            if key > best[item, step]:  # Most threads are spared the atomic.
+                ti.atomic_max(best[item, step], key)
+    if ti.static(not single):
+        for task in range(picks.shape[0] * leaves):
+            item, gap = task // leaves, gaps[task]
+            if step < info[item, 0] and ti.bit_cast(across(maximum, gap), ti.i64) == widest[item, step]:
+                ti.atomic_max(picks[item, step], _first_of(gap, leaf_ids(task % leaves, gap.n)))
+
+
+@inline
+def _first_of(gap: Any, ids: Any) -> Any:
+    return ti.cast(NO_ID - across(minimum, where(gap == across(maximum, gap), ids, NO_ID)), ti.i64)
 
 
 def _begin(count: Tensor, start: Tensor | None, chosen: Tensor) -> None:
@@ -113,6 +126,7 @@ def search(
         run = partial(launch, backend, farthest_wide, points.dtype, (), *values, serial=prod(batch) == 1)
         in_slices(backend, k - 1, points.numel(), run)
         return
-    widest = torch.zeros_like(chosen)
+    picks, widest = (NO_ID - chosen).where(chosen >= 0, 0), torch.zeros_like(chosen)
     for step in range(1, min(chosen.shape[-1], points.shape[-2])):
-        launch(backend, farthest_step, points.dtype, (), rows, gaps, info, chosen, widest, leaves, size, step)
+        launch(backend, farthest_step, points.dtype, (), rows, gaps, info, picks, widest, leaves, size, step)
+    chosen.copy_((NO_ID - (picks & NO_ID)).where(picks > 0, -1))
