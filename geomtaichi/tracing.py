@@ -83,8 +83,7 @@ _map_sizes()
 
 
 def recording_graph() -> bool:
-    """Whether `make_fx` or `torch.export` is recording. Other dispatch modes, such as a profiler's, only
-    watch."""
+    """Whether `make_fx` or `torch.export` is recording. Other dispatch modes only watch."""
     if not internals.dispatch_modes():
         return False
     from torch.fx.experimental.proxy_tensor import get_proxy_mode

@@ -73,8 +73,7 @@ def nearest_points(*meshes):
 
 
 def crossings(*meshes):
-    """(Fa, Fb): the distance between the two points at which an edge of one face pierces the other; and their
-    middle."""
+    """(Fa, Fb): the length and the middle of the segment between the points where edges pierce faces."""
     first, second = _corners(*meshes)
     points, found = [], []
     for own, other in (first, second), (second, first):

@@ -114,8 +114,7 @@ def _with_own(partners: Tensor) -> Tensor:
 def _depths(
     own: Sequence[Tensor], other: Sequence[Tensor], face: Tensor, middles: Tensor, margin: Tensor
 ) -> tuple[Depths, Tensor]:
-    """For segments with `middles` (..., N, 3) on the faces `face` (..., N, 1). Also, which faces are
-    buried."""
+    """For segments with `middles` (..., N, 3) on faces `face` (..., N, 1). Also gives the buried faces."""
     (verts, faces), count = own, own[0].shape[-2]
     sums = sum_corners(pad(middles, (0, 1), value=1)[..., None, :], face, faces.shape[-2])
     sums = take_rows(sums, face[..., 0])
@@ -130,9 +129,8 @@ def _depths(
     sunk = distance[..., count:] < -rounding(corners).tile(2)
     depths = (margin - distance[..., :count]).relu(), -distance[..., count:].where(sunk, 0)
     buried = _listed(face.tile(2, 1).where(sunk[..., None], -1), faces.shape[-2])
-    return Depths(hits, *depths, shares[..., 0].tile(2), cells), buried | any_at(
-        distance[..., :count] < 0, faces
-    )
+    buried = buried | any_at(distance[..., :count] < 0, faces)
+    return Depths(hits, *depths, shares[..., 0].tile(2), cells), buried
 
 
 def _solids(meshes: Sequence[Tensor], solid: str) -> list[Tensor]:
@@ -143,8 +141,7 @@ def _solids(meshes: Sequence[Tensor], solid: str) -> list[Tensor]:
 
 
 def contact_between(meshes: Sequence[Tensor], margin: float | Tensor, solid: str) -> Contact:
-    """A buried face is left to its depth: the line in which it crosses can also be shortened by going further
-    in."""
+    """A buried face is left to its depth: its crossing line can also be shortened by going further in."""
     meshes = verts_a, faces_a, verts_b, faces_b = two_meshes(*meshes)
     limit, solids = as_limit("margin", margin, verts_a), _solids(meshes, solid)
     pairs = _padded(find_crossings(*meshes, (), MAX_PAIRS))
@@ -152,15 +149,11 @@ def contact_between(meshes: Sequence[Tensor], margin: float | Tensor, solid: str
     start, end = (gap_values(corners_in(verts_a, verts_b, vertices))[2] for vertices in ends)
     middles = start.lerp(end, 0.5)
     sides = pairs.masked_fill(ends[0][..., :1] < 0, -1).split(1, -1)  # Faces in one plane have no segment.
+    # A mesh that has no inside is searched as if it had no faces.
+    solid_a, solid_b = (f.masked_fill(~x[..., None, None], -1) for f, x in zip(meshes[1::2], solids))
     inside, buried = zip(
-        *(
-            _depths(
-                own, (verts, faces.masked_fill(~filled[..., None, None], -1)), face, middles, limit[..., 0]
-            )
-            for own, (verts, faces), filled, face in zip(
-                (meshes[:2], meshes[2:]), (meshes[2:], meshes[:2]), solids[::-1], sides
-            )
-        )
+        _depths(meshes[:2], (verts_b, solid_b), sides[0], middles, limit[..., 0]),
+        _depths(meshes[2:], (verts_a, solid_a), sides[1], middles, limit[..., 0]),
     )
     lines = pass_through(meshes, pairs, ~(solids[0] | solids[1]))
     tangled = (lines.any(-1) & solids[0] & solids[1])[..., None]
@@ -192,8 +185,7 @@ def _exits(verts: Tensor, faces: Tensor, outward: Tensor, wanted: Tensor) -> Ten
 
 
 def _ungrouped(pairs: Tensor, first: Tensor | None, second: Tensor | None) -> Tensor:
-    """`pairs` (..., N, 2) with padding for those that share a group, by each column's memberships (..., M,
-    G)."""
+    """`pairs` (..., N, 2) without those that share a group. Each column has its memberships (..., M, G)."""
     if first is None or second is None:
         return pairs
     shared = take_rows(first, pairs[..., 0]) & take_rows(second, pairs[..., 1])
@@ -220,14 +212,5 @@ def contact_within(verts: Tensor, faces: Tensor, margin: float | Tensor, groups:
         _, partners = find_facing_face(verts, verts, query_faces=clear, target_faces=clear, limits=limit)
         (near,) = find_features(_ungrouped(_with_own(partners), of_faces, of_faces), meshes)
     ends, broken = find_features(pairs, meshes, ends=True), _broken(verts, _listed(faces, count))
-    return Contact(
-        verts,
-        verts,
-        limit[..., 0],
-        broken,
-        ends,
-        lines,
-        [buried & lines.any(-1, keepdim=True)],
-        near,
-        exits=exits,
-    )
+    taut = buried & lines.any(-1, keepdim=True)
+    return Contact(verts, verts, limit[..., 0], broken, ends, lines, [taut], near, exits=exits)

@@ -28,8 +28,7 @@ class Found(NamedTuple):
 
 
 class Surface:
-    """`points` (..., N, 3) with `faces` (..., F, 3), or a cloud of `lengths` (...) points. Its `tree` may be
-    known."""
+    """`points` (..., N, 3) with `faces` (..., F, 3), or a cloud of `lengths` (...). `tree` is optional."""
 
     def __init__(
         self,
@@ -77,8 +76,7 @@ class Surface:
 
     @cached_property
     def oriented(self) -> bool:
-        """Whether one surface has faces that are wound alike: then next to no edge is run twice the same
-        way."""
+        """Whether one mesh's faces are wound alike: then next to no edge is run twice the same way."""
         if self.faces is None:
             return False
         runs = self.faces * (self.faces.max() + 1) + self.faces.roll(1, 1)

@@ -32,10 +32,8 @@ def _of_depths(contact: Contact, part: Depths, row: int, own: int, other: int) -
     """For a mesh whose vertices have the rows from `row` on, and the numbers from `own` on."""
     found, idle = jacobian_at(part.hits), torch.cat([part.of_verts, part.of_faces], 1)[..., None] == 0
     corners = (found.corners + other).masked_fill(idle, -1)
-    d_points, d_corners = (
-        -found.d_points.masked_fill(idle, 0),
-        -found.d_corners.masked_fill(idle[..., None], 0),
-    )
+    d_points = -found.d_points.masked_fill(idle, 0)
+    d_corners = -found.d_corners.masked_fill(idle[..., None], 0)
     count, shares = part.of_verts.shape[1], part.shares[..., None]
     numbers = torch.arange(count, device=corners.device)
     yield row + numbers, corners[:, :count], d_corners[:, :count]

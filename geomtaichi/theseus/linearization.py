@@ -16,9 +16,7 @@ from geomtaichi.theseus import hooks
 from geomtaichi.theseus.base import from_theseus
 from geomtaichi.vectors import matmul
 
-_FEW = (
-    30  # unknowns in the mean variable, up to which an objective is a graph of poses or points, and no mesh
-)
+_FEW = 30  # With so few unknowns in the mean variable, an objective is a graph of poses or points.
 
 
 class BlockLinearization(th.optimizer.Linearization):
@@ -65,10 +63,8 @@ class BlockLinearization(th.optimizer.Linearization):
         firsts = list(accumulate((-(-sizes[name] // 3) for name in order), initial=0))
         self.first_node, self.nodes = dict(zip(order, firsts)), firsts[-1]
         self.inner = self.nodes if many else firsts[len(sparse)]
-        spans, device = (
-            [(3 * self.first_node[name], size) for name, size in sizes.items()],
-            self.objective.device,
-        )
+        spans = [(3 * self.first_node[name], size) for name, size in sizes.items()]
+        device = self.objective.device
         self._places = self.memo.get(
             "places",
             (spans, device),
@@ -106,9 +102,8 @@ class BlockLinearization(th.optimizer.Linearization):
 
     def to_nodes(self, v: Tensor, padding: float = 0) -> Tensor:
         """(B, N, 3) from theseus's (B, all unknowns)."""
-        return (
-            v.new_full((len(v), 3 * self.nodes), padding).index_copy(1, self._places, v).unflatten(1, (-1, 3))
-        )
+        padded = v.new_full((len(v), 3 * self.nodes), padding)
+        return padded.index_copy(1, self._places, v).unflatten(1, (-1, 3))
 
     def from_nodes(self, x: Tensor) -> Tensor:
         return x.flatten(1).index_select(1, self._places).to(self.objective.dtype)

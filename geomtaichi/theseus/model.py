@@ -86,8 +86,7 @@ class Posed(NamedTuple):
 
 
 def _times(matrix: Linked, item: int, columns: Tensor) -> list[Tensor]:
-    """One batch item's matrix times `columns` (n, V, 3). Broadcasting would copy the entries for each
-    column."""
+    """One item's matrix times `columns` (n, V, 3), in pieces. Broadcasting would copy its entries."""
     layout, *entries = matrix.whole
     own = Linked(Sparse(layout, *(x[min(item, len(x) - 1), None] for x in entries)), matrix.links)
     return [own.times(x) for x in columns.split(max(_CHUNK // columns[0].numel(), 1))]

@@ -33,8 +33,8 @@ class SparseSolver(th.CholeskyDenseSolver):
 
     Args, which go in the optimiser's `linear_solver_kwargs`:
         tolerance: a solve ends when its residual has shrunk by this factor, in energy and in its largest
-            entry, both plain and preconditioned. By default 1e-4 in float32
-            and 1e-12 in float64. The solves of the backward pass use it too.
+            entry, both plain and preconditioned. By default 1e-4 in float32 and 1e-12 in float64. The
+            solves of the backward pass use it too.
         max_iterations: a solve that needs more has failed.
         check_singular: whether a step without damping makes a second solve, which finds out if the system is
             singular. Otherwise such a system may give one of its many solutions.
@@ -130,7 +130,5 @@ def _probe(system: System | Bordered, diagonal: Tensor, method: Method) -> None:
     x = system.solve(scales * noise, diagonal, method._replace(limits=limits), constant=True)
     energy = sum((y.square().sum(1) for y in system.times(x)), (diagonal * x.square()).sum((1, 2)))
     rounding = 100 * max(torch.finfo(diagonal.dtype).eps ** 2, torch.finfo(torch.float64).eps)
-    check(
-        torch.where(energy > rounding * (scales * x).square().sum((1, 2)), CONVERGED, SINGULAR).tolist(),
-        limits,
-    )
+    regular = energy > rounding * (scales * x).square().sum((1, 2))
+    check(torch.where(regular, CONVERGED, SINGULAR).tolist(), limits)

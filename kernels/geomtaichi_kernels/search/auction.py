@@ -35,8 +35,7 @@ def _order(tree: Tree, real: Tensor) -> Tensor:
 
 
 class _Auction:
-    """The points that bid are (B, N, 3), in the order of their own tree. At first the i-th has the i-th on
-    sale."""
+    """The bidders (B, N, 3) are in the order of their own tree. At first the i-th has the i-th on sale."""
 
     def __init__(self, backend: Backend, points: Tensor, tree: Tree, real: Tensor, squared: bool) -> None:
         self.backend, self.points, self.real, self.squared = backend, points, real, squared
@@ -66,8 +65,7 @@ class _Auction:
         return self.report.sum(1, dtype=torch.float64).T
 
     def phase(self, epsilon: Tensor) -> None:
-        """Take their matches from the points that would save more than `epsilon` (B,), and find them new
-        ones."""
+        """Find new matches for the points that would save more than `epsilon` (B,)."""
         backend, dtype, (items, count) = self.backend, self.points.dtype, self.match.shape
         epsilon = epsilon.to(dtype)
         freed = self.report[..., 0] + self.report[..., 1] - self.report[..., 2] > epsilon[:, None]

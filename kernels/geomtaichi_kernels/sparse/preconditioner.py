@@ -179,8 +179,7 @@ def _weighed(s: Static, item: Int, node: Int, level: Int):
 
 @ti.func
 def _free_nodes(s: Static):
-    """Fill `s.freedom`, and scale the fine blocks by it. `s.z` holds (1 / stiffness, 1) for each fine
-    node."""
+    """Fill `s.freedom`, and scale the fine blocks by it. `s.z` holds each node's (1 / stiffness, 1)."""
     _restrict(s, s.z, s.z, 1, 1)
     for task in range(s.tasks(s.nodes)):
         item, begin, end = s.span(task, s.nodes)
