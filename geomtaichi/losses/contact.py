@@ -151,10 +151,9 @@ def contact_between(meshes: Sequence[Tensor], margin: float | Tensor, solid: str
     sides = pairs.masked_fill(ends[0][..., :1] < 0, -1).split(1, -1)  # Faces in one plane have no segment.
     # A mesh that has no inside is searched as if it had no faces.
     solid_a, solid_b = (f.masked_fill(~x[..., None, None], -1) for f, x in zip(meshes[1::2], solids))
-    inside, buried = zip(
-        _depths(meshes[:2], (verts_b, solid_b), sides[0], middles, limit[..., 0]),
-        _depths(meshes[2:], (verts_a, solid_a), sides[1], middles, limit[..., 0]),
-    )
+    first = _depths(meshes[:2], (verts_b, solid_b), sides[0], middles, limit[..., 0])
+    second = _depths(meshes[2:], (verts_a, solid_a), sides[1], middles, limit[..., 0])
+    inside, buried = (first[0], second[0]), (first[1], second[1])
     lines = pass_through(meshes, pairs, ~(solids[0] | solids[1]))
     tangled = (lines.any(-1) & solids[0] & solids[1])[..., None]
     taut = [flags & tangled for flags in buried]

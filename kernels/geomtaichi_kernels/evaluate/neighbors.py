@@ -40,6 +40,7 @@ from geomtaichi_kernels.lanes import (
     order_key,
     power_of_two,
     power_to,
+    put,
     read3,
     root,
     some,
@@ -73,15 +74,17 @@ def neighbors_forward(
     for task in range(count_tasks(distance, block)):
         item, begin, end = span(task, distance.shape[1], block)
         hit_slot, query_slot, point_slot = slots_of(slots, item, 3)
+        k = hits.shape[2]
+        source, target = hit_slot * hits.shape[1] * k, item * hits.shape[1] * k
         for row in range(begin, end):
-            for rank in range(hits.shape[2]):
-                hit = hits[hit_slot, row, rank]
+            for place in range(row * k, (row + 1) * k):
+                hit = flat(hits, source + place)
                 value = where(hit == BROKEN, NAN, INF)
                 if hit >= 0:
                     pair = Pair(three, manhattan, queries, query_slot, row, points, point_slot, hit)
                     measure(pair, squared)
                     value = pair.value
-                distance[item, row, rank] = value
+                put(flat(distance, target + place), value)
 
 
 @ti.kernel

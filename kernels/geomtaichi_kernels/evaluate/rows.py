@@ -92,7 +92,7 @@ def launch_adjoint(
         clear(backend, gradient if sums is None else sums)
     values = *inputs, gradient, sums, slots, repeats, parts, block, by_row, *options
     launch(backend, kernel, gradient.dtype, statics, *values, serial=_small(batch, inputs))
-    if parts > 1:
+    if sums is not None and parts > 1:
         launch(backend, add_parts, gradient.dtype, (), sums, gradient, serial=sums.numel() <= 16 * SMALL)
     elif sums is not None and not wide:
         gradient.copy_(sums)

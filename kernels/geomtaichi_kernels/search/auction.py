@@ -147,6 +147,6 @@ def search(
     # Where prices are far above the costs, float32 cannot tell the last bids apart.
     again = share * (1 + tolerance + 64 * torch.finfo(dtype).eps) < 1
     if dtype == torch.float32 and again.any():
-        closer = search(backend, *(cloud.double() for cloud in given), lengths * again, squared, tolerance)
+        closer = search(backend, given[0].double(), given[1].double(), lengths * again, squared, tolerance)
         return closer[0].where(again[:, None], index), closer[1].where(again, share)
     return index, share

@@ -27,8 +27,7 @@ from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search import network
 from geomtaichi_kernels.search.network import WIDTH, Block
 
-# How the candidates are kept. With the last, k decides in the kernel.
-ONE, LISTED, BUFFERED, EITHER = range(4)
+ONE, LISTED, BUFFERED = range(3)  # How the candidates are kept.
 _LONGEST_LIST = 512
 SLACK = 32  # In units of the last place, for the rounding in a triangle's distance.
 SPACING = 2  # Spare blocks between the lists of CPU threads, which would otherwise fight over cache lines.
@@ -60,8 +59,7 @@ class Candidates(Bundle):
             self.rows, self.limit, self.filled = rows, let(limit), let(0)
             self.registers, self.parts = lanes // WIDTH, network.parts()
             self.blocks = let(((k - 1) >> self.shift) + 1)
-            self.buffered = let(k > _LONGEST_LIST)
-            self.first = let(own * (self.blocks * where(self.buffered, 4, 1) + SPACING * wide))
+            self.first = let(own * (self.blocks * (4 if many == BUFFERED else 1) + SPACING * wide))
             self.other = let(2 * self.blocks)  # From the buffer to its twin, which merging fills.
 
     @inline
@@ -168,11 +166,6 @@ def offer(best: Static, distances: Value, ids: Value, floor: Value = -1.0):
             _merge(best, distances, ids)
         elif ti.static(best.many == BUFFERED):
             _append(best, distances, ids)
-        elif ti.static(best.many == EITHER):
-            if best.buffered:
-                _append(best, distances, ids)
-            else:
-                _merge(best, distances, ids)
         else:
             index = across(minimum, where(distances == least, ids, NO_ID))
             best.tighten(distance, where(distance < best.distance, index, minimum(index, best.id)))
@@ -181,9 +174,8 @@ def offer(best: Static, distances: Value, ids: Value, floor: Value = -1.0):
 @ti.func
 def write_neighbors(best: Static, why: Int, hits: Static, index: Static, item: Int, row: Int):
     """`why` goes into `hits` where there is no neighbour."""
-    if ti.static(best.many in (BUFFERED, EITHER)):
-        if best.buffered:
-            _sort_buffer(best)
+    if ti.static(best.many == BUFFERED):
+        _sort_buffer(best)
     first = (item * hits.shape[1] + row) * best.k
     for rank in range(best.k):
         found = best.neighbor(rank)

@@ -47,7 +47,7 @@ from geomtaichi_kernels.runtime.batch import (
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import in_slices, launch
 from geomtaichi_kernels.search import schedule
-from geomtaichi_kernels.search.candidates import EITHER, SLACK, Candidates, candidate_rows, keeping, offer
+from geomtaichi_kernels.search.candidates import SLACK, Candidates, candidate_rows, keeping, offer
 from geomtaichi_kernels.search.packets import Ordered, Packet
 from geomtaichi_kernels.search.walk import Stack, walk
 from geomtaichi_kernels.tree import reuse
@@ -148,8 +148,7 @@ class Probe(Bundle):
             records = _records_of(backend, inputs, tree)
         if cls.point_queries and not wide:
             order = schedule.sort_on_device(backend, tree, like, batch)
-        many = EITHER if k > 1 and wide and not in_records else keeping(k)  # A larger k need not compile.
-        statics = cls, many, wide, in_records, packet, lanes if packet else 1
+        statics = cls, keeping(k), wide, in_records, packet, lanes if packet else 1
         arrays = *inputs[:-1], slot_table(batch, *inputs[:-1], tree.info), order, records, stack, best
         values, serial = (
             (*arrays, hits, index, block, *tree.arguments()),
