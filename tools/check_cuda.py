@@ -17,6 +17,8 @@ import emulator
 
 ROOT = Path(__file__).resolve().parent.parent
 CPU_ONLY = {
+    "add_parts",
+    "auction_in_turn",
     "build_wide",
     "farthest_wide",
     "farthest_pruned",
