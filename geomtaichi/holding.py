@@ -12,9 +12,15 @@ class Holder(nn.Module):
 
     _converted = False
 
+    def _begin(self) -> None:
+        """`Module.__init__`, called in the one way that torch.compile can follow."""
+        super().__init__()
+
     def _hold(self, name: str, tensor: Tensor | None) -> None:
-        own: Any = self._parameters if isinstance(tensor, nn.Parameter) else self._buffers
-        (self._buffers if own is self._parameters else self._parameters).pop(name, None)
+        stores: Any = self._buffers, self._parameters
+        own, other = stores[::-1] if isinstance(tensor, nn.Parameter) else stores
+        if name in other:
+            del other[name]
         own[name] = tensor
 
     def _held(self, name: str) -> Any:

@@ -57,7 +57,7 @@ class _Index(Holder):
         return index._start(self._frozen)._set(coordinates, cells)
 
     def _start(self: _Self, frozen: bool) -> _Self:
-        Holder.__init__(self)
+        self._begin()
         self._frozen = bool(frozen)
         return self
 

@@ -19,7 +19,6 @@ from geomtaichi.ops.faces import FaceHits, find_faces
 from geomtaichi.ops.intersections import MAX_PAIRS, one_mesh, two_meshes
 from geomtaichi.ops.mesh_distance import corners_in, spoil
 from geomtaichi.rows import sum_corners, take_corners, take_rows
-from geomtaichi.vectors import divide
 
 SOLIDS = "auto", "a", "b", "both", "neither"
 # The openness up to which a mesh has an inside. To be inside itself it must be all but closed, or a sleeve's
@@ -118,10 +117,12 @@ def _depths(
     (verts, faces), count = own, own[0].shape[-2]
     sums = sum_corners(pad(middles, (0, 1), value=1)[..., None, :], face, faces.shape[-2])
     sums = take_rows(sums, face[..., 0])
-    shares, used = divide(sums.new_ones(()), sums[..., 3:].detach()), _listed(faces, count)
+    # No detach and no mean here: torch.compile cannot make a zero tangent whose size depends on the data.
+    shares, used = sums[..., 3:].clamp(min=1).reciprocal(), _listed(faces, count)
     batch, cells = middles.shape[:-2], take_rows(faces, face[..., 0]).masked_fill(face < 0, -1)
     corners, met = take_corners(verts, cells), face[..., 0] >= 0
-    points = verts.where(used[..., None], 0).expand(*batch, -1, -1), sums[..., :3] * shares, corners.mean(-2)
+    centroids = corners[..., 0, :].lerp(corners[..., 1, :], 1 / 2).lerp(corners[..., 2, :], 1 / 3)
+    points = verts.where(used[..., None], 0).expand(*batch, -1, -1), sums[..., :3] * shares, centroids
     hits = find_faces(torch.cat(points, -2), other[0], other[1], signed=True)
     real = torch.cat([used.expand(*batch, -1), met, met], -1) & (hits.face >= 0)
     distance = hits.distance().masked_fill(~real, torch.inf)

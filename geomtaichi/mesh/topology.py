@@ -48,7 +48,7 @@ class MeshTopology(Holder):
         return {"num_verts": self.num_verts, **self._buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Holder.__init__(self)
+        self._begin()
         self.num_verts = state["num_verts"]
         for name in "faces", "edges", "face_edges":
             self._hold(name, state[name])
