@@ -111,14 +111,19 @@ def _with_own(partners: Tensor) -> Tensor:
 
 
 def _depths(
-    own: Sequence[Tensor], other: Sequence[Tensor], face: Tensor, middles: Tensor, margin: Tensor
+    own: Sequence[Tensor],
+    used: Tensor,
+    other: Sequence[Tensor],
+    face: Tensor,
+    middles: Tensor,
+    margin: Tensor,
 ) -> tuple[Depths, Tensor]:
     """For segments with `middles` (..., N, 3) on faces `face` (..., N, 1). Also gives the buried faces."""
     (verts, faces), count = own, own[0].shape[-2]
     sums = sum_corners(pad(middles, (0, 1), value=1)[..., None, :], face, faces.shape[-2])
     sums = take_rows(sums, face[..., 0])
     # No detach and no mean here: torch.compile cannot make a zero tangent whose size depends on the data.
-    shares, used = sums[..., 3:].clamp(min=1).reciprocal(), _listed(faces, count)
+    shares = sums[..., 3:].clamp(min=1).reciprocal()
     batch, cells = middles.shape[:-2], take_rows(faces, face[..., 0]).masked_fill(face < 0, -1)
     corners, met = take_corners(verts, cells), face[..., 0] >= 0
     centroids = corners[..., 0, :].lerp(corners[..., 1, :], 1 / 2).lerp(corners[..., 2, :], 1 / 3)
@@ -152,8 +157,9 @@ def contact_between(meshes: Sequence[Tensor], margin: float | Tensor, solid: str
     sides = pairs.masked_fill(ends[0][..., :1] < 0, -1).split(1, -1)  # Faces in one plane have no segment.
     # A mesh that has no inside is searched as if it had no faces.
     solid_a, solid_b = (f.masked_fill(~x[..., None, None], -1) for f, x in zip(meshes[1::2], solids))
-    first = _depths(meshes[:2], (verts_b, solid_b), sides[0], middles, limit[..., 0])
-    second = _depths(meshes[2:], (verts_a, solid_a), sides[1], middles, limit[..., 0])
+    used_a, used_b = _listed(faces_a, verts_a.shape[-2]), _listed(faces_b, verts_b.shape[-2])
+    first = _depths(meshes[:2], used_a, (verts_b, solid_b), sides[0], middles, limit[..., 0])
+    second = _depths(meshes[2:], used_b, (verts_a, solid_a), sides[1], middles, limit[..., 0])
     inside, buried = (first[0], second[0]), (first[1], second[1])
     lines = pass_through(meshes, pairs, ~(solids[0] | solids[1]))
     tangled = (lines.any(-1) & solids[0] & solids[1])[..., None]
@@ -168,8 +174,8 @@ def contact_between(meshes: Sequence[Tensor], margin: float | Tensor, solid: str
             verts_a, verts_b, query_faces=clear_a, target_faces=clear_b, limits=limit
         )
         (near,) = find_features(_with_own(partners), meshes)
-    broken = [_broken(verts, _listed(faces, verts.shape[-2])) for verts, faces in (meshes[:2], meshes[2:])]
-    return Contact(verts_a, verts_b, limit[..., 0], broken[0] | broken[1], ends, lines, taut, near, inside)
+    broken = _broken(verts_a, used_a) | _broken(verts_b, used_b)
+    return Contact(verts_a, verts_b, limit[..., 0], broken, ends, lines, taut, near, inside)
 
 
 def _exits(verts: Tensor, faces: Tensor, outward: Tensor, wanted: Tensor) -> Tensor:

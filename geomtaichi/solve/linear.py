@@ -119,11 +119,10 @@ class Solve(torch.autograd.Function):
         gradients: list[Tensor | None] = [None] * 10
         if cotangent is not None:
             (adjoint,) = apply(Solve, ctx.settings, *system, cotangent)
+            matrices = _unpacked(ctx.settings, system)
             if x.dtype == torch.float32:
-                adjoint = adjoint + _jacobi_step(
-                    _unpacked(ctx.settings, system), system[6], cotangent, adjoint
-                )
-            for place, matrix in zip((3, 6), _unpacked(ctx.settings, system)):
+                adjoint = adjoint + _jacobi_step(matrices, system[6], cotangent, adjoint)
+            for place, matrix in zip((3, 6), matrices):
                 if ctx.needs_input_grad[place]:
                     gradients[place] = -matrix.outer(matrix.times(adjoint), x) - matrix.outer(
                         matrix.times(x), adjoint

@@ -15,14 +15,17 @@ from geomtaichi.vectors import cross, unit
 
 
 def _neighborhoods(pointclouds: Any, size: int) -> tuple[Tensor, Tensor]:
-    """Normals (N, P, 3), and the offsets (N, P, size, 3) to each point's neighbours."""
+    """Each point's neighbours (N, P, size), and the points (N, P, 3)."""
     points, real = real_points("pointclouds", pointclouds)
     if points.shape[2] != 3:
         raise ValueError("The pointclouds argument has to be of shape (minibatch, N, 3)")
     k, lengths = check_count("neighborhood_size", size, 1), real.sum(1)
     points = require(points, lengths > k, "neighborhood_size has to be less than the size of each cloud.")
-    hits = own_neighbors(points, k, lengths)
-    return plane_normal(hits, points), take_corners(points, hits.long()) - points[:, :, None]
+    return own_neighbors(points, k, lengths), points
+
+
+def _offsets(hits: Tensor, points: Tensor) -> Tensor:
+    return take_corners(points, hits.long()) - points[:, :, None]
 
 
 def _towards_most(axes: Tensor, offsets: Tensor) -> Tensor:
@@ -42,8 +45,9 @@ def estimate_pointcloud_normals(
     With `disambiguate_directions` each points to the side where at least half of its neighbours are
     (Tombari et al., 2010), which on a convex shape is the inside. The last flag has no effect.
     """
-    normals, offsets = _neighborhoods(pointclouds, neighborhood_size)
-    return _towards_most(normals, offsets) if disambiguate_directions else normals
+    hits, points = _neighborhoods(pointclouds, neighborhood_size)
+    normals = plane_normal(hits, points)
+    return _towards_most(normals, _offsets(hits, points.detach())) if disambiguate_directions else normals
 
 
 def estimate_pointcloud_local_coord_frames(
@@ -56,7 +60,8 @@ def estimate_pointcloud_local_coord_frames(
     """Each neighbourhood's variances (N, P, 3) along its principal axes, rising, and those axes as the
     columns of (N, P, 3, 3). The first is the normal. The arguments are as for
     `estimate_pointcloud_normals`."""
-    normal, offsets = _neighborhoods(pointclouds, neighborhood_size)
+    hits, points = _neighborhoods(pointclouds, neighborhood_size)
+    normal, offsets = plane_normal(hits, points), _offsets(hits, points)
     centred = offsets - offsets.mean(2, keepdim=True)
 
     def along(axis: Tensor) -> Tensor:
