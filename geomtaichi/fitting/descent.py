@@ -1,4 +1,4 @@
-"""The loop of a non-rigid fit: pair, reject, weigh, solve and move."""
+"""The stages of a non-rigid fit, and the steps within each."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,15 +8,15 @@ from torch import Tensor
 
 from geomtaichi.fitting.guard import Guard
 from geomtaichi.fitting.levels import Level, levels_of, refine
-from geomtaichi.fitting.pairs import DataTerm, Goal
+from geomtaichi.fitting.pairs import BothWays, DataTerm, Expansion, Goal
 from geomtaichi.fitting.schedules import Recipe, Stage, between
-from geomtaichi.rows import sum_corners
 from geomtaichi.solve.hierarchy import levels_for
 from geomtaichi.solve.linear import Limits, Method
+from geomtaichi.solve.loop import iterate
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.system import System, Term
 from geomtaichi.surfaces.remeshing import remesh
-from geomtaichi.vectors import area_vectors, divide
+from geomtaichi.vectors import divide
 
 AT_REST = 1e-3  # The mean move across the surface, in target radii, under which a fit has settled.
 _STILL = 1e-6  # After a smaller one, the stiffness falls faster: a template that fits already ends soon.
@@ -51,45 +51,63 @@ def descend(
             untangled = guard.untangle(verts)
             guard = None if untangled is None and stage.edge else guard
             verts = level.rest if untangled is None else untangled
-        for iterate in _steps(goal, recipe, stage, level, verts, guard, last):
-            yield iterate._replace(done=(done + iterate.done * stage.steps) / planned)
-        verts, done = iterate.verts, done + stage.steps
+        stepper = _Vertices(goal, recipe, stage, level, verts, guard, last)
+        for step in iterate(stepper, stepper.steps):
+            yield step._replace(done=(done + step.done * stage.steps) / planned)
+        verts, done = stepper.verts, done + stage.steps
 
 
-def _steps(
-    goal: Goal, recipe: Recipe, stage: Stage, level: Level, verts: Tensor, guard: Guard | None, last: bool
-) -> Iterator[Iterate]:
-    data = DataTerm(goal, level, verts, recipe.samples)
-    regularizer = recipe.regularizer(level, last, not goal.target.mesh)
-    # The pairs change after every step, so a rough solution serves as well as an exact one. Only a template,
-    # which must slide as a whole, gains from coarse levels in the preconditioner.
-    edges, iterations = (level.rings.edges, 30) if regularizer.slides else (level.rings.edges[:0], 80)
-    limits = Limits(tolerance=0.03, iterations=iterations, entrywise=False, look_every=40)
-    method, patterns = Method(levels_for(edges, len(verts), verts.dtype), limits, checked=False), Memo()
-    move, clock, pace, count = torch.zeros_like(verts), 0.0, 1, stage.steps
-    # The last stage gets further steps at the last stiffness, if it needs them to settle.
-    while clock < count + last * (count // 2):
-        clock = min(clock + pace, count) if clock < count else clock + 1
-        progress = min(max(clock - 1, 0) / (count - 1), 1) if count > 1 else 1
-        weight = between(stage.stiffness, progress)
+class _Vertices:
+    """The steps of one stage, by the sparse solver."""
+
+    def __init__(
+        self, goal: Goal, recipe: Recipe, stage: Stage, level: Level, verts: Tensor, guard: Guard | None,
+        last: bool,
+    ) -> None:  # fmt: skip
+        self.stage, self.faces, self.verts, self.guard, self.last = stage, level.faces, verts, guard, last
+        self.data = DataTerm(goal, level, verts, recipe.samples)
+        self.regularizer = recipe.regularizer(level, last, not goal.target.mesh)
+        # The pairs change after every step, so a rough solution serves as well as an exact one. Only a
+        # template, which must slide as a whole, gains from coarse levels in the preconditioner.
+        slides, edges = self.regularizer.slides, level.rings.edges
+        limits = Limits(tolerance=0.03, iterations=30 if slides else 80, entrywise=False, look_every=40)
+        hierarchy = levels_for(edges if slides else edges[:0], len(verts), verts.dtype)
+        self.method, self.patterns = Method(hierarchy, limits, checked=False), Memo()
+        # The last stage gets further steps at the last stiffness, if it needs them to settle.
+        self.steps = int(stage.steps + last * (stage.steps // 2))
+        self.velocity, self.clock, self.finished = torch.zeros_like(verts), 1.0, False
+
+    @property
+    def progress(self) -> float:
+        return min((self.clock - 1) / (self.stage.steps - 1), 1) if self.stage.steps > 1 else 1
+
+    def pair(self) -> BothWays:
         # Nesterov's (1983) momentum, which fades towards the end. Sliding is slow without it.
-        before, verts = verts, verts + stage.momentum * min(5 * (1 - progress), 1) * move
-        face_normals = area_vectors(verts.index_select(0, level.faces.flatten()).view(-1, 3, 3))
-        normals = sum_corners(face_normals[:, None], level.faces, len(verts))
-        pairs = data.expand(verts, face_normals, normals, stage, progress, regularizer.sheds_webs)
-        terms = [Term(part) for part in regularizer.blocks(verts, normals, pairs.webs, weight)]
-        system = System(terms, len(verts), patterns)
-        pairs.hessian[:, :3] += stage.damping + (guard.drag if guard else 0)
-        gradient = system.gradient() + pairs.gradient
-        verts = verts + system.solve(-gradient, pairs.hessian[None].contiguous(), method)[0]
-        move = verts - before
-        if guard:
-            verts, move = guard.check(verts, move, progress == 1)
-        moved = divide((move * normals).sum(-1).abs().sum(), normals.norm(dim=-1).sum())
-        distance, movement = torch.stack([pairs.distance, moved]).tolist()  # One wait for a GPU.
-        checked = bool(guard and last and not guard.waited)
-        done = min(clock / count, 1)
-        yield Iterate(verts, level.faces, stage.level, weight, distance, movement, done, checked)
-        if progress == 1 and movement < AT_REST:
-            break
+        self.ahead = self.verts + self.stage.momentum * min(5 * (1 - self.progress), 1) * self.velocity
+        return self.data.pair(self.ahead)
+
+    def weigh(self, pairs: BothWays) -> tuple[System, Expansion]:
+        verts, stage, regularizer = self.ahead, self.stage, self.regularizer
+        data = self.data.expand(verts, pairs, stage, self.progress, regularizer.sheds_webs)
+        data.hessian[:, :3] += stage.damping + (self.guard.drag if self.guard else 0)
+        self.stiffness = between(stage.stiffness, self.progress)
+        terms = [Term(part) for part in regularizer.blocks(verts, data.normals, data.webs, self.stiffness)]
+        return System(terms, len(verts), self.patterns), data
+
+    def solve(self, equations: tuple[System, Expansion]) -> tuple[Tensor, Expansion]:
+        system, data = equations
+        gradient = system.gradient() + data.gradient
+        return self.ahead + system.solve(-gradient, data.hessian[None].contiguous(), self.method)[0], data
+
+    def move(self, proposed: tuple[Tensor, Expansion]) -> Iterate:
+        (verts, data), guard, count, ending = proposed, self.guard, self.stage.steps, self.progress == 1
+        move = verts - self.verts
+        self.verts, self.velocity = guard.check(verts, move, ending) if guard else (verts, move)
+        moved = divide((self.velocity * data.normals).sum(-1).abs().sum(), data.normals.norm(dim=-1).sum())
+        distance, movement = torch.stack([data.distance, moved]).tolist()  # One wait for a GPU.
+        checked, done = bool(guard and self.last and not guard.waited), min(self.clock / count, 1)
+        self.finished = (ending and movement < AT_REST) or self.clock >= self.steps
         pace = 8 if movement < _STILL else 1
+        self.clock = min(self.clock + pace, count) if self.clock < count else self.clock + 1
+        level = self.stage.level
+        return Iterate(self.verts, self.faces, level, self.stiffness, distance, movement, done, checked)

@@ -8,12 +8,13 @@ from torch.nn.functional import normalize
 
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.schedules import Stage, between
-from geomtaichi.fitting.shape import Shape
+from geomtaichi.fitting.shape import Match, Shape
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.robust import robust_weight
-from geomtaichi.solve.surface import Surface
-from geomtaichi.vectors import divide
+from geomtaichi.rows import sum_corners
+from geomtaichi.solve.surface import Pairs, Surface
+from geomtaichi.vectors import area_vectors, divide
 
 # A pair's point-to-point weight, against 1 for point-to-plane.
 _VERTEX_TANGENTIAL, _SAMPLE_TANGENTIAL = 0.03, 0.1
@@ -36,9 +37,15 @@ class Goal(NamedTuple):
     landmark_weight: float
 
 
+class BothWays(NamedTuple):
+    samples: Pairs | None  # from the target's samples to the mesh
+    vertices: Match | None  # from the mesh's vertices to the target
+
+
 class Expansion(NamedTuple):
     gradient: Tensor  # (V, 3)
     hessian: Tensor  # (V, 6), a symmetric block for each vertex: xx, yy, zz, xy, yz, zx
+    normals: Tensor  # (V, 3), as long as the area around each vertex
     distance: Tensor  # (), the mean within pairs
     webs: Tensor  # (V,), from 0 on or over the target to 1 where the mesh spans a gap in it
 
@@ -59,20 +66,26 @@ class DataTerm:
         self.pins = level.rest[self.pinned] + goal.moves
         self.sign: Tensor | None = None
 
-    def expand(
-        self, verts: Tensor, face_normals: Tensor, normals: Tensor, stage: Stage, progress: float, shed: bool
-    ) -> Expansion:
-        """Pair the two surfaces, and expand their squared distances about `verts`.
+    def pair(self, verts: Tensor) -> BothWays:
+        direction = self.goal.direction
+        return BothWays(
+            None if direction == "mesh_to_target" else Surface.of(self.index.refit(verts)).pair(self.samples),
+            None if direction == "target_to_mesh" else self.goal.target.match(verts),
+        )
+
+    def expand(self, verts: Tensor, both: BothWays, stage: Stage, progress: float, shed: bool) -> Expansion:
+        """Reject and weigh the pairs, and expand their squared distances about `verts`.
 
         A sample's Hessian is lumped onto its face's corners. That bounds the true one from above and
         equals it for smooth moves, and leaves the regulariser as all that couples vertices, so the
         sparsity pattern never changes.
         """
-        goal, sums, means = self.goal, verts.new_zeros(len(verts), 9), []
+        goal, (pairs, match), sums, means = self.goal, both, verts.new_zeros(len(verts), 9), []
+        face_normals = area_vectors(verts.index_select(0, self.faces.flatten()).view(-1, 3, 3))
+        normals = sum_corners(face_normals[:, None], self.faces, len(verts))
         webs, friction = torch.zeros_like(verts[:, 0]), between(stage.friction, progress)
         narrowed = stage.narrowed[0] + progress * (stage.narrowed[1] - stage.narrowed[0])
-        if goal.direction != "mesh_to_target":
-            pairs = Surface.of(self.index.refit(verts)).pair(self.samples)
+        if pairs is not None:
             found = pairs.closest
             kept = torch.ones_like(found.distance) if self.border is None else ~pairs.on(self.border)
             means.append(divide((found.distance * kept).sum(), kept.sum()))
@@ -82,8 +95,7 @@ class DataTerm:
             terms = _terms(found.point - self.samples, self.normals, weights, friction * _SAMPLE_TANGENTIAL)
             shares = (found.barycentric[..., None] * terms[:, None]).flatten(0, 1)
             sums.scatter_add_(0, self.faces.index_select(0, found.face).view(-1, 1).expand_as(shares), shares)
-        if goal.direction != "target_to_mesh":
-            match = goal.target.match(verts)
+        if match is not None:
             kept = torch.ones_like(match.distance) if self.border is None else ~match.beyond
             means.append(divide((match.distance * kept).sum(), kept.sum()))
             weights = self._trust(match.distance, means[-1], _VERTEX_SCALE, narrowed)
@@ -98,7 +110,7 @@ class DataTerm:
             weights = torch.full_like(self.pins[:, 0], goal.landmark_weight * len(verts) / len(self.pins))
             offsets = verts[self.pinned] - self.pins
             sums.index_add_(0, self.pinned, _terms(offsets, torch.zeros_like(offsets), weights, 1))
-        return Expansion(sums[:, :3], sums[:, 3:], torch.stack(means).mean(), webs)
+        return Expansion(sums[:, :3], sums[:, 3:], normals, torch.stack(means).mean(), webs)
 
     def _trust(self, distance: Tensor, mean: Tensor, multiple: float, narrowed: float) -> Tensor:
         robust, last = self.goal.robust, self.goal.scale

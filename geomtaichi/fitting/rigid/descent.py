@@ -3,6 +3,7 @@
 A pose takes the scan's unit frame to the target's. Lengths are in units of the scan's radius.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from geomtaichi.fitting.patches import MARKERS, Patches
 from geomtaichi.fitting.rigid.poses import Freedom, size_of
 from geomtaichi.fitting.shape import Shape
+from geomtaichi.solve.loop import iterate
 from geomtaichi_kernels.clouds.residuals import LENIENCE, PULL, ROUNDING, SCALE, Pairs, accumulate, placed
 from geomtaichi_kernels.clouds.step import SETTLED, advance
 
@@ -93,7 +95,7 @@ def descend(
         pairs: those of the first step, if they are known.
     """
     poses, scale = state.poses.clone(memory_format=torch.contiguous_format), state.scale
-    settings, least, freedom = problem.settings(poses, scale), problem.least_scale(poses), problem.freedom
+    settings, least = problem.settings(poses, scale), problem.least_scale(poses)
     lowest, highest = least, problem.tolerance(poses) if tight else scale
     if problem.fixed_scale is not None:
         lowest = problem.fixed_scale / size_of(poses)
@@ -102,10 +104,37 @@ def descend(
     if pull is not None:
         settings[:, PULL] = pull
     limits = torch.stack([lowest, highest, 0.1 * least, 0 * least], 1)
-    for _ in range(steps):
-        sums = accumulate(pairs or problem.pair_first(count, poses), settings)
-        advance(sums, freedom.basis(poses), poses, settings, limits, damping)
-        poses, pairs = freedom.project(poses), None
-        if limits[:, SETTLED].all():
-            break
-    return State(poses, settings[:, SCALE], limits[:, SETTLED] > 0)
+    stepper = _Poses(problem, poses, count, pairs, settings, limits, damping)
+    *_, last = iterate(stepper, steps)
+    return last
+
+
+@dataclass
+class _Poses:
+    """The steps of `descend`. One kernel rejects and weighs the pairs, and another solves for each pose."""
+
+    problem: Problem
+    poses: Tensor
+    count: int
+    known: Pairs | None
+    settings: Tensor
+    limits: Tensor
+    damping: float
+    finished: bool = False
+
+    def pair(self) -> Pairs:
+        return self.known or self.problem.pair_first(self.count, self.poses)
+
+    def weigh(self, pairs: Pairs) -> Tensor:
+        return accumulate(pairs, self.settings)
+
+    def solve(self, sums: Tensor) -> Tensor:
+        basis = self.problem.freedom.basis(self.poses)
+        advance(sums, basis, self.poses, self.settings, self.limits, self.damping)
+        return self.poses
+
+    def move(self, proposed: Tensor) -> State:
+        self.poses, self.known = self.problem.freedom.project(proposed), None
+        state = State(self.poses, self.settings[:, SCALE], self.limits[:, SETTLED] > 0)
+        self.finished = bool(state.settled.all())
+        return state
