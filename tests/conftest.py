@@ -71,6 +71,18 @@ def no_races():
 
 
 @pytest.fixture
+def monkeypatch(monkeypatch):
+    """A replayed call would not see a changed threshold, so each change forgets the recorded ones."""
+
+    def forget():
+        getattr(backend._backend, "plans", {}).clear()
+
+    monkeypatch.setattr = lambda *arguments, change=monkeypatch.setattr: forget() or change(*arguments)
+    yield monkeypatch
+    forget()
+
+
+@pytest.fixture
 def on_cuda(device):
     """Whether kernels are compiled for CUDA, where each rounds in its own way."""
     return device.type == "cuda" or emulator.running()

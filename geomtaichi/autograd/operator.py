@@ -11,6 +11,7 @@ from geomtaichi.tracing import define
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.batch import leading
 from geomtaichi_kernels.runtime.launch import LIMIT, check_size
+from geomtaichi_kernels.runtime.replay import planned
 
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
 ALL = 1 << 30
@@ -48,11 +49,15 @@ class Operator:
         batch = leading(rank, *tensors)
         with backend.lock:
             active = backend.active(tensors[0].device)
-            results = self.allocate(batch, tensors, *options)
             shielded = self.borrowed if active.cuda and active.copies(tensors[0]) else 0
             inputs = [t if t is None else _compact(t, rank, i < shielded) for i, t in enumerate(tensors)]
-            self.fill(active, batch, inputs, results, *options)
-        return results
+            return planned(
+                active,
+                (self, batch, *options),
+                inputs,
+                lambda: self.allocate(batch, tensors, *options),
+                lambda results: self.fill(active, batch, inputs, results, *options),
+            )
 
     def __call__(self, options: Sequence[Any], *tensors: Any) -> tuple[Tensor, ...]:
         watched = internals.maybe_watched() or torch.jit.is_tracing()

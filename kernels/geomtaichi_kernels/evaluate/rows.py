@@ -7,7 +7,6 @@ the sizes alone, so the bits are the same for any number of threads. On a GPU ea
 has a thread, which adds atomically. Sums that may be long are taken in float64.
 """
 
-import ctypes
 from math import prod
 from typing import Any
 
@@ -32,6 +31,7 @@ from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, slot_table, span, task_count, worker
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
+from geomtaichi_kernels.runtime.replay import clear
 
 LEAST = 512  # Fewer rows are not worth a thread.
 SMALL = 3 << 13  # Elements of hits, or coordinates, that are not worth waking the pool.
@@ -119,13 +119,6 @@ def add_parts(sums: Doubles3, gradient: Reals3):
 
 def _small(batch: tuple[int, ...], inputs: list[Any]) -> bool:
     return prod(batch) * inputs[0].shape[-2] * inputs[0].shape[-1] <= SMALL
-
-
-def clear(backend: Backend, tensor: Tensor) -> Tensor:
-    if backend.cuda or tensor.nbytes > 1 << 23:
-        return tensor.zero_()
-    ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)  # torch would wake threads that spin against ours.
-    return tensor
 
 
 @inline

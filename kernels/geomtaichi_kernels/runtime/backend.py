@@ -56,6 +56,8 @@ class Backend:
         self.variant = NARROW if self.cuda else WIDE
         self.threads = 0
         self.compiled: dict[tuple[Any, ...], Any] = {}
+        self.plans: dict[Any, Any] = {}  # These two are replay.py's.
+        self.recording: Any = None
         ti.sync()  # Otherwise the first launch has to come from the thread that called ti.init.
 
     def copies(self, tensor: torch.Tensor) -> bool:

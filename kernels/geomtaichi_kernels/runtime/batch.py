@@ -1,5 +1,6 @@
 """Broadcasting without copies: kernels look up which slot of each input a batch item reads."""
 
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -39,10 +40,17 @@ def slot_table(batch: tuple[int, ...], *tensors: Tensor | None) -> Tensor | None
         return None
     check_size((*batch, len(tensors)))
     device = next(tensor.device for tensor in tensors if tensor is not None)
+    return (_small_table if prod(batch) <= 4096 else _table)(batch, device, *shapes)
+
+
+def _table(batch: tuple[int, ...], device: torch.device, *shapes: tuple[int, ...]) -> Tensor:
     made = {
         s: torch.arange(prod(s), dtype=torch.int32, device=device).view(s).expand(batch) for s in {*shapes}
     }
     return rearrange(torch.stack([made[shape] for shape in shapes], -1), "... tensor -> (...) tensor")
+
+
+_small_table = lru_cache(maxsize=64)(_table)
 
 
 def grain(backend: Backend, items: int, rows: int, least: int) -> int:

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -15,6 +15,7 @@ from geomtaichi_kernels.runtime import compiler, process
 from geomtaichi_kernels.runtime.annotations import Array, Int
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.compiler import impl, ti
+from geomtaichi_kernels.runtime.replay import Step
 
 LIMIT = 2**31 - 1  # Taichi indexes with int32, and wraps silently.
 TYPES = {torch.float32: ti.f32, torch.float64: ti.f64, torch.int32: ti.i32, torch.int64: ti.i64}
@@ -70,6 +71,28 @@ class Compiled:
         self.held = wanted
 
 
+def _recorded(backend: Backend, name: str, compiled: Compiled, values: tuple[Any, ...]) -> Step:
+    """A launch with a context of its own, in which only the addresses of the call's tensors change."""
+    own, run = Compiled(compiled.source, compiled.binary, compiled.parameters), backend.program
+    moving: list[list[Any]] = []
+    own.bind(values)
+    for value, (key, kind, _) in zip(values, own.parameters):
+        if type(value) not in _SCALARS and (place := backend.recording.place(value)) is not None:
+            moving.append([value.data_ptr(), place, key, value.nbytes, _folded(value.shape, kind)])
+
+    def step(addresses: list[int]) -> None:
+        for argument in moving:
+            address, place, key, size, shape = argument
+            if address != addresses[place]:
+                argument[0] = None  # Unknown, if interrupted.
+                own.context.set_arg_external_array_with_shape(key, addresses[place], size, shape, 0)
+                argument[0] = addresses[place]
+        launches[name] += 1
+        run.launch_kernel(own.binary, own.context)
+
+    return step
+
+
 def launch(
     backend: Backend,
     kernel: Any,
@@ -88,6 +111,8 @@ def launch(
     compiled = backend.compiled.get(key)
     if compiled is None:
         compiled = backend.compiled[key] = _compile(backend, kernel._primal, real, threads, statics, values)
+    if backend.recording:
+        return backend.recording.add(partial(_recorded, backend, kernel.__name__, compiled, values))
     launches[kernel.__name__] += 1
     if backend.cuda:
         compiled.clear()  # A launch on the GPU uses up its context.

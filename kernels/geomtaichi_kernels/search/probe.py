@@ -69,8 +69,7 @@ class Inputs(NamedTuple):
 
 def _records_of(backend: Backend, inputs: Inputs, tree: Tree) -> Any:
     """The queries in k-d order. If they are the targets too, the build has found it."""
-    queries, targets = ((tensor.data_ptr(), tensor.shape) for tensor in inputs[:2])
-    if tree.records is not None and inputs.lengths is None and queries == targets:
+    if tree.records is not None and inputs.lengths is None and inputs.queries.is_set_to(inputs.targets):
         return tree.records
     return in_order(backend, inputs.queries)
 

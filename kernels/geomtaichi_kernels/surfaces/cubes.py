@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.rows import SMALL, clear
+from geomtaichi_kernels.evaluate.rows import SMALL
 from geomtaichi_kernels.lanes import (
     INF,
     Bundle,
@@ -42,6 +42,7 @@ from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, grain, slot_table, slots_of, span, task_count, tasks
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import LIMIT, launch
+from geomtaichi_kernels.runtime.replay import clear
 from geomtaichi_kernels.surfaces import cases
 
 LOW, VALID, ACTIVE, BUSY = range(4)  # The rows of `bits`. BUSY ends up as a word's place among the busy ones.

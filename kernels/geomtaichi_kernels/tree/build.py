@@ -5,6 +5,7 @@ from torch import Tensor
 
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, leading, slot_table
+from geomtaichi_kernels.runtime.replay import check, clear
 from geomtaichi_kernels.tree import device, host
 from geomtaichi_kernels.tree.layout import (
     INFO_COLUMNS,
@@ -26,7 +27,7 @@ def allocate(
     batch = leading(verts.ndim - 2, verts, faces, lengths)
     capacity = (verts if faces is None else faces).shape[-2]
     rows = empty(verts, *batch, row_count(capacity, lanes, faces is not None), lanes)
-    return rows, verts.new_zeros((*batch, INFO_COLUMNS), dtype=torch.int32)
+    return rows, empty(verts, *batch, INFO_COLUMNS, dtype=torch.int32)
 
 
 def build(
@@ -40,7 +41,7 @@ def build(
     """A tree over `faces`, or else over the first `lengths` of `verts`; with `old`, in that tree's order."""
     lanes, triangles = backend.variant.lanes(verts.dtype), faces is not None
     tree = into or tree_in(*allocate(lanes, verts, faces, lengths), verts, faces)
-    batch = tree.info.shape[:-1]
+    batch = clear(backend, tree.info).shape[:-1]
     if old is not None and old.rows.shape != tree.rows.shape:
         old = None
     if old is not None:
@@ -54,22 +55,22 @@ def build(
     else:
         device.fill(backend, tree, verts, faces, lengths, slots, old_rows)
     if old is not None:
-        if any(_worst(tree)[STATE : UNFIT + 1]):
-            tree.info.zero_()
+        if check(backend, tree.info, _unfit):
             build(backend, verts, faces, lengths, into=tree)
-    elif (triangles or lengths is not None) and _worst(tree)[STATE] == OUT_OF_RANGE:
+    elif (triangles or lengths is not None) and check(backend, tree.info, _out_of_range):
         raise IndexOutOfRange(verts, faces, lengths)
     return tree
 
 
 def in_order(backend: Backend, points: Tensor) -> Tensor | None:
     """On the CPU, records of these points in k-d order, item after item, finite or not."""
-    info = points.new_zeros((*points.shape[:-2], INFO_COLUMNS), dtype=torch.int32)
+    info = clear(backend, empty(points, *points.shape[:-2], INFO_COLUMNS, dtype=torch.int32))
     return host.fill(backend, (None, info, 0, 0, 0), points, None, None, None, None)
 
 
-def _worst(tree: Tree) -> list[int]:
-    """The largest value in each column of `info`. On a GPU this waits for the build."""
-    if tree.info.ndim == 1:
-        return tree.info.tolist()
-    return tree.info.cpu().numpy().reshape(-1, INFO_COLUMNS).max(0, initial=0).tolist()
+def _out_of_range(info: list[int]) -> bool:
+    return OUT_OF_RANGE in info[STATE::INFO_COLUMNS]
+
+
+def _unfit(info: list[int]) -> bool:
+    return any(info[STATE::INFO_COLUMNS]) or any(info[UNFIT::INFO_COLUMNS])
