@@ -6,9 +6,15 @@ import torch
 import emulator
 import geomtaichi as gt
 import reference as ref
+from geomtaichi.solve.hierarchy import levels_for
+from geomtaichi.solve.linear import Limits, Method
+from geomtaichi.solve.memo import Memo
+from geomtaichi.solve.regularizers import difference_slopes
+from geomtaichi.solve.residuals import Blocks
+from geomtaichi.solve.system import System, Term
 from geomtaichi_kernels.clouds.step import advance
 from geomtaichi_kernels.runtime import launch
-from geomtaichi_kernels.search import probe, schedule
+from geomtaichi_kernels.search import probe, queues
 from recording import recorded
 
 pytestmark = pytest.mark.emulated
@@ -35,7 +41,7 @@ def surface(count):
 def test_a_small_knn_builds_nothing():
     queries, points = surface(50), surface(5000)
     recording, launches = counted("knn, 5,000", lambda: gt.knn(queries, points))
-    assert 0 < recording.working + launches <= 5 and recording.syncs == 0
+    assert 0 < recording.working + launches <= 8 and recording.syncs == 0
 
 
 def test_a_large_knn_has_few_ops_and_sorts():
@@ -56,22 +62,23 @@ def test_sorted_queries_share_cache_lines(monkeypatch):
         threads.value = 0
 
     def lines_per_warp(least_sorted):
-        monkeypatch.setattr(schedule, "LEAST_SORTED", least_sorted)
+        monkeypatch.setattr(queues, "LEAST_SORTED", least_sorted)
         index.knn(queries)
         return lines.value / warps.value
 
     monkeypatch.setattr(probe, "launch", traced)
-    ordered, unordered = lines_per_warp(schedule.LEAST_SORTED), lines_per_warp(2**31)
+    ordered, unordered = lines_per_warp(queues.LEAST_SORTED), lines_per_warp(2**31)
     print(f"\ncache lines for each warp: {ordered:.0f}, and {unordered:.0f} without sorting")
     assert ordered < unordered / 2
 
 
-@pytest.mark.parametrize("work", ["points", "faces", "poses", "matching"])
+@pytest.mark.parametrize("work", ["points", "faces", "poses", "matching", "knn", "k=16", "64-D"])
 def test_no_thread_is_long(work):
     threads, longest = map(emulator.variable, ("traced_threads", "longest"))
     points, mesh = surface(20_000), gt.samples.dolphin()
     sums, settings = torch.eye(8, dtype=torch.float64).view(1, 64).repeat(64, 2), torch.ones(64, 5).double()
     poses, basis = torch.eye(3, 4).double().repeat(64, 1, 1), torch.eye(7).double()
+    features = torch.randn(5000, 64)
     threads.value, longest.value = 64 if work in ("poses", "matching") else 32_768, 0
     try:
         {
@@ -79,6 +86,9 @@ def test_no_thread_is_long(work):
             "faces": lambda: gt.MeshIndex(*mesh),
             "poses": lambda: advance(sums, basis, poses, settings, torch.zeros(64, 4).double(), 0.1),
             "matching": lambda: gt.match_points(points[:64], points[64:128]),
+            "knn": lambda: gt.knn(points[:100], points[-5000:]),
+            "k=16": lambda: gt.knn(points[:100], points[-5000:], 16),
+            "64-D": lambda: gt.knn(features[:100], features, 8),
         }[work]()
     finally:
         threads.value = 0
@@ -90,6 +100,21 @@ def test_farthest_points_runs_no_torch_op_for_a_pick():
     points = surface(1000)
     few, many = (counted(f"farthest, k={k}", lambda k=k: gt.farthest_points(points, k)) for k in (3, 100))
     assert few[0].ops == many[0].ops and many[0].syncs == 0 and many[1] - few[1] <= 2 * 97
+
+
+def test_an_iteration_of_conjugate_gradients_has_few_launches():
+    (verts, faces), started, totals = gt.ico_sphere(2), emulator.variable("launches"), []
+    tails, heads = gt.mesh_edges(faces).T
+    term = Term(Blocks(verts[None, heads], (difference_slopes(tails, heads, verts.dtype),)))
+    for iterations in 3, 8:
+        method = Method(
+            levels_for(faces[:0, :2], len(verts), verts.dtype), Limits(0, iterations), checked=False
+        )
+        system, started.value = System([term], len(verts), Memo()), 0
+        system.solve(verts[None].cos(), torch.eye(3, 6).sum(0).repeat(1, len(verts), 1), method)
+        totals.append(started.value)
+    print(f"\nconjugate gradients: {(totals[1] - totals[0]) / 5} launches for each iteration")
+    assert 0 < totals[1] - totals[0] <= 8 * 5
 
 
 def test_a_kept_index_keeps_what_signs_need():

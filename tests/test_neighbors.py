@@ -6,7 +6,7 @@ import torch
 import geomtaichi as gt
 import reference as ref
 from geomtaichi.ops.neighbors import first_within
-from geomtaichi_kernels.search import scan, schedule
+from geomtaichi_kernels.search import queues, scan
 
 
 @pytest.fixture(autouse=True, params=["small", "large"])
@@ -14,7 +14,7 @@ def size_class(request, monkeypatch):
     """A GPU has one search for small clouds, and another with sorted queries for large ones."""
     if request.param == "large":
         monkeypatch.setattr(scan, "MOST_POINTS", -1)
-        monkeypatch.setattr(schedule, "LEAST_SORTED", 1)
+        monkeypatch.setattr(queues, "LEAST_SORTED", 1)
 
 
 @pytest.mark.parametrize("norm", [1, 2])

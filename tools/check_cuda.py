@@ -24,6 +24,7 @@ CPU_ONLY = {
     "farthest_pruned",
     "neighbors_adjoints",
     "link_corners",
+    "search_all",
     "sort_edges",
     "sparse_sort",
 }

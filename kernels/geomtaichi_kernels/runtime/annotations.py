@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     Value: TypeAlias = Any
     Int: TypeAlias = Any
     Real: TypeAlias = Any
+    Given1: TypeAlias = Any
     Given3: TypeAlias = Any
     Reals1: TypeAlias = Any
     Reals2: TypeAlias = Any
@@ -45,7 +46,7 @@ else:
     Static = ti.template()  # Known when compiling; in a ti.func, also anything passed by reference.
     Value = inspect.Parameter.empty  # A copy, scalar or vector: Taichi has no name for that.
     Int, Real = ti.i32, ti.f64
-    Given3 = Array(None, 3, given=True)
+    Given1, Given3 = (Array(None, axes, given=True) for axes in (1, 3))
     Reals1, Reals2, Reals3 = (Array(None, axes) for axes in (1, 2, 3))
     Doubles2, Doubles3 = (Array(torch.float64, axes) for axes in (2, 3))
     Ints1, Ints2, Ints3 = (Array(torch.int32, axes) for axes in (1, 2, 3))

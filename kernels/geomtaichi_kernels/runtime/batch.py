@@ -65,10 +65,6 @@ def tasks(items: int, rows: int, size: int) -> int:
     return items * -(-rows // size)
 
 
-def workers(backend: Backend, tasks: int) -> int:
-    return backend.threads if backend.variant.wide else tasks
-
-
 @inline
 def worker(wide: bool, task: Any) -> Any:
     """In a kernel: whose part of the scratch arrays a task uses: its CPU thread's, or on a GPU its own."""

@@ -1,4 +1,4 @@
-"""Neighbours above three dimensions, where a tree prunes too little: every query meets every point."""
+"""Neighbours on the CPU above three dimensions, where a tree prunes too little: it tries every point."""
 
 from functools import partial
 from math import prod
@@ -47,7 +47,6 @@ from geomtaichi_kernels.runtime.batch import (
     task_count,
     tasks,
     worker,
-    workers,
 )
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import SECOND, in_slices, launch
@@ -72,7 +71,6 @@ def _accumulate(kind: Any, sums: list[Any], row: Any, scaled: Any, own: Any, axi
 def search_all(
     kind: Static,
     many: Static,
-    wide: Static,
     queries: Reals3,
     radii: Reals3,
     rows: RealRows,
@@ -92,13 +90,13 @@ def search_all(
         item, begin, end = span(task, hits.shape[1], block)
         query_slot, radius_slot, cloud = slots_of(slots, item, 3)
         radius = optional(radii, radius_slot, 0, 0, INF)
-        lanes, group = ti.static(rows.element_shape()[0], GROUP if wide else 1)
-        own, size, k = worker(wide, task), queries.shape[2], hits.shape[2]
+        lanes = ti.static(rows.element_shape()[0])
+        own, size, k = worker(True, task), queries.shape[2], hits.shape[2]
         count, power, sound = info[cloud, 0], info[cloud, 1], info[cloud, 2] != 0
-        for turn in range((end - begin - 1) // group + 1):
-            first = begin + turn * group
+        for turn in range((end - begin - 1) // GROUP + 1):
+            first = begin + turn * GROUP
             limits, usable = spread(0.0, GROUP), spread(0, GROUP)
-            for member in range(group):
+            for member in range(GROUP):
                 row, reach, check = minimum(first + member, end - 1), 0.0, 0.0
                 for axis in range(size):
                     x = queries[query_slot, row, axis]
@@ -109,26 +107,24 @@ def search_all(
                     scaled[own, axis, member] = where(
                         finite(check), queries[query_slot, row, axis] * scale, INF
                     )
-            lists = _lists(many, group, limits, k, best_rows, own, lanes)
+            lists = _lists(many, limits, k, best_rows, own, lanes)
             for leaf in range((count + lanes - 1) // lanes):
-                sums, start = [spread(0.0, lanes) for _ in range(group)], (cloud * leaves + leaf) * size
+                sums, start = [spread(0.0, lanes) for _ in range(GROUP)], (cloud * leaves + leaf) * size
                 for axis in range(size):
                     _accumulate(kind, sums, rows[start + axis], scaled, own, axis)
                 ids = leaf_ids(leaf, lanes)
-                for member in ti.static(range(group)):
+                for member in ti.static(range(GROUP)):
                     distances = where(ids < count, kind.rank(sums[member], limits[member]), INF)
                     offer(lists[member], distances, ids)
-            for member in ti.static(range(group)):
+            for member in ti.static(range(GROUP)):
                 if first + member < end:
                     why = where(usable[member] != 0, MISSING, BROKEN)
                     write_neighbors(lists[member], why, hits, index, item, first + member)
 
 
 @inline
-def _lists(many: int, group: int, limits: Any, k: Any, rows: Any, own: Any, lanes: int) -> Any:
-    return [
-        Candidates(many, lane(limits, i), k, rows, own * group + i, group > 1, lanes) for i in range(group)
-    ]
+def _lists(many: int, limits: Any, k: Any, rows: Any, own: Any, lanes: int) -> Any:
+    return [Candidates(many, lane(limits, i), k, rows, own * GROUP + i, True, lanes) for i in range(GROUP)]
 
 
 @inline
@@ -169,14 +165,14 @@ def pack(points: Tensor, lengths: Tensor | None, lanes: int) -> tuple[Tensor, Te
 
 def search(backend: Backend, kind: Any, inputs: Inputs, hits: Tensor, index: Tensor) -> None:
     """`kind` is one of the probes of `neighbors.py`, for its measure."""
-    queries, wide, batch, (count, k) = inputs.queries, backend.variant.wide, hits.shape[:-2], hits.shape[-2:]
+    queries, batch, (count, k), threads = inputs.queries, hits.shape[:-2], hits.shape[-2:], backend.threads
     rows, info = pack(inputs.targets, inputs.lengths, backend.variant.lanes(queries.dtype))
-    cost, group = inputs.targets.shape[-2] * (queries.shape[-1] // 8 + 2), GROUP if wide else 1
-    block = min(grain(backend, prod(batch), count, GROUP), max(SECOND // (4 * cost + 1), group))
-    total = tasks(prod(batch), count, block)
-    parts = workers(backend, total)
-    scaled = empty(queries, parts, queries.shape[-1] + 4 * wide, group)
+    cost = inputs.targets.shape[-2] * (queries.shape[-1] // 8 + 2)
+    block = min(grain(backend, prod(batch), count, GROUP), max(SECOND // (4 * cost + 1), GROUP))
+    scaled = empty(
+        queries, threads, queries.shape[-1] + 4, GROUP
+    )  # Spare rows part the threads' cache lines.
     arrays = queries, inputs.limits, rows, info, slot_table(batch, queries, inputs.limits, info), scaled
-    values = *arrays, candidate_rows(backend, queries, parts * group, k), hits, index, rows.shape[-3], block
-    run = partial(launch, backend, search_all, queries.dtype, (kind, keeping(k), wide), *values)
-    in_slices(backend, total, cost * block, run)
+    values = *arrays, candidate_rows(backend, queries, threads * GROUP, k), hits, index, rows.shape[-3], block
+    run = partial(launch, backend, search_all, queries.dtype, (kind, keeping(k)), *values)
+    in_slices(backend, tasks(prod(batch), count, block), cost * block, run)

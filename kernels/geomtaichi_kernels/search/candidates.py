@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi_kernels.lanes import (
+    INF,
     NO_ID,
     Bundle,
     across,
@@ -78,14 +79,15 @@ class Candidates(Bundle):
         return [self._register(number, register) for register in range(self.registers)]
 
     @ti.func
-    def neighbor(self, rank: Int):
-        found = self.id
+    def ranked(self, rank: Int):
+        """The distance and the id at this rank, or inf and NO_ID."""
+        distance, found = self.distance, self.id
         if ti.static(self.many):
             found = NO_ID
             if rank >> self.shift < self.filled:
                 distance, candidate = network.unpack(self.entry(rank))
                 found = where(distance <= self.limit, candidate, NO_ID)
-        return found
+        return where(found == NO_ID, INF, distance), found
 
     @inline
     def entry(self, rank: Any) -> list[Any]:
@@ -171,13 +173,19 @@ def offer(best: Static, distances: Value, ids: Value, floor: Value = -1.0):
             best.tighten(distance, where(distance < best.distance, index, minimum(index, best.id)))
 
 
+@inline
+def conclude(best: Any) -> None:
+    """Call this after the last offer, and before `ranked`."""
+    if best.many == BUFFERED:
+        _sort_buffer(best)
+
+
 @ti.func
 def write_neighbors(best: Static, why: Int, hits: Static, index: Static, item: Int, row: Int):
     """`why` goes into `hits` where there is no neighbour."""
-    if ti.static(best.many == BUFFERED):
-        _sort_buffer(best)
+    conclude(best)
     first = (item * hits.shape[1] + row) * best.k
     for rank in range(best.k):
-        found = best.neighbor(rank)
+        _distance, found = best.ranked(rank)
         put(flat(hits, first + rank), where(found == NO_ID, why, found))
         index[first + rank] = where(found == NO_ID, -1, found)

@@ -31,7 +31,7 @@ from geomtaichi_kernels.lanes import (
 from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search.candidates import offer
-from geomtaichi_kernels.search.packets import FacePacket, Packet
+from geomtaichi_kernels.search.packets import FacePacket
 from geomtaichi_kernels.search.probe import Probe
 from geomtaichi_kernels.tree.fill import box_of, corners_of
 from geomtaichi_kernels.tree.layout import ID_SHIFT, box_gap, query_scale
@@ -45,7 +45,7 @@ class FaceHit(Probe):
     def write(self):
         if self.best.id == NO_ID:
             hit_rows.write_nothing(self.task.hits, self.task.item, self.row, self.why)
-            put(self.index(), ti.i64(-1))
+            put(self.own(self.task.index), ti.i64(-1))
         else:
             self.record()
 
@@ -65,13 +65,11 @@ class FaceOfTree(FaceHit):
         task, found = self.task, self.best.id
         face = let(found >> ID_SHIFT)
         hit_rows.write(task.hits, task.item, self.row, task.targets, face, found >> 4 & 3, found & 15)
-        put(self.index(), ti.cast(face, ti.i64))
+        put(self.own(task.index), ti.cast(face, ti.i64))
 
 
 class NearestFace(FaceOfTree):
-    @classmethod
-    def packet(cls, k: int, lanes: int) -> type[Packet] | None:
-        return FacePacket
+    reads, packets = ("queries", "targets", "target_faces"), (FacePacket,)
 
     @staticmethod
     def limit(task: Bundle, scale: Any) -> Any:
@@ -127,7 +125,7 @@ def load_face(mesh: Static, face: Int, corners: Static):
 
 
 class NearestToFace(FaceHit):
-    point_queries = False
+    reads, point_queries = ("queries", "query_faces", "targets"), False
 
     def __init__(self, task: Bundle, turn: Any) -> None:
         row, corners = let(task.queue.begin + turn), [V3(0.0, 0.0, 0.0) for _ in range(3)]
@@ -161,4 +159,4 @@ class NearestToFace(FaceHit):
         point = read3(task.targets.verts, task.targets.verts_slot, self.best.id) * power_of_two(task.power)
         feature = triangle.feature(triangle.measure(point, self.fields))
         hit_rows.write(task.hits, task.item, self.row, task.queries, self.row, self.rotation, feature)
-        put(self.index(), ti.cast(self.best.id, ti.i64))
+        put(self.own(task.index), ti.cast(self.best.id, ti.i64))

@@ -50,13 +50,14 @@ class NearFace(Probe):
     """For each face of the queries, the nearest face within a limit. No two of them may cross."""
 
     triangles, point_queries = True, False
+    reads: tuple[str, ...] = "queries", "query_faces", "limits"
 
     @classmethod
-    def run(cls, backend: Backend, inputs: Inputs, kept: Any, k: int, hits: Tensor, index: Tensor) -> None:
+    def run(cls, backend: Backend, inputs: Inputs, kept: Any, k: int, hits: Tensor, output: Tensor) -> None:
         sizes = inputs.queries.flatten(-2).nan_to_num(0, 0, 0).abs()
         reach = sizes.amax(-1, keepdim=True) if sizes.shape[-1] else sizes.sum(-1, keepdim=True)
         limits = torch.cat(torch.broadcast_tensors(inputs.limits, reach[..., None]), -1)
-        super().run(backend, inputs._replace(limits=limits), kept, k, hits, index)
+        super().run(backend, inputs._replace(limits=limits), kept, k, hits, output)
 
     def __init__(self, task: Bundle, turn: Any) -> None:
         row = let(task.queue.begin + turn)
@@ -101,10 +102,11 @@ class NearFace(Probe):
     def write(self) -> None:
         found = where(self.best.id == NO_ID, self.why, self.best.id >> ID_SHIFT)
         put(at(self.task.hits, self.task.item, self.row, 0), found)
-        put(self.index(), ti.cast(self.result(found), ti.i64))
+        self.record(found)
 
-    def result(self, found: Any) -> Any:
-        return found
+    @inline
+    def record(self, found: Any) -> None:
+        put(self.own(self.task.index), ti.cast(found, ti.i64))
 
 
 class FacingFace(NearFace):
@@ -122,10 +124,12 @@ class FacingFace(NearFace):
 
 class ClosestPair(NearFace):
     """All rows of an item share one shrinking radius, in the second column of its first hit, so only the
-    best row is sure to be complete. A row's index is the bits of its squared distance: zero if it meets.
+    best row is sure to be complete. `squares` has its squared distance: zero if it meets.
 
     There are more rows than faces. The first ones try faces from all over the mesh, for a good start.
     """
+
+    reads, output = (*NearFace.reads, "targets", "target_faces"), "squares"
 
     def __init__(self, task: Bundle, turn: Any) -> None:
         super().__init__(task, turn)
@@ -141,8 +145,9 @@ class ClosestPair(NearFace):
     def _radius(self) -> Any:
         return at(self.task.hits, self.task.item, 0, 1)
 
-    def result(self, found: Any) -> Any:
-        return ti.bit_cast(where(found < 0, INF, self.best.distance), real().bits)
+    @inline
+    def record(self, found: Any) -> None:
+        put(self.own(self.task.squares), where(found < 0, INF, self.best.distance))
 
     @inline
     def _suspects(self, leaf: list[Any]) -> Any:
@@ -170,15 +175,15 @@ def find_closest(backend: Backend, inputs: Inputs, kept: Kept | None, pair: Tens
     like, count = inputs.queries, inputs.query_faces.shape[-2]
     trials = min(count // 16, 1024)
     hits = empty(like, *pair.shape[:-2], trials + count, 2, dtype=torch.int32)
-    index = empty(like, *hits.shape[:-1], dtype=torch.int64)
+    squares = empty(like, *hits.shape[:-1])
     hits[..., :1, 1].fill_(NO_ID)
     limits = like.new_full((1,) * like.ndim, INF)
-    ClosestPair.run(backend, inputs._replace(limits=limits), kept, 1, hits, index)
+    ClosestPair.run(backend, inputs._replace(limits=limits), kept, 1, hits, squares)
     if not count:
         pair.fill_(MISSING)
         meets.fill_(False)
         return
-    least, face = index[..., trials:].min(-1, keepdim=True)
+    least, face = squares[..., trials:].min(-1, keepdim=True)
     others = hits[..., trials:, 0]
     other = others.gather(-1, face).long().masked_fill_(others.amin(-1, keepdim=True) == BROKEN, BROKEN)
     torch.stack([face.where(other >= 0, other), other], -1, out=pair)

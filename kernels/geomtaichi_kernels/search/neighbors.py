@@ -31,7 +31,7 @@ from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search import brute, scan
 from geomtaichi_kernels.search.candidates import write_neighbors
-from geomtaichi_kernels.search.packets import ListPacket, Packet, PointPacket
+from geomtaichi_kernels.search.packets import ListPacket, PointPacket
 from geomtaichi_kernels.search.probe import Inputs, Probe
 from geomtaichi_kernels.tree.build import build
 from geomtaichi_kernels.tree.layout import box_gap, query_scale
@@ -56,6 +56,8 @@ class Manhattan(Probe):
     """The measure is the sum over the axes of `term`, and the search keeps the lowest `rank`."""
 
     norm = 1  # Of the reported distance, which the radius has to hold for; or 0.
+    reads = "queries", "limits"
+    packets: tuple[Any, ...] = PointPacket, ListPacket
 
     @classmethod
     def allocate(cls, inputs: Inputs, batch: tuple[int, ...], k: int) -> list[Tensor]:
@@ -68,10 +70,8 @@ class Manhattan(Probe):
         radius, size = inputs.limits if backend.cuda and cls.norm else None, inputs.queries.shape[-1]
         if radius is not None:
             inputs = inputs._replace(limits=radius * (1 + (8 + size) * torch.finfo(radius.dtype).eps))
-        if size > 3:
-            brute.search(backend, cls, inputs, hits, index)
-        elif kept is None and scan.suits(backend, inputs, hits):
-            scan.search(backend, cls, inputs, hits, index)
+        if size > 3 or (kept is None and scan.suits(backend, inputs, hits)):
+            (brute if backend.variant.wide else scan).search(backend, cls, inputs, hits, index)
         else:
             super().run(backend, inputs, kept, k, hits, index)
         if radius is not None and hits.numel():
@@ -104,6 +104,7 @@ class Manhattan(Probe):
             cls.search(backend, other, inputs, 1, hits, index, own.records)
 
     @staticmethod
+    @inline
     def term(offset: Any) -> Any:
         return magnitude(offset)
 
@@ -117,10 +118,6 @@ class Manhattan(Probe):
     def limit_for(cls, radius: Any) -> Any:
         """The largest measure that is in range."""
         return minimum(cls.term(let(radius)), real().huge)
-
-    @classmethod
-    def packet(cls, k: int, lanes: int) -> type[Packet] | None:
-        return None if not cls.norm or k > 4 * lanes else PointPacket if k == 1 else ListPacket
 
     @classmethod
     def limit(cls, task: Bundle, scale: Any) -> Any:
@@ -153,6 +150,7 @@ class Euclidean(Manhattan):
     norm = 2
 
     @staticmethod
+    @inline
     def term(offset: Any) -> Any:
         return offset * offset
 
@@ -169,7 +167,7 @@ class Euclidean(Manhattan):
 class Within(Manhattan):
     """All points strictly within the radius tie, so that the lowest indices win."""
 
-    norm, term = 0, staticmethod(Euclidean.term)
+    norm, term, packets = 0, staticmethod(Euclidean.term), ()
 
     @staticmethod
     @inline

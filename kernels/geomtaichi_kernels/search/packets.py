@@ -43,21 +43,8 @@ from geomtaichi_kernels.search import network
 from geomtaichi_kernels.search.candidates import SLACK
 from geomtaichi_kernels.tree import disc
 from geomtaichi_kernels.tree.layout import ID_SHIFT, View, box_gap, query_scale
-from geomtaichi_kernels.tree.source import read_record
 
 _NEAR = 1 << 23  # Keys under this, which no real distance has, order the boxes that touch the packet's.
-
-
-@inline
-class Ordered(Bundle):
-    """A task's queries in the k-d order of `records`, as a `Queue` gives them."""
-
-    def __init__(self, records: Any, first: Any) -> None:
-        self.records, self.first = records, let(first)
-
-    @inline
-    def take(self, turn: Any) -> tuple[Any, V3]:
-        return read_record(self.records, self.first + turn)
 
 
 @ti.func
@@ -253,7 +240,7 @@ class ListPacket(PointPacket):
 
     @inline
     def hand_over(self, probe: Any, place: Any) -> None:
-        def neighbor(rank: Any) -> Any:
-            return network.unpack([lane(row, place) for row in self.entry(rank)])[1]
+        def ranked(rank: Any) -> Any:
+            return network.unpack([lane(row, place) for row in self.entry(rank)])
 
-        probe.best = Bundle(k=self.k, many=0, neighbor=inline(neighbor))
+        probe.best = Bundle(k=self.k, many=0, ranked=inline(ranked))

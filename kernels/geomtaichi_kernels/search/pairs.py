@@ -35,7 +35,7 @@ from geomtaichi_kernels.search.probe import Inputs, Probe
 from geomtaichi_kernels.tree.fill import corners_of
 from geomtaichi_kernels.tree.layout import COUNT, ID_SHIFT, Kept, View
 
-# The probe's index starts with how many pairs were found, and how many are too many. Then come the pairs.
+# The probe's `pairs` start with how many pairs were found, and how many are too many. Then come the pairs.
 FOUND, MOST, HEADER = range(3)
 
 
@@ -72,6 +72,7 @@ class Crossings(Probe):
     """A row is a face of the queries. Its one hit says whether it is BROKEN."""
 
     triangles, point_queries, one_mesh = True, False, False
+    reads, output = ("queries", "query_faces", "targets", "target_faces"), "pairs"
 
     def __init__(self, task: Bundle, turn: Any) -> None:
         self.task, self.row, self.cutoff = task, let(task.queue.begin + turn), NO_ID - 1
@@ -79,7 +80,7 @@ class Crossings(Probe):
         self.corners, present, self.sound = load_query(task, self.face)
         if self.one_mesh:
             present = let(self.row < task.tree.note(COUNT))
-        self.active = let(present & self.sound & (at(task.index, FOUND) <= at(task.index, MOST)))
+        self.active = let(present & self.sound & (at(task.pairs, FOUND) <= at(task.pairs, MOST)))
         # Scaling may overflow, but it keeps the order of coordinates, which is all that boxes need.
         self.fence = Fence([corner * power_of_two(task.power) for corner in self.corners])
 
@@ -117,10 +118,10 @@ class Crossings(Probe):
         task, first, second = self.task, self.face, other
         if ti.static(self.one_mesh):
             first, second = minimum(self.face, other), maximum(self.face, other)
-        place = ti.atomic_add(task.index[FOUND], 1) + HEADER
-        if place < task.index.shape[0]:
+        place = ti.atomic_add(task.pairs[FOUND], 1) + HEADER
+        if place < task.pairs.shape[0]:
             row = ti.i64(task.item * task.hits.shape[1] + first)
-            task.index[ti.i32(place)] = row * task.targets.faces.shape[1] + second
+            task.pairs[ti.i32(place)] = row * task.targets.faces.shape[1] + second
 
     @inline
     def write(self) -> None:
@@ -146,11 +147,11 @@ def list_pairs(
     hits, items = empty(like, *batch, rows, 1, dtype=torch.int32), prod(batch)
     room = min(2 * items * (rows + columns), most)
     while True:
-        index = empty(like, HEADER + room, dtype=torch.int64)
-        index[FOUND].fill_(0)
-        index[MOST].fill_(most)
-        probe.run(backend, inputs, kept, 1, hits, index)
-        found = int(index[FOUND])
+        buffer = empty(like, HEADER + room, dtype=torch.int64)
+        buffer[FOUND].fill_(0)
+        buffer[MOST].fill_(most)
+        probe.run(backend, inputs, kept, 1, hits, buffer)
+        found = int(buffer[FOUND])
         if found > most:
             raise ValueError(
                 f"more than max_pairs={most:,} pairs of faces meet; raise it, split the batch, "
@@ -161,7 +162,7 @@ def list_pairs(
         room = found
     if not found:
         return empty(like, *batch, 0, 2, dtype=torch.int64)
-    keys = index[HEADER : HEADER + found].sort().values
+    keys = buffer[HEADER : HEADER + found].sort().values
     item = keys // (rows * columns)
     pairs = torch.stack([keys // columns % rows, keys % columns], -1)
     bounds = torch.searchsorted(item, torch.arange(items + 1, device=item.device))

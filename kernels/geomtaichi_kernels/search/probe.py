@@ -16,43 +16,41 @@ from geomtaichi_kernels.lanes import (
     inline,
     lane_numbers,
     let,
-    minimum,
     order_key,
     real_as_id,
     where,
 )
 from geomtaichi_kernels.runtime.annotations import (
     DoubleRows,
+    Given1,
+    Given3,
     Int,
     IntRows,
     Ints2,
     Ints3,
-    Longs1,
-    Longs3,
     RealRows,
-    Reals3,
     Static,
 )
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import (
     empty,
+    slot,
     slot_table,
     slots_of,
     span,
     task_count,
     tasks,
     worker,
-    workers,
 )
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import in_slices, launch
 from geomtaichi_kernels.search import schedule
-from geomtaichi_kernels.search.candidates import SLACK, Candidates, candidate_rows, keeping, offer
-from geomtaichi_kernels.search.packets import Ordered, Packet
-from geomtaichi_kernels.search.walk import Stack, walk
+from geomtaichi_kernels.search.candidates import SLACK, Candidates, keeping, offer
+from geomtaichi_kernels.search.walk import Stack
 from geomtaichi_kernels.tree import reuse
-from geomtaichi_kernels.tree.build import in_order
-from geomtaichi_kernels.tree.layout import COUNT, POWER, SOUND, STATE, Kept, Tree, View
+from geomtaichi_kernels.tree.layout import POWER, SOUND, STATE, Kept, Tree, View
+
+MOST_READ = 5
 
 
 class Inputs(NamedTuple):
@@ -67,13 +65,6 @@ class Inputs(NamedTuple):
     lengths: Any = None  # (...), how many targets count
 
 
-def _records_of(backend: Backend, inputs: Inputs, tree: Tree) -> Any:
-    """The queries in k-d order. If they are the targets too, the build has found it."""
-    if tree.records is not None and inputs.lengths is None and inputs.queries.is_set_to(inputs.targets):
-        return tree.records
-    return in_order(backend, inputs.queries)
-
-
 @inline
 class Probe(Bundle):
     """One query on its way down the tree, nearest child first, within a radius that shrinks.
@@ -85,10 +76,14 @@ class Probe(Bundle):
 
     triangles = False  # Whether the tree holds faces.
     point_queries = True  # Whether each row is one of `queries`, so that rows can be sorted by position.
+    # The kernel's `task` has the fields of `Inputs` that it `reads`, the `hits`, and one more `output`.
+    reads: tuple[str, ...] = ("queries",)
+    output = "index"
+    packets: tuple[Any, ...] = ()  # What takes several queries down the tree together, for k = 1 and above.
 
     @classmethod
     def allocate(cls, inputs: Inputs, batch: tuple[int, ...], k: int) -> list[Tensor]:
-        """The hits (..., rows, columns) and the index. By default, one face for each row."""
+        """The hits (..., rows, columns) and the other output. By default, one face for each row."""
         rows = (*batch, (inputs.queries if cls.point_queries else inputs.query_faces).shape[-2])
         return [
             empty(inputs.queries, *rows, 4, dtype=torch.int32),
@@ -100,8 +95,8 @@ class Probe(Bundle):
         return reuse.current(backend, kept, inputs.targets, inputs.target_faces, inputs.lengths)
 
     @classmethod
-    def run(cls, backend: Backend, inputs: Inputs, kept: Any, k: int, hits: Tensor, index: Tensor) -> None:
-        cls.search(backend, cls.tree_for(backend, inputs, kept), inputs, k, hits, index)
+    def run(cls, backend: Backend, inputs: Inputs, kept: Any, k: int, hits: Tensor, output: Tensor) -> None:
+        cls.search(backend, cls.tree_for(backend, inputs, kept), inputs, k, hits, output)
 
     @classmethod
     def slowest(cls, tree: Tree, primitives: int) -> int:
@@ -109,52 +104,26 @@ class Probe(Bundle):
         return primitives * (30 if cls.triangles and not cls.point_queries else 1)
 
     @classmethod
-    def packet(cls, k: int, lanes: int) -> type[Packet] | None:
-        """What takes several of these queries down the tree together, if anything does."""
-        return None
-
-    @classmethod
     def search(
-        cls,
-        backend: Backend,
-        tree: Tree,
-        inputs: Inputs,
-        k: int,
-        hits: Tensor,
-        index: Tensor,
+        cls, backend: Backend, tree: Tree, inputs: Inputs, k: int, hits: Tensor, output: Tensor,
         records: Any = None,
-    ) -> None:
+    ) -> None:  # fmt: skip
         """`records` are the queries in k-d order, if that is known already."""
         if not hits.numel():
             return
         like, batch, rows, wide = inputs.queries, hits.shape[:-2], hits.shape[-2], backend.variant.wide
-        items, lanes = prod(batch), tree.rows.shape[-1]
+        if records is None and inputs.lengths is None and like.is_set_to(inputs.targets):
+            records = tree.records
         primitives = (inputs.target_faces if cls.triangles else inputs.targets).shape[-2]
-        packet = cls.packet(k, lanes) if wide and schedule.dense(like, primitives) else None
-        in_records = packet is not None
-        if k > 1 and not schedule.ROW_FITS_REGISTER:  # The queries go one by one, but in the same order.
-            packet = None
         cost = (cls.slowest(tree, primitives) if wide else primitives) + 100 * k
-        block, order, stack = schedule.plan(backend, like, items, rows, cost, in_records)
-        total = tasks(items, rows, block)
-        if packet is None:
-            best = candidate_rows(backend, like, workers(backend, total), k)
-        else:
-            best = packet.scratch(backend, like, k)
-        if not in_records:
-            records = None
-        elif records is None:
-            records = _records_of(backend, inputs, tree)
-        if cls.point_queries and not wide:
-            order = schedule.sort_on_device(backend, tree, like, batch)
-        statics = cls, keeping(k), wide, in_records, packet, lanes if packet else 1
-        arrays = *inputs[:-1], slot_table(batch, *inputs[:-1], tree.info), order, records, stack, best
-        values, serial = (
-            (*arrays, hits, index, block, *tree.arguments()),
-            wide and items * rows <= schedule.FEW,
-        )
+        job = schedule.Job(cls, tree, like, records, batch, rows, k, cost)
+        scheduler = schedule.scheduler(backend, job, primitives)
+        plan = scheduler.plan(backend, job)
+        given = [*(getattr(inputs, name) for name in cls.reads), *[None] * (MOST_READ - len(cls.reads))]
+        values = *given, slot_table(batch, *given, tree.info), hits, output, *plan, *tree.arguments()
+        statics, serial = (cls, scheduler, keeping(k)), wide and prod(batch) * rows <= schedule.FEW
         run = partial(launch, backend, search_tree, like.dtype, statics, *values, serial=serial)
-        in_slices(backend, total, cost * block, run)
+        in_slices(backend, tasks(prod(batch), rows, plan.block), cost * plan.block, run)
 
     def start(self, task: Bundle, row: Any, finite: Any, limit: Any) -> None:
         """Nothing further than `limit` is found, and nothing at all for a query that is not `finite`."""
@@ -166,9 +135,9 @@ class Probe(Bundle):
         self.cutoff = self.best.bound
 
     @inline
-    def index(self) -> Any:
-        """This row's element of an index that has one for each row."""
-        return at(self.task.index, self.task.item * self.task.hits.shape[1] + self.row)
+    def own(self, output: Any) -> Any:
+        """This row's element of an output that has one for each row."""
+        return at(output, self.task.item * self.task.hits.shape[1] + self.row)
 
     @staticmethod
     @inline
@@ -194,28 +163,42 @@ class Probe(Bundle):
         offer(self.best, *self.test(tree.leaf(node)))
 
 
+@inline
+def _task(kind: Any, given: list[Any], slots: list[Any], output: Any, **more: Any) -> Bundle:
+    """What a probe works with. A mesh's vertices and faces are one bundle."""
+    arrays = {name: Bundle(array=array, slot=slot) for name, array, slot in zip(kind.reads, given, slots)}
+    for points, cells in ("queries", "query_faces"), ("targets", "target_faces"):
+        verts, faces = (arrays.pop(name, Bundle(array=None, slot=None)) for name in (points, cells))
+        arrays[points] = Bundle(
+            verts=verts.array, verts_slot=verts.slot, faces=faces.array, cells_slot=faces.slot
+        )
+    return Bundle(**arrays, **{kind.output: output}, **more)
+
+
+@inline
+def _run(kind: Any, scheduler: Any, task: Bundle, begin: Any, end: Any) -> None:
+    task.queue = scheduler.queue(kind, task, begin, end)
+    scheduler.run(kind, task, end - begin if scheduler.wide else 1)
+
+
 @ti.kernel
 def search_tree(
     kind: Static,
+    scheduler: Static,
     many: Static,
-    wide: Static,
-    in_records: Static,
-    packet: Static,
-    step: Static,
-    queries: Reals3,
-    targets: Reals3,
-    query_faces: Longs3,
-    target_faces: Longs3,
-    directions: Reals3,
-    limits: Reals3,
+    a: Given3,
+    b: Given3,
+    c: Given3,
+    d: Given3,
+    e: Given3,
     slots: Ints2,
+    hits: Ints3,
+    output: Given1,
+    block: Int,
     order: Ints2,
     records: RealRows,
     stack_rows: IntRows,
     best_rows: DoubleRows,
-    hits: Ints3,
-    index: Longs1,
-    block: Int,
     rows: RealRows,
     info: Ints2,
     first_leaf: Int,
@@ -224,44 +207,18 @@ def search_tree(
     first_task: Int,
     count: Int,
 ):
+    """`a` to `e` are what the probe reads. Then come a scheduler's `Plan`, and the tree."""
+    wide = ti.static(scheduler.wide)
     for counted in range(task_count(count)):
         number = first_task + counted
         item, begin, end = span(number, hits.shape[1], block)
-        if ti.static(not wide):
-            begin = schedule.sorted_row(order, item, begin)
-            end = begin + 1
-        q, t, qf, tf, direction_slot, limit_slot, tree_slot = slots_of(slots, item, 7)
-        tree, own = (
-            View(kind.triangles, rows, info, tree_slot, first_leaf, leaves_at, size),
-            worker(wide, number),
-        )
-        ordered = ti.static(wide and kind.point_queries)
-        task = Bundle(
-            queries=Bundle(verts=queries, verts_slot=q, faces=query_faces, cells_slot=qf),
-            targets=Bundle(verts=targets, verts_slot=t, faces=target_faces, cells_slot=tf),
-            directions=Bundle(array=directions, slot=direction_slot),
-            limits=Bundle(array=limits, slot=limit_slot),
-            queue=Ordered(records, q * queries.shape[1] + begin) if ti.static(in_records)
-            else schedule.Queue(ordered, tree, queries, q, begin, end, order, own),
+        tree = View(kind.triangles, rows, info, slot(slots, item, MOST_READ), first_leaf, leaves_at, size)
+        own = worker(wide, number)
+        task = _task(
+            kind, [a, b, c, d, e], slots_of(slots, item, ti.static(len(kind.reads))), output,
             tree=tree, power=let(tree.note(POWER)), sound=let(tree.note(STATE) == SOUND),
-            wide=wide, worker=own, stack=Stack(wide, stack_rows, own, tree.lanes),
-            many=many, k=hits.shape[2] if ti.static(many) else 1, best_rows=best_rows,
-            item=item, hits=hits, index=index,
+            wide=wide, worker=own, stack=Stack(wide, stack_rows, own, tree.lanes), order=order,
+            many=many, k=hits.shape[2] if ti.static(many) else 1, best_rows=best_rows, records=records,
+            item=item, hits=hits,
         )  # fmt: skip
-        filled = tree.note(COUNT) > 0
-        for group in range((end - begin + step - 1) // step):
-            if ti.static(step == 1):
-                probe = kind(task, group)
-                if filled and probe.active:
-                    walk(tree, probe, task.stack)
-                probe.write()
-            else:
-                members = minimum(end - begin - group * step, step)
-                together = packet(kind, task, group * step, members)
-                if filled:
-                    walk(tree, together, task.stack)
-                    together.finish(task)
-                for place in range(members):
-                    probe = kind(task, group * step + place)
-                    together.hand_over(probe, place)
-                    probe.write()
+        _run(kind, scheduler, task, begin, end)

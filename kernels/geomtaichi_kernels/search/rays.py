@@ -77,6 +77,8 @@ class AlongRay(Probe):
 class FirstFace(AlongRay, FaceOfTree):
     """`limits` holds the least and the greatest distance, for each ray or for all."""
 
+    reads = "queries", "directions", "limits", "target_faces"
+
     def __init__(self, task: Bundle, turn: Any) -> None:
         row, origin = task.queue.take(turn)
         direction, scale = read3(task.directions.array, task.directions.slot, row), power_of_two(task.power)
@@ -97,6 +99,8 @@ class FirstFace(AlongRay, FaceOfTree):
 
 class AnyFace(AlongRay):
     """From each query to an eye, which is the one row of `directions`. A clear way is MISSING."""
+
+    reads = "queries", "directions"
 
     @classmethod
     def allocate(cls, inputs: Inputs, batch: tuple[int, ...], k: int) -> list[Tensor]:

@@ -1,40 +1,26 @@
-"""The order in which queries are taken.
+"""How a search's queries are dealt out to tasks: one by one or in packets on the CPU, and on a GPU.
 
-Taking them cell by cell along a Morton curve halves the time of a large search: neighbours read the
-same nodes and take the same branches. Each CPU task sorts its own queries; a GPU sorts them all first,
-so that the threads of a warp read the same cache lines.
+A scheduler's `plan` runs on the host. In the kernel, `queue` gives a task's queries, and `run` answers them.
 """
 
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import (
-    V3,
-    Bundle,
-    across,
-    at,
-    clamp,
-    inline,
-    largest,
-    let,
-    maximum,
-    minimum,
-    power_of_two,
-    put,
-    read_padded,
-    real,
-)
-from geomtaichi_kernels.runtime.annotations import Int, Ints2, RealRows, Reals3, Static
+from geomtaichi_kernels.lanes import Bundle, inline, minimum
+from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, slot_table, slots_of, span
+from geomtaichi_kernels.runtime.batch import grain
 from geomtaichi_kernels.runtime.compiler import ti
-from geomtaichi_kernels.runtime.launch import LIMIT, SECOND, launch
-from geomtaichi_kernels.search.walk import STACK_ROWS
-from geomtaichi_kernels.tree.layout import POWER, Tree, View
+from geomtaichi_kernels.runtime.launch import LIMIT, SECOND
+from geomtaichi_kernels.search.candidates import candidate_rows
+from geomtaichi_kernels.search.queues import Ordered, Queue, sort_on_device, sorted_row
+from geomtaichi_kernels.search.walk import STACK_ROWS, walk
+from geomtaichi_kernels.tree.build import in_order
+from geomtaichi_kernels.tree.layout import COUNT, Tree
 
 SHORT_BLOCK, LONGEST_BLOCK = 1 << 12, 1 << 16
 FEW = 256  # So many queries are not worth waking the pool.
@@ -42,7 +28,126 @@ FEW = 256  # So many queries are not worth waking the pool.
 # queries in order only for many of them, and a packet's lists of neighbours not at all.
 ROW_FITS_REGISTER = torch.backends.cpu.get_cpu_capability() == "AVX512"
 PACKED_BLOCK, LEAST_PACKED, SPARSEST = 256, 1024 if ROW_FITS_REGISTER else 16_384, 16
-LEAST_SORTED = 1 << 11  # Fewer queries do not repay a sort on a GPU.
+
+
+class Job(NamedTuple):
+    kind: Any  # The class of the probe.
+    tree: Tree
+    queries: Tensor
+    records: Any  # The queries in k-d order, if a build has found it.
+    batch: tuple[int, ...]
+    rows: int
+    k: int
+    cost: int  # Nanoseconds for one query, at the very worst.
+
+
+class Plan(NamedTuple):
+    block: int  # Queries in a task.
+    order: Any
+    records: Any
+    stack_rows: Any
+    best_rows: Any
+
+
+class OneByOne:
+    """A CPU task sorts its block of queries along a Morton curve, and takes each down the tree."""
+
+    wide = True
+
+    @classmethod
+    def plan(cls, backend: Backend, job: Job) -> Plan:
+        block = _brief(min(grain(backend, prod(job.batch), job.rows, FEW // 2), LONGEST_BLOCK), job.cost)
+        order = _short_order(backend.threads) if block <= SHORT_BLOCK else _order(backend.threads, block)
+        best = candidate_rows(backend, job.queries, backend.threads, job.k)
+        return Plan(block, order, None, stack_rows(backend.threads, job.tree.rows.shape[-1]), best)
+
+    @staticmethod
+    @inline
+    def queue(kind: Any, task: Bundle, begin: Any, end: Any) -> Any:
+        return Queue(kind.point_queries, task, begin, end)
+
+    @staticmethod
+    @ti.func
+    def run(kind: Static, task: Static, count: Int):
+        filled = task.tree.note(COUNT) > 0
+        for turn in range(count):
+            probe = kind(task, turn)
+            if filled and probe.active:
+                walk(task.tree, probe, task.stack)
+            probe.write()
+
+
+class InPackets:
+    """All queries are put in k-d order, and a CPU task takes neighbouring ones down the tree together."""
+
+    wide = True
+
+    @classmethod
+    def plan(cls, backend: Backend, job: Job) -> Plan:
+        records = in_order(backend, job.queries) if job.records is None else job.records
+        stack = stack_rows(backend.threads, job.tree.rows.shape[-1])
+        return Plan(_brief(PACKED_BLOCK, job.cost), None, records, stack, cls.best_rows(backend, job))
+
+    @staticmethod
+    def best_rows(backend: Backend, job: Job) -> Any:
+        return job.kind.packets[job.k > 1].scratch(backend, job.queries, job.k)
+
+    @staticmethod
+    @inline
+    def queue(kind: Any, task: Bundle, begin: Any, end: Any) -> Any:
+        return Ordered(task.records, task.queries.verts_slot * task.queries.verts.shape[1] + begin)
+
+    @staticmethod
+    @ti.func
+    def run(kind: Static, task: Static, count: Int):
+        lanes = ti.static(task.tree.lanes)
+        filled = task.tree.note(COUNT) > 0
+        for group in range((count + lanes - 1) // lanes):
+            members = minimum(count - group * lanes, lanes)
+            together = _packet(kind, task, group * lanes, members)
+            if filled:
+                walk(task.tree, together, task.stack)
+                together.finish(task)
+            for place in range(members):
+                probe = kind(task, group * lanes + place)
+                together.hand_over(probe, place)
+                probe.write()
+
+
+class InPacketOrder(InPackets):
+    """One by one, but in k-d order."""
+
+    run = staticmethod(OneByOne.run)
+
+    @staticmethod
+    def best_rows(backend: Backend, job: Job) -> Any:
+        return candidate_rows(backend, job.queries, backend.threads, job.k)
+
+
+class OnDevice:
+    """A GPU thread has one query. They are sorted first, so that a warp reads the same cache lines."""
+
+    wide, run = False, staticmethod(OneByOne.run)
+
+    @classmethod
+    def plan(cls, backend: Backend, job: Job) -> Plan:
+        order = sort_on_device(backend, job.tree, job.queries, job.batch) if job.kind.point_queries else None
+        best = candidate_rows(backend, job.queries, prod(job.batch) * job.rows, job.k)
+        return Plan(1, order, None, None, best)
+
+    @staticmethod
+    @inline
+    def queue(kind: Any, task: Bundle, begin: Any, end: Any) -> Any:
+        row = sorted_row(task.order, task.item, begin)
+        return Queue(False, task, row, row + 1)
+
+
+def scheduler(backend: Backend, job: Job, primitives: int) -> Any:
+    if not backend.variant.wide:
+        return OnDevice
+    if not (job.kind.packets and job.k <= 4 * job.tree.rows.shape[-1] and dense(job.queries, primitives)):
+        return OneByOne
+    return InPackets if job.k == 1 or ROW_FITS_REGISTER else InPacketOrder
 
 
 def dense(queries: Tensor, primitives: int) -> bool:
@@ -51,138 +156,24 @@ def dense(queries: Tensor, primitives: int) -> bool:
     return count >= LEAST_PACKED and count * SPARSEST >= primitives and 8 * prod(queries.shape[:-1]) <= LIMIT
 
 
-def plan(
-    backend: Backend, like: Tensor, items: int, rows: int, cost: int, packed: bool
-) -> tuple[int, Any, Any]:
-    """Queries per task, if each may take `cost` nanoseconds; scratch for a `Queue`; scratch for a `Stack`."""
-    block = PACKED_BLOCK if packed else min(grain(backend, items, rows, FEW // 2), LONGEST_BLOCK)
-    if block * cost > SECOND:
-        block = min(block, -(-SECOND // (64 * cost)) * 16)
-    if not backend.variant.wide:
-        return block, None, None
-    lanes = backend.variant.lanes(like.dtype)
-    if block <= SHORT_BLOCK:
-        return block, *_short_scratch(backend.threads, lanes)
-    return block, *_scratch(backend.threads, lanes, block)
+def _brief(block: int, cost: int) -> int:
+    """A block that cannot take longer than a second, so that Ctrl-C acts."""
+    return block if block * cost <= SECOND else min(block, -(-SECOND // (64 * cost)) * 16)
 
 
+@inline
+def _packet(kind: Any, task: Bundle, first: Any, count: Any) -> Any:
+    return kind.packets[bool(task.many)](kind, task, first, count)
+
+
+def _order(threads: int, block: int = SHORT_BLOCK) -> Tensor:
+    return torch.empty(threads, 3 * block + 32, dtype=torch.int32, device="cpu")
+
+
+# Calls share these two, as allocating them shows in a small one's time. Launches never overlap.
+_short_order = lru_cache(maxsize=4)(_order)
+
+
+@lru_cache(maxsize=4)
 def stack_rows(threads: int, lanes: int) -> Tensor:
     return torch.empty(threads * STACK_ROWS, lanes, dtype=torch.int32, device="cpu")
-
-
-def _scratch(threads: int, lanes: int, block: int = SHORT_BLOCK) -> tuple[Tensor, Tensor]:
-    return torch.empty(threads, 3 * block + 32, dtype=torch.int32, device="cpu"), stack_rows(threads, lanes)
-
-
-# Small calls share theirs, as allocating it shows in their time. Launches never overlap.
-_short_scratch = lru_cache(maxsize=4)(_scratch)
-
-
-@inline
-def _grid(tree: View) -> Bundle:
-    """64 cells a side over the tree's box, in the queries' own units."""
-    low, high = tree.boxes(0)
-    low, high = V3(*(across(minimum, x) for x in low)), V3(*(across(maximum, x) for x in high))
-    scale = power_of_two(tree.note(POWER))
-    per_cell = let(64.0 / maximum(largest(high - low), real().tiny))
-    return Bundle(low=low * (1.0 / scale), per_cell=let(per_cell * scale))
-
-
-@inline
-def _morton(grid: Bundle, point: V3) -> Any:
-    code = let(0)
-    for axis, x in enumerate((point - grid.low) * grid.per_cell):
-        bits = let(ti.cast(clamp(x, 0.0, 63.0), ti.i32) & 63)
-        for shift, mask in (8, 0x300F), (4, 0x30C3), (2, 0x9249):
-            bits = let((bits | bits << shift) & mask)
-        code = let(code | bits << axis)
-    return code
-
-
-@ti.kernel
-def morton_codes(
-    queries: Reals3,
-    slots: Ints2,
-    codes: Ints2,
-    rows: RealRows,
-    info: Ints2,
-    first_leaf: Int,
-    leaves_at: Int,
-    size: Int,
-):
-    for task in range(count_tasks(codes, 1)):
-        item, row, _end = span(task, codes.shape[1], 1)
-        query_slot, tree_slot = slots_of(slots, item, 2)
-        grid = _grid(View(False, rows, info, tree_slot, first_leaf, leaves_at, size))
-        codes[item, row] = _morton(grid, read_padded(queries, query_slot, row))
-
-
-def sort_on_device(backend: Backend, tree: Tree, queries: Tensor, batch: tuple[int, ...]) -> Tensor | None:
-    """A GPU's `order` for a `Queue`: each batch item's rows, cell by cell."""
-    if queries.shape[-2] < LEAST_SORTED:
-        return None
-    codes = empty(queries, *batch, queries.shape[-2], dtype=torch.int32)
-    slots = slot_table(batch, queries, tree.info)
-    launch(backend, morton_codes, queries.dtype, (), queries, slots, codes, *tree.arguments())
-    return codes.argsort().int()
-
-
-@ti.func
-def sorted_row(order: Static, item: Int, row: Int):
-    """The row that a GPU thread takes in place of its own."""
-    taken = row
-    if order.shape[0] > 0:
-        taken = order[item, row]
-    return taken
-
-
-@inline
-class Queue(Bundle):
-    """A task's queries, from `begin` to `end`; if `ordered`, cell by cell."""
-
-    def __init__(
-        self, ordered: bool, tree: View, queries: Any, slot: Any, begin: Any, end: Any, order: Any, own: Any
-    ):
-        self.ordered, self.queries, self.slot, self.order, self.own = ordered, queries, slot, order, own
-        self.begin, self.count = begin, let(end - begin)
-        if ordered:
-            _sort_block(tree, queries, slot, begin, end, order, own)
-            self.row, self.point = self._read(0)
-
-    def _read(self, turn: Any) -> tuple[Any, V3]:
-        row = let(at(self.order, self.own, turn) if self.ordered else self.begin + turn)
-        return row, read_padded(self.queries, self.slot, row)
-
-    @inline
-    def take(self, turn: Any) -> tuple[Any, V3]:
-        """The row and the point. The next is read at once, so that its cache miss overlaps this search."""
-        if not self.ordered:
-            return self._read(turn)
-        taken, (row, point) = (let(self.row), V3(*self.point)), self._read(minimum(turn + 1, self.count - 1))
-        put(self.row, row)
-        self.point.set(point)
-        return taken
-
-
-@ti.func
-def _sort_block(tree: Static, queries: Static, slot: Int, begin: Int, end: Int, order: Static, own: Int):
-    """A counting sort. It leaves the rows from `begin` to `end` at the start of `order[own]`."""
-    count, shift, grid = end - begin, 18, _grid(tree)
-    while shift > 0 and 1 << (19 - shift) <= count:
-        shift -= 1
-    codes, bins, cells = count, 2 * count, 1 << (18 - shift)
-    for cell in range(cells + 1):
-        order[own, bins + cell] = 0
-    for i in range(count):
-        cell = _morton(grid, read_padded(queries, slot, begin + i)) >> shift
-        order[own, codes + i] = cell
-        order[own, bins + cell + 1] = order[own, bins + cell + 1] + 1  # `+=` would be an atomic.
-    total = 0
-    for cell in range(cells):
-        total += order[own, bins + cell]
-        order[own, bins + cell] = total
-    for i in range(count):
-        cell = bins + order[own, codes + i]
-        place = order[own, cell]
-        order[own, place] = begin + i
-        order[own, cell] = place + 1

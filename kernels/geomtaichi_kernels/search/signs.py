@@ -19,6 +19,7 @@ from geomtaichi_kernels.lanes import (
     let,
     maximum,
     minimum,
+    put,
     read3,
     real,
     residue,
@@ -62,20 +63,18 @@ class WithWinding(Probe):
 
 
 class Inside(WithWinding):
-    """Each hit is 1 inside and 0 outside. With a tolerance in `limits`, the index is the winding number.
+    """Each hit is 1 inside and 0 outside. With a tolerance in `limits`, `numbers` are the winding numbers.
 
     `Winding` walks the tree itself, as often as it must, so this probe has no walk of its own.
     """
+
+    reads, output = ("queries", "limits"), "numbers"
 
     @classmethod
     def allocate(cls, inputs: Inputs, batch: tuple[int, ...], k: int) -> list[Tensor]:
         like, rows = inputs.queries, inputs.queries.shape[-2]
         numbers = empty(like, *batch, 0 if inputs.limits is None else rows, dtype=torch.float64)
         return [empty(like, *batch, rows, 1, dtype=torch.int32), numbers]
-
-    @classmethod
-    def run(cls, backend: Backend, inputs: Inputs, kept: Any, k: int, hits: Tensor, index: Tensor) -> None:
-        super().run(backend, inputs, kept, k, hits, index.view(torch.int64))
 
     def __init__(self, task: Bundle, turn: Any) -> None:
         row, query = task.queue.take(turn)
@@ -102,8 +101,8 @@ class Inside(WithWinding):
             )
             inside, number = where(found.inside(), 1, 0), found.number
         task.hits[task.item, self.row, 0] = inside
-        if task.index.shape[0] > 0:
-            task.index[task.item * task.hits.shape[1] + self.row] = ti.bit_cast(ti.f64(number), ti.i64)
+        if task.numbers.shape[0] > 0:
+            put(self.own(task.numbers), ti.f64(number))
 
 
 class SignedNearestFace(WithWinding, NearestFace):

@@ -6,24 +6,18 @@ node's three unknowns. In a *general* matrix an entry holds three slopes, and a 
 four lanes, so that an entry is one SIMD multiply-add.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from geomtaichi_kernels.lanes import Bundle, at, inline, is_vector, let, minimum, split, spread, vector
-from geomtaichi_kernels.runtime.annotations import Array, Int, Ints2, Longs2, RealRows, Reals3, Static
+from geomtaichi_kernels.runtime.annotations import Int, Ints1, Ints2, Longs2, RealRows, Reals1, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, span
 from geomtaichi_kernels.runtime.compiler import impl, ti
 from geomtaichi_kernels.runtime.launch import launch
-
-if TYPE_CHECKING:
-    Ints1: TypeAlias = Any
-    Reals1: TypeAlias = Any
-else:
-    Ints1, Reals1 = Array(torch.int32, 1), Array(None, 1)
 
 WORTH_THREADS = 200_000  # With fewer entries, a pass ends about as soon as the pool has woken.
 

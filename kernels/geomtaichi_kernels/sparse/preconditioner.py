@@ -121,7 +121,7 @@ def _fine_blocks(s: Static, lines: Static, general: Static, item: Int, node: Int
 
 
 @ti.func
-def _restrict(s: Static, source: Static, array: Static, fields: Int, level: Int):
+def _restrict(s: Static, source: Static, array: Static, fields: Static, level: Static):
     """Sum the level before in `source` into `level` of `array`, for each of an item's `fields`."""
     for task in range(s.tasks(s.size(level))):
         item, begin, end = s.span(task, s.size(level))
@@ -133,7 +133,7 @@ def _restrict(s: Static, source: Static, array: Static, fields: Int, level: Int)
 
 
 @ti.func
-def _restrict_all(s: Static, finest: Static, array: Static, fields: Int):
+def _restrict_all(s: Static, finest: Static, array: Static, fields: Static):
     _restrict(s, finest, array, fields, 1)
     if ti.static(s.wide):  # The rest is too little to share out.
         ti.loop_config(serialize=True)
@@ -145,23 +145,28 @@ def _restrict_all(s: Static, finest: Static, array: Static, fields: Int):
 
 
 @ti.func
-def _interpolate(s: Static, level: Int):
+def interpolate(s: Static, level: Int, task: Int):
     """z = D^-1 r + P z on one level. The finest comes last, and so leaves its parts of the three norms."""
+    item, begin, end = s.span(task, s.size(level))
+    if s.counts[item, STATUS] == RUNNING:
+        first, partial = item * s.all_nodes, spread(0.0, 4)
+        most_r, most_z = spread(0.0, 4), spread(0.0, 4)
+        for node in range(s.levels[level, 0] + begin, s.levels[level, 0] + end):
+            r, place = s.r[first + node], 2 * (first + node)
+            z = block_times(s.inverses[place], s.inverses[place + 1], r)
+            z += lanes_of(s.freedom[first + node]) * gather(s.transfer, node, s.z, first)
+            s.z[first + node] = z
+            partial += r * z
+            most_r, most_z = maximum(most_r, magnitude(r)), maximum(most_z, magnitude(z))
+        s.partials[s.partial(task, item, begin)] = vector(
+            [total(partial), across(maximum, most_r), across(maximum, most_z), 0.0]
+        )
+
+
+@ti.func
+def _interpolate(s: Static, level: Static):
     for task in range(s.tasks(s.size(level))):
-        item, begin, end = s.span(task, s.size(level))
-        if s.counts[item, STATUS] == RUNNING:
-            first, partial = item * s.all_nodes, spread(0.0, 4)
-            most_r, most_z = spread(0.0, 4), spread(0.0, 4)
-            for node in range(s.levels[level, 0] + begin, s.levels[level, 0] + end):
-                r, place = s.r[first + node], 2 * (first + node)
-                z = block_times(s.inverses[place], s.inverses[place + 1], r)
-                z += lanes_of(s.freedom[first + node]) * gather(s.transfer, node, s.z, first)
-                s.z[first + node] = z
-                partial += r * z
-                most_r, most_z = maximum(most_r, magnitude(r)), maximum(most_z, magnitude(z))
-            s.partials[s.partial(item, begin)] = vector(
-                [total(partial), across(maximum, most_r), across(maximum, most_z), 0.0]
-            )
+        interpolate(s, level, task)
 
 
 @ti.func

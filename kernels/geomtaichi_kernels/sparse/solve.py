@@ -15,7 +15,17 @@ import torch
 from torch import Tensor
 
 from geomtaichi_kernels.lanes import finite, inline, let, maximum, minimum, real, split, spread, vector
-from geomtaichi_kernels.runtime.annotations import Int, Ints2, Real, RealRows, Reals2, Reals3, Static
+from geomtaichi_kernels.runtime.annotations import (
+    Int,
+    Ints1,
+    Ints2,
+    Real,
+    RealRows,
+    Reals1,
+    Reals2,
+    Reals3,
+    Static,
+)
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.compiler import ti
@@ -23,20 +33,24 @@ from geomtaichi_kernels.runtime.launch import SECOND, launch
 from geomtaichi_kernels.sparse import state
 from geomtaichi_kernels.sparse.matrix import (
     WORTH_THREADS,
-    Ints1,
     Lines,
     Matrix,
-    Reals1,
     gather,
     lanes_of,
     padded,
     total,
 )
-from geomtaichi_kernels.sparse.preconditioner import block_times, link_value, precondition, prepare
+from geomtaichi_kernels.sparse.preconditioner import (
+    block_times,
+    interpolate,
+    link_value,
+    precondition,
+    prepare,
+)
 from geomtaichi_kernels.sparse.state import ALPHA, BETA, FIRST, ITERATIONS, RUNNING, SIZE, STATUS, State
 
 _WHOLE, _PREPARE, _ITERATE = range(3)
-_FOLDS = 512  # GPU threads that share a sum.
+_FOLDS = 256  # GPU threads that share a sum.
 
 
 class Levels(NamedTuple):
@@ -65,15 +79,15 @@ def _combined(a: Any, b: Any) -> Any:
 
 
 @ti.func
-def _fold(s: Static, rows: Int):
+def _fold(s: Static):
     if ti.static(not s.wide):
-        for task in range(s.items * _FOLDS):
-            item, first = task // _FOLDS, task % _FOLDS
-            if first < rows:
-                result = spread(0.0, 4)
-                for step in range((rows - first - 1) // _FOLDS + 1):
-                    result = _combined(result, s.partials[s.partial(item, first + step * _FOLDS)])
-                s.partials[s.partial(item, first)] = result
+        for task in range(s.threads):
+            chunks = s.chunks(0)
+            if task % chunks < _FOLDS and task < s.items * chunks:
+                result = s.partials[task]
+                for step in range(1, (chunks - task % chunks - 1) // _FOLDS + 1):
+                    result = _combined(result, s.partials[task + step * _FOLDS])
+                s.partials[task] = result
 
 
 @ti.func
@@ -82,8 +96,19 @@ def _reduced(s: Static, item: Int, rows: Int):
     if ti.static(not s.wide):
         count = minimum(count, _FOLDS)
     for chunk in range(count):
-        result = _combined(result, s.partials[s.partial(item, 0) + chunk])
+        result = _combined(result, s.partials[s.first_partial(item) + chunk])
     return result
+
+
+@ti.func
+def _each_running(s: Static, work: Static):
+    """Finish a sum over each item's tasks, and call `work(s, item)` for those that are still being solved."""
+    _fold(s)
+    ti.loop_config(serialize=s.wide)
+    for task in range(s.items if ti.static(s.wide) else s.threads):
+        if task < s.items:
+            if s.counts[s.first_item + task, STATUS] == RUNNING:
+                work(s, s.first_item + task)
 
 
 @ti.func
@@ -126,23 +151,19 @@ def _curvature(s: Static):
                     image = image - s.relief[own]
                 s.z[item * s.all_nodes + node] = image
                 triple += image * p
-            s.partials[s.partial(item, begin)] = lanes_of(single + total(triple))
+            s.partials[s.partial(task, item, begin)] = lanes_of(single + total(triple))
 
 
 @ti.func
-def _step_length(s: Static):
-    _fold(s, s.rows + s.nodes)
-    ti.loop_config(serialize=s.wide)
-    for item in range(s.first_item, s.first_item + s.items):
-        # The first pass has no direction yet, and takes no step.
-        if s.counts[item, STATUS] == RUNNING and s.counts[item, ITERATIONS] > 0:
-            curvature, size = _reduced(s, item, s.rows + s.nodes)[0], s.scalars[item, SIZE]
-            if not finite(curvature):
-                s.counts[item, STATUS] = state.NOT_FINITE
-            elif curvature <= size * real().eps:  # Their ratio is at least the lowest eigenvalue.
-                s.counts[item, STATUS] = state.SINGULAR
-            else:
-                s.scalars[item, ALPHA] = size / curvature
+def _step_length(s: Static, item: Int):
+    if s.counts[item, ITERATIONS] > 0:  # The first pass has no direction yet, and takes no step.
+        curvature, size = _reduced(s, item, s.rows + s.nodes)[0], s.scalars[item, SIZE]
+        if not finite(curvature):
+            s.counts[item, STATUS] = state.NOT_FINITE
+        elif curvature <= size * real().eps:  # Their ratio is at least the lowest eigenvalue.
+            s.counts[item, STATUS] = state.SINGULAR
+        else:
+            s.scalars[item, ALPHA] = size / curvature
 
 
 @ti.func
@@ -161,33 +182,35 @@ def _step(s: Static):
                 s.x[own] = s.x[own] + alpha * s.p[item * s.width + node]
                 s.r[place] = s.r[place] - alpha * image
                 s.z[place] = lanes_of(s.freedom[place]) * s.r[place]
+        if ti.static(s.flat):
+            interpolate(s, 0, task)
+
+
+@ti.func
+def _judge(s: Static, item: Int):
+    norms, done = _reduced(s, item, s.nodes), s.counts[item, ITERATIONS]
+    size, tolerance = norms[0], float(s.tolerance)
+    if done == 0:
+        for norm in ti.static(range(3)):
+            s.scalars[item, FIRST + norm] = norms[norm]
+    else:
+        s.scalars[item, BETA] = size / s.scalars[item, SIZE]
+    small = size <= float(s.tolerance * s.tolerance) * s.scalars[item, FIRST]
+    for norm in ti.static(range(1, 3)):
+        small &= s.entrywise == 0 or norms[norm] <= tolerance * s.scalars[item, FIRST + norm]
+    s.scalars[item, SIZE] = size
+    if not finite(size):
+        s.counts[item, STATUS] = state.NOT_FINITE
+    elif small:
+        s.counts[item, STATUS] = state.CONVERGED
+    elif done == s.most:
+        s.counts[item, STATUS] = state.EXHAUSTED
+    else:
+        s.counts[item, ITERATIONS] = done + 1
 
 
 @ti.func
 def _direction(s: Static):
-    _fold(s, s.nodes)
-    ti.loop_config(serialize=s.wide)
-    for item in range(s.first_item, s.first_item + s.items):
-        if s.counts[item, STATUS] == RUNNING:
-            norms, done = _reduced(s, item, s.nodes), s.counts[item, ITERATIONS]
-            size, tolerance = norms[0], float(s.tolerance)
-            if done == 0:
-                for norm in ti.static(range(3)):
-                    s.scalars[item, FIRST + norm] = norms[norm]
-            else:
-                s.scalars[item, BETA] = size / s.scalars[item, SIZE]
-            small = size <= float(s.tolerance * s.tolerance) * s.scalars[item, FIRST]
-            for norm in ti.static(range(1, 3)):
-                small &= s.entrywise == 0 or norms[norm] <= tolerance * s.scalars[item, FIRST + norm]
-            s.scalars[item, SIZE] = size
-            if not finite(size):
-                s.counts[item, STATUS] = state.NOT_FINITE
-            elif small:
-                s.counts[item, STATUS] = state.CONVERGED
-            elif done == s.most:
-                s.counts[item, STATUS] = state.EXHAUSTED
-            else:
-                s.counts[item, ITERATIONS] = done + 1
     for task in range(s.tasks(s.nodes)):
         item, begin, end = s.span(task, s.nodes)
         if s.counts[item, STATUS] == RUNNING:
@@ -201,16 +224,18 @@ def _iterate(s: Static):
     _follow_links(s, False)
     _curvature(s)
     _follow_links(s, True)
-    _step_length(s)
+    _each_running(s, _step_length)
     _step(s)
-    precondition(s)
+    if ti.static(not s.flat):  # With one level, a task of `_step` has preconditioned its own nodes.
+        precondition(s)
+    _each_running(s, _judge)
     _direction(s)
 
 
 @ti.kernel
 def sparse_solve(
     stage: Static,
-    wide: Static,
+    threads: Static,
     linked: Static,
     depth: Static,
     general_starts: Ints2,
@@ -255,7 +280,8 @@ def sparse_solve(
         levels=levels, probes=probes, terms=terms, diagonal=diagonal, x=x, p=p, r=r, z=z, y=y, blocks=blocks,
         inverses=inverses, freedom=freedom, shares=shares, partials=partials, scalars=scalars, counts=counts,
         tolerance=tolerance, most=most, nodes=nodes, all_nodes=all_nodes, rows=general.rows + isotropic.rows,
-        wide=wide, depth=levels.shape[0] - 1 if ti.static(wide) else depth,
+        threads=threads, wide=ti.static(not threads), flat=ti.static(depth == 1),
+        depth=depth if ti.static(threads) else levels.shape[0] - 1,
         linked=linked, links=links, width=nodes + links, residuals=general.rows - 3 * links, relief=relief,
         entrywise=entrywise, damped=damped, first_item=0, items=counts.shape[0],
     )  # fmt: skip
@@ -299,7 +325,8 @@ def solve(
     size = right.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(right.dtype).tiny)
     torch.div(right, size, out=r[:, :nodes, :3])
     lengths = all_nodes, rows, 2 * (len(terms) + 1) * all_nodes, 2 * all_nodes
-    chunks = (rows + nodes) // state.chunk_size(wide) + 1
+    threads = 0 if wide else state.gpu_threads(backend, items)
+    partials = threads or items * ((rows + nodes) // state.CHUNK + 1)
     counts = right.new_zeros(items, 2, dtype=torch.int32)
     entries = general.pattern.index.shape[1] + isotropic.pattern.index.shape[1]
     # The iterations of one launch, after which Ctrl-C can act. An entry or a node takes a few nanoseconds.
@@ -309,14 +336,14 @@ def solve(
         padded(diagonal.unflatten(-1, (2, 3))), relief, x, p, r,
         *(empty(right, items, length, 4) for length in lengths),
         right.new_ones(items * all_nodes),
-        empty(right, items, len(terms), depth), empty(right, items, chunks, 4),
+        empty(right, items, len(terms), depth), empty(right, partials, 4),
         right.new_zeros(items, FIRST + 3), counts, limits.tolerance, limits.iterations, int(limits.damped),
         int(limits.entrywise), links, stint,
     )  # fmt: skip
 
     def run(stage: int) -> None:
         linked = stage == _WHOLE or (stage == _ITERATE and links > 0)  # A parallel loop costs even if empty.
-        launch(backend, sparse_solve, right.dtype, (stage, wide, linked, 0 if wide else depth), *arguments)
+        launch(backend, sparse_solve, right.dtype, (stage, threads, linked, 0 if wide else depth), *arguments)
 
     if wide and coupling is None and (items >= backend.threads or entries < 2 * WORTH_THREADS):
         while not counts[:, STATUS].all():

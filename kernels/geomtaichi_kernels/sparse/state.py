@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import Bundle, at, inline, let
+from geomtaichi_kernels.lanes import Bundle, at, inline, let, minimum
+from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import span
 
 STATUS, ITERATIONS = range(2)  # The columns of `counts`.
@@ -12,40 +13,57 @@ RUNNING, CONVERGED, EXHAUSTED, SINGULAR, NOT_FINITE = range(5)
 SIZE, ALPHA, BETA, FIRST = range(4)
 
 
-def chunk_size(wide: bool) -> int:
-    """Rows in a task. Sums are taken chunk by chunk, so it must not depend on the number of threads."""
-    return 1024 if wide else 1
+CHUNK = 1024  # Rows in a CPU task. Sums are taken chunk by chunk, so it must not depend on the threads.
+
+
+def gpu_threads(backend: Backend, items: int) -> int:
+    """The tasks in each loop on a GPU: 512 for each multiprocessor, and at least one for each batch item.
+
+    The number is compiled in, as a loop whose range is not would need one more launch to set it.
+    """
+    threads = max(8 * backend.program.config().saturating_grid_dim, 64)
+    return threads << max((items - 1) // threads, 0).bit_length()
 
 
 @inline
 class State(Bundle):
-    """The kernel's arrays, and the batch items `first_item` to `first_item + items` to work on."""
+    """The kernel's arrays, and the batch items `first_item` to `first_item + items` to work on.
 
-    @property
-    def chunk(self) -> int:
-        return chunk_size(self.wide)
+    `threads` is zero on the CPU. On a GPU each item has `threads // items` tasks, some of which may be idle.
+    """
 
     @inline
     def chunks(self, rows: Any) -> Any:
-        return let((rows + (self.chunk - 1)) // self.chunk)
+        """The tasks of one item."""
+        return let(self.threads // self.items if self.threads else (rows + (CHUNK - 1)) // CHUNK)
 
     @inline
     def tasks(self, rows: Any) -> Any:
-        return let(self.items * self.chunks(rows))
+        return self.threads or let(self.items * self.chunks(rows))
 
     @inline
     def span(self, task: Any, rows: Any) -> tuple[Any, Any, Any]:
-        item, begin, end = span(task, let(rows), self.chunk)
-        return let(self.first_item + item), begin, end
+        if not self.threads:
+            item, begin, end = span(task, let(rows), CHUNK)
+            return let(self.first_item + item), begin, end
+        rows, chunks = let(rows), self.chunks(rows)
+        item, size = minimum(task // chunks, self.items - 1), let((rows + chunks - 1) // chunks)
+        begin = minimum(task - item * chunks, chunks) * size
+        return item, minimum(begin, rows), minimum(begin + size, rows)
 
     @inline
-    def partial(self, item: Any, row: Any) -> Any:
-        """Where the task that begins at `row` leaves its result."""
-        return let(item * ((self.rows + self.nodes) // self.chunk + 1) + row // self.chunk)
+    def first_partial(self, item: Any) -> Any:
+        return let(item * self.chunks(self.rows + self.nodes))
+
+    @inline
+    def partial(self, task: Any, item: Any, begin: Any) -> Any:
+        """Where a task leaves its result."""
+        return task if self.threads else let(self.first_partial(item) + begin // CHUNK)
 
     @inline
     def size(self, level: Any) -> Any:
-        return let(at(self.levels, level, 1) - at(self.levels, level, 0))
+        """Not `let`, which outside a loop would cost a GPU a launch."""
+        return at(self.levels, level, 1) - at(self.levels, level, 0)
 
     @inline
     def first_block(self, item: Any, term: Any) -> Any:
