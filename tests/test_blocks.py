@@ -15,6 +15,7 @@ from geomtaichi.solve.rings import Rings
 from geomtaichi.solve.system import System, Term
 from geomtaichi_kernels.runtime.launch import launches
 from geomtaichi_kernels.sparse import solve as kernels
+from geomtaichi_kernels.sparse import state
 from test_transforms import TRANSFORMS
 
 F64 = torch.float64
@@ -132,6 +133,16 @@ def test_a_solve_with_coarse_levels(dtype, tolerance, size, device):
     flat = levels_for(torch.empty(0, 2, dtype=torch.int64), 642, dtype)
     system.solve(right, torch.zeros_like(right), method._replace(levels=flat, limits=Limits(tolerance, 2000)))
     assert len(levels.bounds) == 4 and iterations[0] < iterations[1] / 2
+
+
+@pytest.mark.parametrize("items", [1, 3])
+def test_a_gpu_with_more_threads_than_rows_sums_them_all(items, device, monkeypatch):
+    monkeypatch.setattr(state, "gpu_threads", lambda *_: 2000)
+    terms, system, levels = mesh_problem(2, items, F64)
+    jacobian = torch.cat([blocks.dense([3 * 162])[0] for blocks in terms], 1)
+    right = torch.randn(items, 162, 3, dtype=F64)
+    x = system.solve(right, torch.zeros_like(right), Method(levels, Limits(1e-12, 500)))
+    torch.testing.assert_close(x.flatten(1), torch.linalg.solve(jacobian.mT @ jacobian, right.flatten(1)))
 
 
 def test_the_bits_depend_on_neither_the_threads_nor_the_batch(monkeypatch):

@@ -4,8 +4,10 @@ It is imported without its banner, its version check or its need for a home fold
 """
 
 import contextlib
+import functools
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 import warnings
@@ -63,6 +65,19 @@ ONE_BY_ONE = (
 )
 # Our hashes overflow on purpose, which debug mode reports. For the fork, see `_without_debug`.
 WRAP_AROUND: dict[str, Any] = {} if FORK else {"debug": False}
+
+
+def _position(context: Any, node: Any) -> str:
+    return f'File "{context.file}", line {node.lineno + context.lineno_offset}:\n'
+
+
+# Taichi's front end runs even for a cached kernel. Nearly half of its time would go on quoting each
+# expression's source, in case of an error, and on finding a function's source again for each call.
+QUICKER_TRACING = [] if FORK else [
+    (ti.lang.ast.ASTTransformerContext, "get_pos_info", _position),
+    (ti.lang.kernel_impl, "getsourcefile", inspect.getfile),
+    (ti.lang.kernel_impl, "getsourcelines", functools.cache(inspect.getsourcelines)),
+]  # fmt: skip
 
 
 def program() -> Any:

@@ -211,6 +211,7 @@ def _our_settings(backend: Backend, real: Any, threads: int) -> Iterator[None]:
         (config, "make_thread_local", False),
         *((config, name, value) for name, value in (compiler.ONE_BY_ONE | compiler.WRAP_AROUND).items()),
         (config, "cpu_max_num_threads", threads),
+        *compiler.QUICKER_TRACING,
     ]
     saved = [(owner, name, _copy(getattr(owner, name))) for owner, name, _ in changes]
     try:
