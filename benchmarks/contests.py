@@ -88,8 +88,6 @@ def cliffs(mesh: gt.Mesh, device: str) -> Iterator[Result]:
     yield neighbors("3-D uniform, k=8", *torch.rand(2, count, 3), 8, device)
     yield neighbors("tight clusters, k=8", inputs.clusters(count), inputs.clusters(count), 8, device)
     yield neighbors("64-D, 5,000 by 5,000, k=8", *torch.randn(2, 5000, 64), 8, device)
-    yield neighbors("100 among 100 points, k=1", *torch.rand(2, 100, 3), 1, device)
-    yield faces("100 points, 80 faces", torch.rand(100, 3), gt.ico_sphere(1), device)
     pipes, sphere, centre = inputs.pipes(), gt.ico_sphere(5), 1e-3 * torch.randn(2000, 3)
     yield faces("long thin triangles, 20,000 near", inputs.near(pipes, 20_000), pipes, device)
     yield faces("2,000 at a sphere's centre, faces", centre, sphere, device)

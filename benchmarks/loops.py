@@ -1,7 +1,5 @@
 """Calls as a training or fitting loop makes them, and the inputs that could cost too much."""
 
-import statistics
-import time
 from unittest import mock
 
 import torch
@@ -12,16 +10,7 @@ import peers
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.tree import build, device
-from timing import ms, once, race, table
-
-
-def after_idling(contenders):
-    times = {name: [] for name in contenders}
-    for _ in range(40):
-        for name, function in contenders.items():
-            time.sleep(0.02)
-            times[name].append(once(function))
-    return {name: statistics.median(samples) for name, samples in times.items()}
+from timing import ms, race, table
 
 
 def row(case, times):
@@ -30,11 +19,19 @@ def row(case, times):
     return [case, ms(ours), f"**{times[name] / ours:.1f}**", f"{name.split(':')[0]} {ms(times[name])}"]
 
 
-def races(large: gt.Mesh, small: gt.Mesh) -> str:
-    near, cloud = inputs.near(small, 5000), inputs.surface(small, 5000)
-    others = {peer.name: peer.run for peer in peers.for_neighbors(near, cloud, 1)}
-    idle = after_idling({"ours": lambda: gt.knn(near, cloud), **others})
-    rows = [row("5,000: knn, k=1, after 20 ms of idleness", idle)]
+def races(large: gt.Mesh) -> str:
+    points, sphere = torch.rand(2, 100, 3), gt.ico_sphere(1)
+    rows = [
+        row(f"{case}, in a loop", race({"ours": ours} | {peer.name: peer.run for peer in others}, pause=0))
+        for case, ours, others in (
+            ("100 among 100 points", lambda: gt.knn(*points), peers.for_neighbors(*points, 1)),
+            (
+                "100 points, 80 faces",
+                lambda: gt.closest_point(points[0], *sphere),
+                peers.for_faces(points[0], *sphere),
+            ),
+        )
+    ]
 
     if fpsample := peers.installed("fpsample"):
         scan = inputs.surface(large, 1_000_000)
@@ -45,10 +42,10 @@ def races(large: gt.Mesh, small: gt.Mesh) -> str:
         times = race({"ours": lambda: gt.farthest_points(scan, 4096), **buckets})
         rows.append(row("`farthest_points`, 4,096 of a million", times))
 
-    points = torch.rand(100_000, 3)
+    cloud = torch.rand(100_000, 3)
     everything = {
-        "ours": lambda: gt.knn(points[:20], points, len(points)),
-        "torch": lambda: (points[:20, None] - points).norm(dim=-1).topk(len(points), largest=False),
+        "ours": lambda: gt.knn(cloud[:20], cloud, len(cloud)),
+        "torch": lambda: (cloud[:20, None] - cloud).norm(dim=-1).topk(len(cloud), largest=False),
     }
     rows.append(row("knn, k=100,000 of 100,000, 20 queries", race(everything)))
 
@@ -81,9 +78,9 @@ def serial_share(mesh: gt.Mesh) -> str:
         whole, active = race({"whole": work})["whole"], backend.active(near.device)
         tree = build.build(active, *targets, None)
         above = active, device.finish_levels, near.dtype, (), *tree.arguments(), 1, *[tree.layout.depth, 1]
-        boxes = race({"boxes": lambda above=above: launch(*above)})["boxes"]
+        boxes = race({"boxes": lambda above=above: launch(*above)}, pause=0)["boxes"]
         with mock.patch.object(type(active.program), "launch_kernel", lambda *_: None):
-            python = race({"python": work})["python"]
+            python = race({"python": work}, pause=0)["python"]
         rows.append([name, ms(whole), ms(python), ms(boxes), f"{(python + boxes) / whole:.1%}"])
     torch.set_num_threads(threads)
     return table(

@@ -21,7 +21,7 @@ SECTIONS = [
     "step",
     "cliffs",
     "stages",
-    "overhead",
+    "cores",
     "loops",
     "accuracy",
     "compile",
@@ -99,8 +99,8 @@ def main() -> None:
         "compile": stages.compiling,
     }
     if args.device == "cpu":
-        sections["overhead"] = lambda: f"{stages.small_calls(small)}\n\n{stages.cores()}"
-        sections["loops"] = lambda: f"{loops.races(large, small)}\n\n{loops.serial_share(large)}"
+        sections["cores"] = stages.cores
+        sections["loops"] = lambda: f"{loops.races(large)}\n\n{loops.serial_share(large)}"
     if sys.platform == "linux":  # These read peak memory from /proc.
         sections |= {"theseus": stages.theseus, "scaling": lambda: scaling(args.out / "scaling.png")}
     report = [f"{hardware(args.device)}; meshes of {len(large.faces):,} and {len(small.faces):,} faces"]

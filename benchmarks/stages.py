@@ -66,21 +66,6 @@ def split(mesh: gt.Mesh, device: str) -> str:
     return table(header, [faces_row, knn_row(1), knn_row(16)])
 
 
-def small_calls(mesh: gt.Mesh) -> str:
-    (points, cloud), (verts, faces) = torch.rand(2, 100, 3), gt.ico_sphere(1)
-    index, near = gt.MeshIndex(*mesh), inputs.near(mesh, 100)
-    times = race(
-        {
-            "knn among 100 points": lambda: gt.knn(points, cloud),
-            "closest_point on 80 faces": lambda: gt.closest_point(points, verts, faces),
-            f"MeshIndex.closest_point on {len(mesh.faces):,} faces": lambda: index.closest_point(near),
-        }
-    )
-    return table(
-        ["100 queries", "Microseconds"], [[name, f"{time * 1e6:.0f}"] for name, time in times.items()]
-    )
-
-
 def cores() -> str:
     threads, rows = torch.get_num_threads(), []
     for name, clouds in (
@@ -128,27 +113,23 @@ def _fresh(function: str, *arguments: object, **variables: str) -> list[float]:
 def first_call(op: str) -> list[float]:
     verts, faces = gt.ico_sphere(2)
     points = (verts * 2).requires_grad_()
+    dolphin, scan = gt.samples.dolphin(), gt.samples.dolphin_scan()
     ops = {
-        "point_face_distance": lambda: gt.point_face_distance(points, verts, faces),
-        "knn": lambda: gt.knn(points, verts).distance,
+        "point_face_distance": lambda: gt.point_face_distance(points, verts, faces).sum().backward(),
+        "knn": lambda: gt.knn(points, verts).distance.sum().backward(),
+        "register": lambda: gt.register(scan, *dolphin),
+        "fit_mesh": lambda: gt.fit_mesh(*gt.ico_sphere(4), *dolphin),
     }
-    return [once(lambda: ops[op]().sum().backward())]
+    return [once(ops[op]) for _ in range(2)]
 
 
 def compiling() -> str:
     rows = []
-    for op in "point_face_distance", "knn":
+    for op in "point_face_distance", "knn", "register", "fit_mesh":
         with tempfile.TemporaryDirectory() as cache:
-            rows.append(
-                [
-                    op,
-                    *(
-                        f"{_fresh('first_call', op, TI_OFFLINE_CACHE_FILE_PATH=cache)[0]:.2f}"
-                        for _ in range(2)
-                    ),
-                ]
-            )
-    return table(["First forward and backward, s", "Empty cache", "Warm cache"], rows)
+            empty, warm = (_fresh("first_call", op, TI_OFFLINE_CACHE_FILE_PATH=cache) for _ in range(2))
+        rows.append([f"`{op}`", *(f"{seconds:.2g}" for seconds in (empty[0], *warm))])
+    return table(["Seconds", "First call, empty cache", "First call, warm cache", "Second call"], rows)
 
 
 def _memory(field: str) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+PAUSE = 0.02  # A real program does other work between calls, after which threads sleep and caches are cold.
+
 
 def once(function: Callable[[], object]) -> float:
     start = time.perf_counter()
@@ -16,9 +18,9 @@ def once(function: Callable[[], object]) -> float:
 
 
 def race(
-    contenders: dict[str, Callable[[], object]], rounds: int = 5, warm: bool = False
+    contenders: dict[str, Callable[[], object]], rounds: int = 5, warm: bool = False, pause: float = PAUSE
 ) -> dict[str, float]:
-    """Median seconds. One that is far behind after its first run is not run again."""
+    """Median seconds, with a `pause` before each call. One that is far behind at first is not run again."""
     for function in () if warm else contenders.values():
         function()
     first = {name: once(function) for name, function in contenders.items()}
@@ -30,7 +32,8 @@ def race(
                 continue
             time.sleep(0.03)  # Let the last contender's threads stop spinning.
             turn = [once(function)]
-            while sum(turn) < 0.08:
+            while sum(turn) + pause * len(turn) < 0.1:
+                time.sleep(pause)
                 turn.append(once(function))
             samples[name].append(statistics.median(turn))
     return {name: statistics.median(times or [first[name]]) for name, times in samples.items()}

@@ -86,11 +86,8 @@ class InPackets:
     def plan(cls, backend: Backend, job: Job) -> Plan:
         records = in_order(backend, job.queries) if job.records is None else job.records
         stack = stack_rows(backend.threads, job.tree.rows.shape[-1])
-        return Plan(_brief(PACKED_BLOCK, job.cost), None, records, stack, cls.best_rows(backend, job))
-
-    @staticmethod
-    def best_rows(backend: Backend, job: Job) -> Any:
-        return job.kind.packets[job.k > 1].scratch(backend, job.queries, job.k)
+        best = job.kind.packets[job.k > 1].scratch(backend, job.queries, job.k)
+        return Plan(_brief(PACKED_BLOCK, job.cost), None, records, stack, best)
 
     @staticmethod
     @inline
@@ -114,16 +111,6 @@ class InPackets:
                 probe.write()
 
 
-class InPacketOrder(InPackets):
-    """One by one, but in k-d order."""
-
-    run = staticmethod(OneByOne.run)
-
-    @staticmethod
-    def best_rows(backend: Backend, job: Job) -> Any:
-        return candidate_rows(backend, job.queries, backend.threads, job.k)
-
-
 class OnDevice:
     """A GPU thread has one query. They are sorted first, so that a warp reads the same cache lines."""
 
@@ -145,9 +132,8 @@ class OnDevice:
 def scheduler(backend: Backend, job: Job, primitives: int) -> Any:
     if not backend.variant.wide:
         return OnDevice
-    if not (job.kind.packets and job.k <= 4 * job.tree.rows.shape[-1] and dense(job.queries, primitives)):
-        return OneByOne
-    return InPackets if job.k == 1 or ROW_FITS_REGISTER else InPacketOrder
+    longest = 4 * job.tree.rows.shape[-1] if ROW_FITS_REGISTER else 1
+    return InPackets if job.kind.packets and job.k <= longest and dense(job.queries, primitives) else OneByOne
 
 
 def dense(queries: Tensor, primitives: int) -> bool:
