@@ -107,7 +107,7 @@ def test_further_columns_are_named_only_where_there_is_little_doubt(tmp_path, su
 
 def test_a_damaged_attribute_does_not_stop_the_work(register):
     Path("a.obj").write_text("\n".join(["vt a b", *textured_obj()]))
-    assert "without the source's other values (a.obj: line 1" in register("a.obj", "out.obj")
+    assert "without the source's other values (line 1" in register("a.obj", "out.obj")
     assert np.array_equal(gt.load_mesh("out.obj").faces, FACES)
 
 

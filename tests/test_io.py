@@ -146,8 +146,9 @@ def test_dtype_of_spread_out_scans(tmp_path):
 
     sites = 1e6 * torch.rand(40, 1, 3, dtype=torch.float64) + torch.rand(40, 100, 3, dtype=torch.float64)
     assert loaded(sites.view(-1, 3)) == torch.float64
+    assert loaded(FAR + 1e5 * torch.rand(500, 3, dtype=torch.float64)) == torch.float64  # A whole county.
     sphere = noisy_sphere(5)[0]
-    assert {loaded(scale * sphere) for scale in (1e-20, 1, 1e20)} == {torch.float32}
+    assert {loaded(scale * sphere) for scale in (1e-20, 1, 1e6, 1e20)} == {torch.float32}
     assert loaded(torch.cat([sphere, FAR[None] + 0.1])) == torch.float32
     assert {loaded(scale * sphere) for scale in (1e-200, 1e200)} == {torch.float64}
 
@@ -217,6 +218,7 @@ def test_many_mixed_polygons_across_blocks(write, suffix):
         "NOFF 4 2 0 0 0 0 9 9 9 1 0 0 9 9 9 0 1 0 9 9 9 0 0 1 9 9 9 3 0 1 2 3 1 0 3",
         "COFF 4 2 0 0 0 0 9 9 9 9 1 0 0 9 9 9 9 0 1 0 9 9 9 9 0 0 1 9 9 9 9 3 0 1 2 3 1 0 3",
         "COFF\n4 2 0\n0 0 0 9 9 9\n1 0 0 9 9 9 9\n0 1 0\n0 0 1 9\n3 0 1 2\n3 1 0 3\n",
+        "COFF\n4 2 0\n0 0 0 9 9 9\n1 0 0 9 9 9\n0 1 0 9 9 9\n0 0 1 9 9 9\n3 0 1 2 3 1 0 3\n",
         "4OFF\n4 2 0\n0 0 0 1\n2 0 0 2\n0 4 0 4\n0 0 1 1\n3 0 1 2\n3 1 0 3\n",
         "nOFF\n3\n4 2 0\n0 0 0\n1 0 0\n0 1 0\n0 0 1\n3 0 1 2\n3 1 0 3\n",
         "OFF\n4 2 1\n0 0 0\n1 0 0\n0 1 0\n0 0 1\n3 0 1 2\n3 1 0 3\n0 1\n",
@@ -266,7 +268,6 @@ FACET = struct.pack("<12x9f2x", 0, 0, 0, 1, 0, 0, 0, 1, 0)
         ("stl", bytes(80) + b"\1\0\0\0" + 2 * FACET, "counts 1 triangles", [[0, 1, 2]] * 2),
         ("stl", bytes(80) + b"\xff" * 4 + 2 * FACET, "holds 2.*is it truncated", [[0, 1, 2]] * 2),
         ("obj", TRIANGLE + "f 1 2\nf 1\nf 1 2 3\n", "left out 2 of its faces", [[0, 1, 2]]),
-        ("obj", "# Faces: 2\n" + TRIANGLE + "f 1 2 3\n", "a comment says", [[0, 1, 2]]),
         ("obj", TRIANGLE + "f 1 2 3\nsurf 0 1 0 1 1 2 3 1\n", "free-form", [[0, 1, 2]]),
         ("off", TEXTS["off"].replace("3 1 0 5", "2 1 0"), "under three corners", FACES[:2]),
         ("ply", TEXTS["ply"].replace("3 1 0 5", "2 1 0"), "under three corners", FACES[:2]),

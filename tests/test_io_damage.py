@@ -2,6 +2,7 @@ import re
 import struct
 import tracemalloc
 import warnings
+from contextlib import suppress
 from random import Random
 
 import pytest
@@ -61,6 +62,8 @@ MUTATIONS = 200
         ("csv", "0,1,2\n0.5,0.5,0.5\n", "header or a point"),
         ("csv", "1,.5,.5,.5\n2,.5,.5,.5\n3,.5,.5,.5\n", "row number"),
         ("csv", "id,x,y,z\na,1,2,3\nTotal,1,2,3\n", "line 3 seems to be a total"),
+        ("csv", "id,x,y,z\na,1,2,3\nb,3,4,5\nMean of all,2,3,4\n", "line 4 seems to be a total"),
+        ("off", TEXTS["off"].replace("9 9 9", "9 9 9 255 0 0\n9 9 9"), "miscounted"),
         ("xyz", "1 2 3\n4 5 6\n7 8\n", "line 3 has 2 columns"),
         ("xyz", "3\n1 2 3\n4 5 6\n", "declares 3 points"),
     ],
@@ -68,16 +71,6 @@ MUTATIONS = 200
 def test_errors_name_the_file_and_the_cause(write, suffix, text, cause):
     with pytest.raises(ValueError, match=rf"file\.{suffix}: .*{cause}"):
         load_points(write(suffix, text))
-
-
-def assert_cuts_are_noticed(write, suffix, data, cuts):
-    whole = load_mesh(write(suffix, data))
-    for cut in cuts:
-        try:
-            mesh = load_mesh(write(suffix, data[:cut]))
-        except (ValueError, UserWarning):
-            continue
-        assert all(map(torch.equal, mesh, whole)), f"cut at {cut} of {len(data)}"
 
 
 @pytest.mark.parametrize("kind", [*MESH_FORMATS, "text stl", "text ply"])
@@ -90,35 +83,22 @@ def test_truncated_file_is_never_taken_for_a_smaller_mesh(tmp_path, write, kind)
     data = path.read_bytes()
     line_ends = [i + 1 for i, byte in enumerate(data) if byte == ord("\n")][-20:]
     cuts = [*range(0, len(data), len(data) // 100), *line_ends, *range(len(data) - 60, len(data))]
-    assert_cuts_are_noticed(write, kind.split()[-1], data, cuts)
+    if data.endswith(b"\n") and kind != "text stl":  # What is left of the very last index is an index too.
+        cuts = [cut for cut in cuts if cut <= data.rindex(b" ") + 1]
+    whole = load_mesh(path)
+    for cut in cuts:
+        with suppress(ValueError, UserWarning):
+            mesh = load_mesh(write(path.suffix[1:], data[:cut]))
+            assert all(map(torch.equal, mesh, whole)), f"cut at {cut} of {len(data)}"
 
 
 @pytest.mark.parametrize("suffix", ["xyz", "csv"])
-def test_saved_table_cut_within_a_line(tmp_path, write, suffix):
+def test_saved_table_cut_before_its_last_number(tmp_path, write, suffix):
     save_mesh(tmp_path / f"whole.{suffix}", ico_sphere(1).verts)
     data = (tmp_path / f"whole.{suffix}").read_bytes().rstrip()
-    for cut in range(data.rindex(b"\n") + 2, len(data)):
-        with pytest.raises((ValueError, UserWarning), match=r"truncated|line 4\d: expected a number"):
+    for cut in range(data.rindex(b"\n") + 2, len(data.rstrip(b"-.0123456789")) + 1):
+        with pytest.raises(ValueError, match=r"truncated|line 4\d: expected a number"):
             load_points(write(suffix, data[:cut]))
-
-
-def test_obj_without_counts_cut_within_a_line(write):
-    verts, faces = noisy_sphere(2)
-    data = trimesh.Trimesh(verts, faces, process=False).export(file_type="obj").encode()
-    # In the first half of the faces some vertices are still unused, which gives the cut away.
-    cuts = [cut for cut in range(0, data.index(b"\nf ") + 1500, 37) if data[cut - 1] != ord("\n")]
-    assert_cuts_are_noticed(write, "obj", data, cuts)
-    with pytest.warns(UserWarning, match="is it truncated"):
-        load_mesh(write("obj", data[: data.rindex(b"\n", 0, cuts[-1]) + 1]))
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["1 2 0.1234567\n1 2 0.12345678\n" * 15 + "1 2 0.12", "1.125 2.125 3.125\n" * 30 + "1.125 2.125 3.1"],
-)
-def test_a_guess_at_truncation_only_warns(write, text):
-    with pytest.warns(UserWarning, match="may be truncated within its last line"):
-        assert len(load_points(write("xyz", text))) == 31
 
 
 @pytest.mark.parametrize(

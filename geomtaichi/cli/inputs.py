@@ -3,7 +3,6 @@
 import re
 import warnings
 from argparse import Namespace
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from geomtaichi import plot
 from geomtaichi.io.atomic import check_writable
-from geomtaichi.io.columns import MissingColumns, checked_columns
+from geomtaichi.io.columns import checked_columns
 from geomtaichi.io.formats import format_of
 from geomtaichi.io.geometry import Geometry
 from geomtaichi.io.load import load_geometry
@@ -59,29 +58,18 @@ def read_inputs(
     tables = {path for path in shared if format_of(path).has_columns}
     if options.columns is not None and not tables:
         raise ValueError("--columns is for tables and NPY arrays, and there is none for it to apply to")
-    lacking = set()
+    lacking: list[str] = []
 
     def read(path: str, everything: bool = False) -> tuple[Tensor, Tensor | None, Geometry]:
         """`--columns` applies to each table that has such columns, and one must."""
-        columns = options.columns if path in tables else None
-        try:
-            return load_geometry(path, device=device, columns=columns, everything=everything)
-        except MissingColumns:
-            lacking.add(path)
-            if len(lacking) < len(tables):
-                with suppress(ValueError):
-                    return load_geometry(path, device=device, everything=everything)
-            raise
+        columns, spare = options.columns if path in tables else None, len(lacking) + 1 < len(tables)
+        return load_geometry(
+            path, device=device, columns=columns, everything=everything, lacking=lacking if spare else None
+        )
 
     contents = None
     if source is None:
-        try:
-            verts, faces, contents = read(options.source, everything=options.output is not None)
-        except ValueError as error:  # Damage to a texture coordinate, say, need not stop the work.
-            if options.output is None or isinstance(error, MissingColumns):
-                raise
-            verts, faces, contents = read(options.source)
-            contents.unread.append(f"other values ({error})")
+        verts, faces, contents = read(options.source, everything=options.output is not None)
         source = Shape(verts, faces)
     if needs_faces and source.faces is None:
         raise ValueError(f"{options.source}: it has no faces, and only a mesh can be deformed")
@@ -91,6 +79,6 @@ def read_inputs(
         verts, faces, _ = read(options.target)
     else:
         verts, faces, _ = load_geometry(options.target, device=device, columns=options.target_columns)
-    if len(tables - lacking) == 2 and options.columns and re.fullmatch(r"[\d, ]+", options.columns):
+    if len(tables) == 2 and not lacking and options.columns and re.fullmatch(r"[\d, ]+", options.columns):
         warnings.warn("--columns is applied to both files; use --target-columns if they differ", stacklevel=1)
     return source, Shape(verts, faces), contents

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from numbers import Integral
 
-from geomtaichi.io.geometry import Columns
+from geomtaichi.io.geometry import Columns, Request
 
 CHOOSE = "choose those of x, y and z, by name or by number from 0, with columns= (--columns in the command)"
 WIDEST = 16  # With more columns than this and no names, a row may well not be a point.
@@ -27,10 +27,6 @@ _NO_COORDINATE = re.compile(
 )
 
 
-class MissingColumns(ValueError):
-    """The file has no such columns as were asked for."""
-
-
 def checked_columns(columns: Columns) -> list[str | int]:
     """Three different names or numbers. One string lists them with commas, as the command does."""
     if isinstance(columns, str):
@@ -41,10 +37,11 @@ def checked_columns(columns: Columns) -> list[str | int]:
     return chosen
 
 
-def find_columns(columns: Columns, names: Sequence[str], width: int) -> list[int]:
-    """The numbers of the `columns` that were asked for. Case matters only between names that differ by it."""
+def asked_columns(request: Request, names: Sequence[str], width: int) -> list[int]:
+    """The numbers of the columns that were asked for, if any. Case matters only between names that differ by
+    it."""
     found = []
-    for column in columns:
+    for column in request.columns or ():
         if isinstance(column, str):
             matches = [i for i, name in enumerate(names) if name == column.strip()]
             matches = matches or [i for i, name in enumerate(names) if name.lower() == column.strip().lower()]
@@ -53,10 +50,11 @@ def find_columns(columns: Columns, names: Sequence[str], width: int) -> list[int
         if len(matches) != 1:
             there = listed(names) if names else f"numbered from 0 to {width - 1}"
             lack = "several columns" if matches else "no column"
-            raise MissingColumns(f"it has {lack} {column!r}; its columns are {there}")
+            request.lack(f"it has {lack} {column!r}; its columns are {there}")
+            return []
         found += matches
-    if len(set(found)) < 3:
-        raise ValueError(f"{list(columns)} names one column twice")
+    if len(set(found)) < len(found):
+        raise ValueError(f"{request.columns} names one column twice")
     return found
 
 

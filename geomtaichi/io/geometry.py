@@ -1,6 +1,7 @@
 """What readers are asked for, and what they hand to writers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +21,13 @@ class Request:
     path: Path
     columns: Columns | None = None  # Those of a table that hold x, y and z.
     everything: bool = False  # Whether more than positions and faces is wanted.
+    lacking: list[str] | None = None  # If given, a lack of `columns` is noted here, and is no error.
     warnings: list[str] = field(default_factory=list)
+
+    def lack(self, message: str) -> None:
+        if self.lacking is None:
+            raise ValueError(message)
+        self.lacking.append(message)
 
     def warn(self, message: str) -> None:
         """Note a slip. It is reported once, and only if the file loads."""
@@ -56,3 +63,12 @@ class Geometry:
     def take(self, names: Names) -> np.ndarray:
         """Remove these attributes, and return them as (V, len(names))."""
         return np.stack([self.attributes.pop(name) for name in names], 1)
+
+
+@contextmanager
+def skipping_damage(unread: list[str]) -> Iterator[None]:
+    """Around the reading of further values, as a damaged texture coordinate need not stop the work."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError) as error:
+        unread.append(f"other values ({error})")

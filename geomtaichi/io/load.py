@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.checks import check_choice
-from geomtaichi.io.columns import MissingColumns, checked_columns
+from geomtaichi.io.columns import checked_columns
 from geomtaichi.io.formats import format_of
 from geomtaichi.io.geometry import Columns, Geometry, Request
 from geomtaichi.io.precision import blur
@@ -67,25 +67,25 @@ def load_geometry(
     columns: Columns | None = None,
     nonfinite: str = "drop",
     everything: bool = False,
+    lacking: list[str] | None = None,
 ) -> tuple[Tensor, Tensor | None, Geometry]:
     """The vertices and faces of whatever the file holds, and its contents. A cloud's faces are None."""
     if dtype is not None:
         check_dtype(dtype)
     check_choice("nonfinite", nonfinite, "drop", "keep", "raise")
     request = Request(
-        Path(path).expanduser(), None if columns is None else checked_columns(columns), everything
+        Path(path).expanduser(), None if columns is None else checked_columns(columns), everything, lacking
     )
     kind = format_of(path)
     try:
         if columns is not None and not kind.has_columns:
-            raise MissingColumns("columns can be chosen only in tables and NPY arrays")
+            raise ValueError("columns can be chosen only in tables and NPY arrays")
         with np.errstate(all="ignore"):  # Damaged numbers overflow. The checks below report them.
             geometry = kind.read(_contents(request.path), request)
             finite = _settle_nonfinite(geometry, nonfinite, request)
             moved = blur(finite, dtype or torch.float32)
     except ValueError as error:
-        named = MissingColumns if isinstance(error, MissingColumns) else ValueError
-        raise named(f"{path}: {error}") from None
+        raise ValueError(f"{path}: {'; '.join([*(lacking or ()), str(error)])}") from None
     if moved and dtype is not None:
         request.warn(f"{dtype} moves coordinates by up to {moved:.2g}; use dtype=torch.float64")
     for message in request.warnings:

@@ -2,18 +2,19 @@
 
 import math
 from io import BytesIO
+from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
-from numpy.lib import format as npy
+from numpy.lib.format import open_memmap
 
 from geomtaichi.io.attributes import name_unnamed, narrowed, take_numbers, with_usual_names
-from geomtaichi.io.columns import CHOOSE, WIDEST, find_columns, listed, named_columns
+from geomtaichi.io.columns import CHOOSE, WIDEST, asked_columns, listed, named_columns
 from geomtaichi.io.geometry import Geometry, Request
 
 
 def read(data: bytes, request: Request) -> Geometry:
-    array = _read_array(data)
+    array = _read_array(request.path, len(data))
     if names := array.dtype.names:
         columns = [array[name].ravel() for name in names]
         axes = named_columns(names, range(len(names)))
@@ -26,9 +27,7 @@ def read(data: bytes, request: Request) -> Geometry:
         plain = width == 3 or (width <= WIDEST and not 3 <= len(array) < width)
         axes, doubt = [0, 1, 2] * plain, f"its shape {array.shape} does not show that each row is a point"
         columns = [*array.reshape(rows, width).T] if plain or request.columns else []
-    if request.columns is not None:
-        axes = find_columns(request.columns, names or (), len(columns))
-    if not axes:
+    if not (axes := asked_columns(request, names or (), len(columns)) or axes):
         raise ValueError(f"{doubt}; {CHOOSE}")
     count = len(columns[axes[0]]) if not names else array.size
     usable = {i: v for i, v in enumerate(columns) if v.dtype.kind in "iuf" and len(v) == count}
@@ -44,19 +43,15 @@ def read(data: bytes, request: Request) -> Geometry:
     return geometry
 
 
-def _read_array(data: bytes) -> np.ndarray:
-    """`np.load` would allocate whatever the header claims."""
-    stream = BytesIO(data)
+def _read_array(path: Path, size: int) -> np.ndarray:
+    """Mapping it first allocates nothing of what the header claims."""
     try:
-        header = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
-        shape, by_column, dtype = header(stream)
-    except (ValueError, TypeError, SyntaxError, TokenError, LookupError) as error:
-        raise ValueError(f"it is damaged, or not a NumPy array ({error})") from None
-    if dtype.hasobject:
-        raise ValueError("it holds pickled objects, which are never opened; save an array of numbers")
-    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data) - stream.tell():
-        raise ValueError(f"the file is truncated or damaged: its size does not fit its shape {shape}")
-    return np.frombuffer(data, dtype, offset=stream.tell()).reshape(shape, order="F" if by_column else "C")
+        mapped = open_memmap(path, "r")
+    except (ValueError, TypeError, SyntaxError, TokenError, LookupError, OverflowError) as error:
+        raise ValueError(f"it is truncated, pickled or not a NumPy array ({error})") from None
+    if mapped.offset + mapped.nbytes != size:
+        raise ValueError(f"the file is damaged: it holds more than its shape {mapped.shape} calls for")
+    return np.array(mapped)
 
 
 def write(geometry: Geometry) -> bytes:

@@ -7,17 +7,14 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from geomtaichi.io.attributes import COLOR, NORMAL, UV, take_colors
-from geomtaichi.io.geometry import Geometry, Indexed, Request
+from geomtaichi.io.geometry import Geometry, Indexed, Request, skipping_damage
 from geomtaichi.io.polygons import checked_corners, spans, triangle_corners
 from geomtaichi.io.text import COMMENT, Block, as_text, blank, blocks, format_rows
-from geomtaichi.io.truncation import warn_if_cut
 
 _SIGNATURE = "# Written by geomtaichi\n"
 _STATEMENTS = ("mtllib", "usemtl", "o", "g", "s")
 # A backslash before a new statement continues nothing: it ends a Windows path.
 _CONTINUATION = re.compile(rb"(?i)\\(?:\s*\Z|[ \t]*\n\s*(?!\s|(?:v[tn]?|f|usemtl|mtllib|[ogs])[ \t]))")
-# The format has no counts, but many writers put them in the opening comments.
-_DECLARED = rb"(?im)^#[ \t]*(?:%s)[ \t]*[:=][ \t]*(\d{1,18})[ \t]*$"
 
 
 def read(data: bytes, request: Request) -> Geometry:
@@ -28,7 +25,7 @@ def read(data: bytes, request: Request) -> Geometry:
     for block in blocks(text, original=original, separator=b"/"):
         reader.add(block)
     geometry = reader.finish()
-    _check_whole(original, geometry, request)
+    _check_whole(original, geometry)
     return geometry
 
 
@@ -41,6 +38,7 @@ class _Reader:
         self.counts: dict[str, int] = defaultdict(int)
         self.statements: list[tuple[int, str]] = []  # By the number of polygons before them.
         self.unread: set[str] = set()
+        self.damage: list[str] = []
 
     def add(self, block: Block) -> None:
         v, vt, vn, f, fo = block.starting_with("v", "vt", "vn", "f", "fo")
@@ -58,8 +56,20 @@ class _Reader:
         self._keep("f", sizes)
         self._keep("v of f", self._from_zero(block.numbers(corners, whole=True), "v", v, f, sizes))
         self._keep("v", block.after_keyword(v, 3))
-        if not self.request.everything:
-            return
+        if self.request.everything and not self.damage:
+            with skipping_damage(self.damage):
+                self._add_values(block, (v, vt, vn, f), tied, fields, sizes)
+
+    def _add_values(
+        self,
+        block: Block,
+        kinds: tuple[np.ndarray, ...],
+        tied: np.ndarray,
+        fields: np.ndarray,
+        sizes: np.ndarray,
+    ) -> None:
+        """Colours, texture coordinates and normals. `fields` are those of the faces."""
+        (v, vt, vn, f), corners = kinds, fields[~tied[fields]]
         colored = v & (block.widths >= 7)
         self._keep("colors", block.after_keyword(colored, 3, skip=3))
         if (v & ~np.isin(block.widths, (4, 7))).any():
@@ -114,8 +124,8 @@ class _Reader:
         verts, sizes = self._joined("v"), self._joined("f")
         corners = checked_corners(self._joined("v of f"), sizes, len(verts))
         places = triangle_corners(verts, corners, sizes, self.request)
-        geometry = Geometry(verts, corners[places].reshape(-1, 3))
-        if not self.request.everything:
+        geometry = Geometry(verts, corners[places].reshape(-1, 3), unread=self.damage)
+        if self.damage or not self.request.everything:
             return geometry
         if len(colors := self._joined("colors")) == len(verts):
             geometry.attributes |= dict(zip(COLOR, colors.T))
@@ -136,26 +146,16 @@ class _Reader:
         return geometry
 
 
-def _check_whole(text: bytes, geometry: Geometry, request: Request) -> None:
-    opening = re.split(rb"\n[ \t]*v[ \t]", b"\n" + text[:10_000], maxsplit=1)[0]
-    count, faces = len(geometry.verts), geometry.faces
-    for name, spellings, found in (
-        ("vertices", b"vertices|vertex count", count),
-        ("faces", b"faces|face count", len(faces)),
-    ):
-        declared = re.search(_DECLARED % spellings, opening)
-        if declared and found < int(declared[1]):
-            lack = f"it has {found} {name}, but a comment says {declared[0].decode().strip()!r}"
-            # Other programs' comments may be out of date.
-            if not text.startswith(_SIGNATURE.encode()):
-                return request.warn(f"{lack}; is it truncated?")
-            raise ValueError(f"the file is truncated: {lack}; if you removed some, remove that comment too")
-    warn_if_cut(text, request, faces)
-    if not declared and count > 100 and len(faces):
-        used = np.zeros(count, bool)
-        used[faces] = True
-        if (unused := count - np.count_nonzero(used)) > count / 20:
-            request.warn(f"no face uses {unused} of its {count} vertices; is it truncated?")
+def _check_whole(text: bytes, geometry: Geometry) -> None:
+    """The format has no counts, but our own files open with them."""
+    declared = re.match(
+        re.escape(_SIGNATURE).encode() + rb"# Vertices: (\d{1,18})\n# Faces: (\d{1,18})\n", text
+    )
+    if declared and (len(geometry.verts) < int(declared[1]) or len(geometry.faces) < int(declared[2])):
+        raise ValueError(
+            f"the file is truncated: it has {len(geometry.verts)} vertices and {len(geometry.faces)} faces, "
+            "fewer than its opening comments say; if you removed some, remove those comments too"
+        )
 
 
 def write(geometry: Geometry) -> bytes:

@@ -1,8 +1,7 @@
 """Geomview's OFF. trimesh's reader returns a truncated file as a smaller mesh, so it is not used."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from geomtaichi.io.geometry import Geometry, Request
 from geomtaichi.io.polygons import triangulate
 from geomtaichi.io.records import Property, Short, gather, read_records
 from geomtaichi.io.text import all_numbers, as_text, format_rows
-from geomtaichi.io.truncation import warn_if_cut
 
 # The keyword is optional, and the counts may follow it with no space, as in ModelNet.
 _KEYWORD = re.compile(rb"(?:\s|#[^\n]*\n)*(?:(?i:((?:ST)?C?N?4?)(?<!(?-i:n))OFF)|((?:ST)?C?N?4?)nOFF)?")
@@ -45,18 +43,16 @@ def read(data: bytes, request: Request) -> Geometry:
     coordinates = 3 + ("4" in flags)
     least = coordinates + 3 * ("N" in flags) + 2 * ("ST" in flags)
     usual = [least + 4, least + 3] if "C" in flags else [least]
-    for rows, end in _vertex_rows(values, breaks, vertex_count, face_count, usual, coordinates):
-        with suppress(Short):
-            corners, sizes, colored = _read_faces(values, breaks, end, face_count)
-            verts = rows[:, :3] / rows[:, 3:4] if "4" in flags else rows[:, :3].copy()
-            break
-    else:
+    try:
+        rows, end = _vertex_rows(values, breaks, vertex_count, face_count, usual, coordinates)
+        corners, sizes, colored = _read_faces(values, breaks, end, face_count)
+    except Short:
         raise ValueError(
             f"the file is truncated or miscounted: its {len(breaks) - 1} lines of data do not hold the "
             f"{vertex_count} vertices and {face_count} faces that it declares"
-        )
+        ) from None
+    verts = rows[:, :3] / rows[:, 3:4] if "4" in flags else rows[:, :3].copy()
     geometry = Geometry(verts, triangulate(verts, corners, sizes, request))
-    warn_if_cut(text, request, geometry.faces)
     if request.everything:
         geometry.unread += ["face colours"] * colored
         if rows.shape[1] - least in (0, 3, 4) and rows.size == end - start:
@@ -68,37 +64,29 @@ def read(data: bytes, request: Request) -> Geometry:
 
 def _vertex_rows(
     values: np.ndarray, breaks: np.ndarray, count: int, faces: int, usual: list[int], coordinates: int
-) -> Iterator[tuple[np.ndarray, int]]:
-    """The ways to read the vertices, the likeliest first, each with where the faces would then start.
-
-    Line breaks may fall anywhere. But where there is a line to each vertex, it shows how wide one is.
-    """
-    start, lines = breaks[0], np.diff(breaks[: count + 1])
+) -> tuple[np.ndarray, int]:
+    """The vertices, and where the faces start. Line breaks may fall anywhere, unless each record has one."""
+    start, lines = int(breaks[0]), np.diff(breaks[: count + 1])
     by_line = len(breaks) == count + faces + 1 and count > 0 and lines.min() >= coordinates
-    for width in [lines[0]] if by_line and lines.min() == lines.max() else usual:
-        if (end := int(start) + count * int(width)) <= len(values):
-            yield values[start:end].reshape(-1, width), end
-    if by_line:
-        yield values[breaks[:count, None] + np.arange(coordinates)], breaks[count]
+    if by_line and lines.min() < lines.max():
+        return values[breaks[:count, None] + np.arange(coordinates)], breaks[count]
+    width = int(lines[0]) if len(lines) and (by_line or lines[0] in usual) else usual[0]
+    if (end := start + count * width) > len(values):
+        raise Short
+    return values[start:end].reshape(-1, width), end
 
 
-def _read_faces(
-    values: np.ndarray, breaks: np.ndarray, start: int, count: int
-) -> tuple[np.ndarray, np.ndarray, bool]:
+def _read_faces(values: np.ndarray, breaks: np.ndarray, start: int, count: int) -> tuple[Any, Any, bool]:
     """The corners and sizes of the faces that fill `values` from `start` on, and whether any has a colour."""
     body, breaks = values.data.cast("B"), breaks[np.searchsorted(breaks, start) :]
-    with suppress(Short):
-        if len(breaks) == count + 1 and breaks[0] == start:
-            # A colour runs from a face's last corner to the end of its line.
-            spare = np.diff(breaks) - 1 - values[breaks[:-1]]
-            if (spare >= 0).all() and spare.any():
-                ((corners, sizes),), _ = gather(body, 8 * breaks[:-1], _FACE)
-                assert sizes is not None
-                return corners, sizes, True
-    ((corners, sizes),), end = read_records(body, 8 * start, count, _FACE)
-    if end != len(body) or sizes is None:
+    if len(breaks) == count + 1 and breaks[0] == start:
+        spare = np.diff(breaks) - 1 - values[breaks[:-1]]  # A colour runs to the end of its face's line.
+        if (spare >= 0).all() and spare.any():
+            return *gather(body, 8 * breaks[:-1], _FACE)[0][0], True
+    (faces,), end = read_records(body, 8 * start, count, _FACE)
+    if end != len(body):
         raise Short
-    return corners, sizes, False
+    return *faces, False
 
 
 def _add_attributes(geometry: Geometry, rows: np.ndarray, flags: str, spare: int) -> None:

@@ -12,8 +12,7 @@ from geomtaichi.io.geometry import NO_FACES, Geometry, Request
 from geomtaichi.io.polygons import checked_corners, strip_triangles, triangulate
 from geomtaichi.io.precision import fits_float32
 from geomtaichi.io.records import Body, Property, Short, Values, gather, read_records
-from geomtaichi.io.text import all_numbers, as_text, wide_encoding
-from geomtaichi.io.truncation import warn_if_cut
+from geomtaichi.io.text import all_numbers, as_text, decoded, is_wide
 
 _ORDERS = {"ascii": "", "binary_little_endian": "<", "binary_big_endian": ">"}
 _NAMES = {"i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort", "i4": "int", "u4": "uint"}
@@ -32,10 +31,10 @@ class _Element(NamedTuple):
 
 
 def read(data: bytes, request: Request) -> Geometry:
-    data = as_text(data) if wide_encoding(data) else data
+    data = as_text(data) if is_wide(data) else data
     if not (end := _END.search(data)):
         raise ValueError("it has no end_header line, so it is truncated or not a PLY file")
-    order, elements = _read_header(as_text(data[: end.start()]).decode(errors="replace"))
+    order, elements = _read_header(decoded(data[: end.start()], "replace"))
     if order is None:
         if data[end.end() :].translate(None, b"0123456789+-.eEnNaAiIfF \t\r\n"):
             raise ValueError("its header has no format line, so its byte order is unknown")
@@ -45,8 +44,7 @@ def read(data: bytes, request: Request) -> Geometry:
         start = end.end() - (end[1] == b"\r\n" and b"\n" not in data[: end.start(1)])
         tables = _read_stream(data, start, elements, order)
     else:
-        text = as_text(data)
-        tables = _read_text(text, len(as_text(data[: end.end()])), elements, request)
+        tables = _read_text(as_text(data), len(as_text(data[: end.end()])), elements, request)
 
     vertex = tables.get("vertex", {})
     if not all(axis in vertex and vertex[axis].sizes is None for axis in "xyz"):
@@ -55,8 +53,6 @@ def read(data: bytes, request: Request) -> Geometry:
     verts = np.empty((len(axes[0]), 3), np.result_type(np.float32, *axes))
     verts[:, 0], verts[:, 1], verts[:, 2] = axes
     geometry = Geometry(verts, _faces(verts, tables, elements, request))
-    if not order:
-        warn_if_cut(text, request, geometry.faces)
     if request.everything:
         _add_the_rest(geometry, tables, elements)
     return geometry

@@ -5,9 +5,8 @@ import math
 import numpy as np
 import torch
 
-# Rounding starts to change a shape at this share of its size, or of the distance to a point's neighbours.
-_OF_SIZE, _OF_SPACING = 1e-5, 1e-3
-_NEIGHBORS, _PROBES, _SAMPLE = 16, 7, 4096
+_OF_SIZE = 1e-5  # Rounding starts to change a shape at this share of its size.
+_ON_A_MAP = 1e5, 1e8  # How far a georeferenced scan lies from the origin, in metres or feet.
 
 
 def _moves(verts: np.ndarray, dtype: torch.dtype) -> np.ndarray:
@@ -37,27 +36,10 @@ def blur(verts: np.ndarray, dtype: torch.dtype) -> float:
     worst = float(moves.max())
     if worst in (0, math.inf):
         return worst
-    # Stray rows, such as (0, 0, 0), must not make a far scan look large: judge the points that move, and
-    # then those that move most, without the others.
-    for least in 0, worst / 1000:
-        rows = np.flatnonzero(moves > least)
-        sample = rows[:: len(rows) // _SAMPLE + 1]
-        size = _size(verts[sample]) or _size(verts)
-        if moves[sample].max() > _OF_SIZE * size > 0 or _crowded(verts, moves, rows):
-            return worst
-    return 0.0
-
-
-def _size(points: np.ndarray) -> float:
-    return math.hypot(*np.ptp(points, axis=0).tolist())
-
-
-def _crowded(verts: np.ndarray, moves: np.ndarray, rows: np.ndarray) -> bool:
-    """Whether most of a few of the `rows` move far, for how close their neighbours are."""
-    crowded, x = 0, np.ascontiguousarray(verts[:, 0])
-    for row in rows[(np.arange(_PROBES) * 2 + 1) * len(rows) // (2 * _PROBES)]:
-        reach = moves[row] / _OF_SPACING
-        near = verts[(x >= x[row] - reach) & (x <= x[row] + reach)]
-        near = near[np.abs(near - verts[row]).max(1) <= reach]
-        crowded += len(near) > _NEIGHBORS and len(np.unique(near[:_SAMPLE], axis=0)) > _NEIGHBORS
-    return crowded > _PROBES / 2
+    # Quantiles of the points that move, so that stray rows such as (0, 0, 0) do not decide.
+    rows = np.flatnonzero(moves)
+    rows = rows[:: len(rows) // 4096 + 1]
+    low, middle, high = np.quantile(verts[rows], [0.05, 0.5, 0.95], 0, method="nearest")
+    size = math.hypot(*(high - low).tolist()) or math.hypot(*np.ptp(verts, axis=0).tolist())
+    blurred = np.quantile(moves[rows], 0.95, method="nearest") > _OF_SIZE * size > 0
+    return worst if blurred or _ON_A_MAP[0] <= abs(middle).max() <= _ON_A_MAP[1] else 0.0

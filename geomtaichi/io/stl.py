@@ -6,7 +6,7 @@ import torch
 from geomtaichi.graphs import first_equal, numbered
 from geomtaichi.io.geometry import Geometry, Request
 from geomtaichi.io.precision import fits_float32
-from geomtaichi.io.text import as_text, blocks, wide_encoding
+from geomtaichi.io.text import as_text, blocks, is_wide
 
 _HEADER = 84  # Bytes, of which the last four count the facets.
 _FACET = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("color", "<u2")])
@@ -16,7 +16,7 @@ def read(data: bytes, request: Request) -> Geometry:
     count = int.from_bytes(data[80:_HEADER], "little")
     # Binary files may start with "solid" too, but only they have zero bytes.
     is_binary = len(data) == _HEADER + _FACET.itemsize * count or (
-        b"\0" in data[:200] and not (wide_encoding(data) and b"\0\0\0\0" not in data)
+        b"\0" in data[:200] and not (is_wide(data) and b"\0\0\0\0" not in data)
     )
     if not is_binary:
         return Geometry(*_weld(_read_text(as_text(data))))

@@ -1,46 +1,39 @@
 """Lines, fields and numbers, for all the text formats. Text stays in bytes, and NumPy parses it."""
 
-import codecs
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from io import BytesIO, TextIOWrapper
+from json import detect_encoding
 
 import numpy as np
 
 COMMENT = re.compile(rb"#[^\n]*")
 
 _BLOCK = 1 << 18  # Bytes. The arrays that describe a block stay in the cache.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_REPLACED = {"\ufeff": b"", "\N{MINUS SIGN}": b"-", "\N{NO-BREAK SPACE}": b" "}
+_REPLACED = {"\ufeff": "", "\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " "}
 
 
-def wide_encoding(data: bytes) -> str | None:
-    """The text's encoding, if it takes more than one byte for a digit."""
-    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    if marked is None and (unmarked := re.match(rb"([\t-~]\0){8}|(\0[\t-~]){8}", data)):
-        return "utf-16-le" if unmarked[1] else "utf-16-be"
-    return marked
+def is_wide(data: bytes) -> bool:
+    """Whether this would be text in UTF-16 or UTF-32."""
+    return not detect_encoding(data).startswith("utf-8")
+
+
+def decoded(data: bytes, errors: str) -> str:
+    """The text, with \\n for every kind of line break, and signs and infinities as Python writes them."""
+    text = TextIOWrapper(BytesIO(data), detect_encoding(data), errors).read()
+    if "\0" in text:
+        raise ValueError("it holds zero bytes, so it is damaged, or not text")
+    if ".#" in text:  # As older versions of Microsoft's C library print them. It is no comment.
+        text = re.sub(r"1\.#(QNAN|SNAN|IND)0*", "nan", re.sub(r"1\.#INF0*", "inf", text))
+    for character, plain in _REPLACED.items():
+        text = text.replace(character, plain)
+    return text.rstrip("\x1a")
 
 
 def as_text(data: bytes) -> bytes:
-    """The text in an 8-bit encoding, where numbers all read alike, with \\n for every kind of line break."""
-    if encoding := wide_encoding(data):
-        data = data.decode(encoding, errors="replace").encode()
-    if b"\0" in data:
-        raise ValueError("it holds zero bytes, so it is damaged, or not text")
-    if b"\r" in data:
-        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if b".#" in data:  # As older versions of Microsoft's C library print them. It is no comment.
-        data = re.sub(rb"1\.#(QNAN|SNAN|IND)0*", b"nan", re.sub(rb"1\.#INF0*", b"inf", data))
-    if not data.isascii():
-        for character, plain in _REPLACED.items():
-            data = data.replace(character.encode(), plain)
-    return data.rstrip(b"\x1a")
+    """The same in an 8-bit encoding, for NumPy. Bytes that are not UTF-8 stay as they were."""
+    return decoded(data, "surrogateescape").encode(errors="surrogateescape")
 
 
 def blank(pattern: re.Pattern[bytes], text: bytes) -> bytes:
@@ -48,11 +41,11 @@ def blank(pattern: re.Pattern[bytes], text: bytes) -> bytes:
     return pattern.sub(lambda match: b" " * len(match[0]), text)
 
 
-def parse_number(field: str, line: int) -> float:
+def parse_number(field: str) -> float:
     with suppress(ValueError):
         if "_" not in field:
             return float(field.replace("nan(ind)", "nan"))  # As Microsoft's C library prints it.
-    raise ValueError(f"line {line}: expected a number such as -1234.5, got {field[:40]!r}")
+    raise ValueError(f"expected a number such as -1234.5, got {field[:40]!r}")
 
 
 class Block:
@@ -124,9 +117,9 @@ class Block:
         numbers = []
         for field in fields:
             try:
-                numbers.append(parse_number(self.word(field), 0))
-            except ValueError:  # Counting lines is slow, so it waits for the error.
-                parse_number(self.word(field), self.line(field))
+                numbers.append(parse_number(self.word(field)))
+            except ValueError as error:
+                raise ValueError(f"line {self.line(field)}: {error}") from None
         return np.array(numbers)
 
     def after_keyword(self, lines: np.ndarray, count: int, skip: int = 0) -> np.ndarray:

@@ -11,7 +11,7 @@ from urllib.parse import unquote, unquote_to_bytes
 import numpy as np
 
 from geomtaichi.io.geometry import Request
-from geomtaichi.io.text import as_text
+from geomtaichi.io.text import decoded
 
 COMPONENTS = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
 WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4, "MAT4": 16}
@@ -35,11 +35,9 @@ class Asset:
         self.folder = request.path.parent
         self.chunk: memoryview | None = None
         self.buffers: dict[int, memoryview] = {}
-        text = self._unpack(data) if data[:4] == b"glTF" else data
+        text = self._unpack(data).rstrip(b"\0") if data[:4] == b"glTF" else data
         try:
-            self.json = json.loads(
-                as_text(text.rstrip(b"\0") if data[:4] == b"glTF" else text).decode(errors="replace")
-            )
+            self.json = json.loads(decoded(text, "replace"))
         except ValueError as error:
             raise ValueError(f"it is damaged, or not a GLB or glTF file ({error})") from None
         self._check_supported()

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from geomtaichi.io.attributes import COLOR, NORMAL, UV
-from geomtaichi.io.geometry import NO_FACES, Geometry, Request
+from geomtaichi.io.geometry import NO_FACES, Geometry, Request, skipping_damage
 from geomtaichi.io.gltf.asset import Asset
 from geomtaichi.io.gltf.nodes import Placement
 from geomtaichi.io.polygons import checked_corners, strip_triangles
@@ -43,8 +43,9 @@ def read_primitive(asset: Asset, primitive: Any, placement: Placement, request: 
     drawn = corners if mode == _POINTS and "indices" in primitive else slice(None)
     part = Geometry(verts.reshape(copies, count, 3)[:, drawn].reshape(-1, 3), faces.reshape(-1, 3))
     if request.everything:
-        for name, values in _attributes(asset, primitive, placement, linear, part.unread, count).items():
-            part.attributes[name] = np.broadcast_to(values, (copies, count))[:, drawn].ravel()
+        with skipping_damage(part.unread):
+            for name, values in _attributes(asset, primitive, placement, linear, part.unread, count).items():
+                part.attributes[name] = np.broadcast_to(values, (copies, count))[:, drawn].ravel()
     return part
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from geomtaichi.io.columns import (
     CHOOSE,
     WIDEST,
-    find_columns,
+    asked_columns,
     is_no_axis,
     listed,
     mentions_axes,
@@ -16,7 +16,22 @@ from geomtaichi.io.columns import (
     only_columns,
 )
 from geomtaichi.io.geometry import Request
-from geomtaichi.io.table.layout import COMMENT, SAMPLE, Layout, numeric_cells, split
+from geomtaichi.io.table.layout import COMMENT, SAMPLE, Layout, is_comment, numeric_cells, split
+
+
+def first_point(lines: Sequence[str], layout: Layout) -> int:
+    """Skip titles and headers, but never a damaged point: that must be reported."""
+    below_header = False
+    for i, line in enumerate(lines):
+        cells = [] if is_comment(line, layout) else split(line, layout.separator)[: layout.width + SAMPLE]
+        found = numeric_cells(cells)
+        aligned = len(found) >= 2 and (found[0] <= layout.numeric[0] or found[-1] == layout.numeric[-1])
+        if aligned or (found and below_header):
+            return i
+        below_header = below_header or (
+            not found and bool(named_columns(cells[: layout.width], layout.numeric))
+        )
+    raise ValueError("its lines differ in their columns")
 
 
 def choose_columns(
@@ -27,7 +42,8 @@ def choose_columns(
     if request.columns is not None:
         asked = {column.strip().lower() for column in request.columns if isinstance(column, str)}
         names = next((h for h in headers if asked <= {name.lower() for name in h}), [*headers, []][0])
-        return names, find_columns(request.columns, names, layout.width)
+        if axes := asked_columns(request, names, layout.width):
+            return names, axes
     for names in headers:
         if axes := named_columns(names, layout.numeric):
             return names, axes
@@ -50,7 +66,7 @@ def _headers(opening: Sequence[str], layout: Layout) -> tuple[list[list[str]], l
     for line in reversed(opening[-SAMPLE:]):
         comment = bool(COMMENT.match(line))
         line = line.lstrip(" #/%").rpartition(": ")[2] if comment else line
-        names = [name.strip() for name in split(line, layout.separator)]
+        names = split(line, layout.separator)
         spaced = layout.separator == " " or len(names) == 1
         if spaced and len(names) != layout.width:  # Units and separators are not columns.
             names = re.sub(r"(?<=\s)[(\[][^()\[\]]*[)\]]|[,;|]", " ", line).split()
@@ -63,7 +79,12 @@ def _headers(opening: Sequence[str], layout: Layout) -> tuple[list[list[str]], l
         if len(names) == layout.width:
             # A comment may be prose that happens to have as many words.
             prose = comment and (spaced or any(" " in name for name in names))
-            if axes or mentions_axes(names) or not prose or (layout.width > 3 and is_no_axis(names[0])):
+            if (
+                axes
+                or mentions_axes(names)
+                or not prose
+                or (layout.width > 3 and is_no_axis(names[layout.numeric[0]]))
+            ):
                 headers.append(names)
             continue
         # A longer line may be a title, which does no harm if it agrees with taking the first three numbers.
@@ -78,7 +99,7 @@ def _headers(opening: Sequence[str], layout: Layout) -> tuple[list[list[str]], l
 def _check_first_three(rows: Sequence[list[str]], layout: Layout) -> None:
     """Refuse to take the first three numeric columns if there is a sign that they are something else."""
     numeric = layout.numeric
-    sample = [[field.strip() for field in fields] for fields in rows[:200] if len(fields) > numeric[-1]]
+    sample = [fields for fields in rows if len(fields) > numeric[-1]]
     cells = [field for fields in sample for field in fields]
     if (
         layout.separator == ","

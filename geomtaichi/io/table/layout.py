@@ -1,29 +1,17 @@
-"""How a table's text divides into lines, cells, titles and points."""
+"""How a table's lines divide into cells, and which columns hold numbers."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from io import BytesIO
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from geomtaichi.io.columns import named_columns
+import numpy as np
 
-# In order of preference, as commas may be decimal marks. A space stands for any white space.
-SEPARATORS = ";|\t ,"
+SEPARATORS = ";|\t, "  # In order of preference. A space stands for any white space.
 COMMENT = re.compile(r'[\s"]*(//|%|#(?!N/A|[A-Z/0]+[!?]))')  # #N/A and #DIV/0! are spreadsheet errors.
 _COLOR = re.compile(r'(?i)[\s"]*#([\da-f]{3,4}|[\da-f]{6}|[\da-f]{8})"?[\s,;|]')
-_QUOTED = '[^"]*(?:""[^"]*)*'  # What stands between a cell's quotes.
-# A row that goes on over further lines, as one of its cells holds a line break.
-_OPEN_CELL = re.compile(rf'(?![ \t]*[#%/])(?:[^"\n]*(?<![^\s,;|])"{_QUOTED}"(?=[\s,;|]|\Z))+.*\n?'.encode())
 _NUMBER = re.compile(r"(?i)[-+]?((\d+([.,]\d+)*\.?|[.,]\d+)(e[-+]?\d+)?|nan(\(ind\))?|inf)")
-SAMPLE = 1000  # Lines, from which the layout is taken.
-
-
-class Line(NamedTuple):
-    number: int
-    offset: int
-    text: str
+SAMPLE = 100  # Lines that are enough to judge by.
 
 
 class Layout(NamedTuple):
@@ -31,76 +19,46 @@ class Layout(NamedTuple):
     width: int
     numeric: list[int]  # The columns that hold numbers.
 
-    def is_comment(self, line: str) -> bool:
-        """A line that starts with a colour is a point, unless it can be one that was commented out."""
-        color = _COLOR.match(line)
-        if color and not (color[1].isdigit() and self.numeric[0] == 0):
-            return len(numeric_cells(split(line, self.separator))) < 3
-        return bool(COMMENT.match(line))
 
-
-def filled_lines(text: bytes, number: int = 1) -> Iterator[Line]:
-    """The lines that hold anything, where the first of all has this number."""
-    stream, offset = BytesIO(text), 0
-    for raw in stream:
-        if raw.count(b'"') % 2 and (spread := _OPEN_CELL.match(text, offset)):
-            raw += stream.read(max(spread.end() - stream.tell(), 0))
-        if raw.strip(b';|\t ,"\xa0\n\f\v'):
-            yield Line(number, offset, raw.rstrip(b"\n").decode(errors="replace"))
-        number, offset = number + raw.count(b"\n"), offset + len(raw)
+def parse(lines: Iterable[str], separator: str, dtype: Any = object, **options: Any) -> np.ndarray:
+    """The one parser of tables."""
+    return np.loadtxt(lines, dtype, None, separator.strip(" ") or None, ndmin=1, quotechar='"', **options)
 
 
 def split(line: str, separator: str) -> list[str]:
-    if '"' not in line:
-        line = line.partition(" # ")[0]
-        return line.split() if separator == " " else line.split(separator)
-    # The csv module would refuse long cells, unless a limit were raised for the whole process.
-    line = " ".join(line.split()) if separator == " " else line
-    cells = re.findall(f' *(?:"({_QUOTED})" *?|([^{separator}]*))[{separator}]', line + separator)
-    return [plain or quoted.replace('""', '"') for quoted, plain in cells]
+    return [cell.strip() for cell in parse([line], separator)] if line.strip() else []
 
 
-def numeric_cells(fields: Sequence[str]) -> list[int]:
-    return [i for i, field in enumerate(fields) if _NUMBER.fullmatch(field.strip())]
+def numeric_cells(cells: Sequence[str]) -> list[int]:
+    return [i for i, cell in enumerate(cells) if _NUMBER.fullmatch(cell)]
 
 
-def find_layout(text: bytes) -> Layout:
-    """From a line that is far from titles and footers."""
-    filled = (line.text for line in filled_lines(text))
-    lines = [*islice((line for line in filled if not COMMENT.match(line)), SAMPLE)]
-    colored = [line.text for line in islice(filled_lines(text), SAMPLE) if _COLOR.match(line.text)]
-    middle = len(lines) // 2
-    for line in [*lines[middle:], *reversed(lines[:middle]), *colored]:
-        for separator in SEPARATORS:
-            fields = split(line, separator)
-            if len(numeric_cells(fields)) >= 3:
-                rows = [split(line, separator) for line in lines or colored]
-                return Layout(separator, len(fields), _mostly_numeric([fields, *rows]))
-    example = f", such as {lines[middle][:60]!r}," if lines else ""
-    raise ValueError(f"its lines{example} do not hold three plain numbers x, y and z")
+def separator_of(line: str) -> str | None:
+    """One that gives three numbers. A note may hold three too, so those that begin the line come first."""
+    found = {s: numeric_cells(split(line, s)) for s in SEPARATORS if s in line or s == " "}
+    return min((s for s in found if len(found[s]) >= 3), key=lambda s: found[s][0] > 0, default=None)
 
 
-def _mostly_numeric(rows: Sequence[list[str]]) -> list[int]:
-    """Of the rows that are like the first, so that a gap in one does not pass for a column of text."""
-    votes: Counter[int] = Counter()
-    for fields in rows:
-        if len(fields) == len(rows[0]) and len(found := numeric_cells(fields)) >= 3:
-            votes.update(2 * found)
-            votes.subtract(i for i, field in enumerate(fields) if field.strip())
-    likely = sorted(i for i, vote in votes.items() if vote > 0)
-    return likely if len(likely) >= 3 else numeric_cells(rows[0])
+def find_layout(lines: Sequence[str]) -> Layout:
+    """The separator and the width that most lines of numbers have."""
+    filled = (line for line in lines if line.strip() and (_COLOR.match(line) or not COMMENT.match(line)))
+    sample = [line for line, _ in zip(filled, range(10 * SAMPLE))]
+    sample = sample[:: len(sample) // 32 + 1][::-1]  # Titles come first, and so lose a tie.
+    rows = [(s, split(line, s)) for line in sample if (s := separator_of(line))]
+    if not rows:
+        example = f", such as {sample[len(sample) // 2][:60]!r}," if sample else ""
+        raise ValueError(f"its lines{example} do not hold three plain numbers x, y and z")
+    (separator, width), _ = Counter((s, len(cells)) for s, cells in rows).most_common(1)[0]
+    votes: Counter[int] = Counter()  # An empty cell has none, so that gaps do not pass for a column of text.
+    for cells in (cells for s, cells in rows if (s, len(cells)) == (separator, width)):
+        votes.update(2 * numeric_cells(cells))
+        votes.subtract(i for i, cell in enumerate(cells) if cell)
+    numeric = [i for i in range(width) if votes[i] > 0]
+    return Layout(separator, width, numeric if len(numeric) >= 3 else numeric_cells(cells))
 
 
-def first_data_row(rows: Sequence[list[str]], layout: Layout) -> int:
-    """Skip titles and headers, but never a damaged point: that must be reported."""
-    below_header = False
-    for i, fields in enumerate(rows):
-        found = numeric_cells(fields[: layout.width + SAMPLE])
-        if (found and below_header) or (
-            len(found) >= 2 and (found[0] <= layout.numeric[0] or found[-1] == layout.numeric[-1])
-        ):
-            return i
-        below_header = below_header or (
-            not found and bool(named_columns(fields[: layout.width], layout.numeric))
-        )
-    raise ValueError("its lines differ in their columns")
+def is_comment(line: str, layout: Layout) -> bool:
+    """In a table that begins with a column of text, a line that starts with a colour is a point."""
+    if layout.numeric[0] > 0 and _COLOR.match(line):
+        return len(numeric_cells(split(line, layout.separator))) < 3
+    return bool(COMMENT.match(line))

@@ -11,8 +11,7 @@ from geomtaichi.io.text import format_rows
 
 
 def _rows(geometry: Geometry, others: Sequence[np.ndarray], separator: str) -> str:
-    # Every coordinate gets the same length, so that reading can tell when the last one has been cut.
-    forms = ["%.16e"] * 3 + ["%.9g" if values.dtype == np.float32 else "%s" for values in others]
+    forms = ["%r"] * 3 + ["%.9g" if values.dtype == np.float32 else "%s" for values in others]
     return format_rows([*geometry.verts.T, *others], separator.join(forms))
 
 
