@@ -39,7 +39,7 @@ def check_shape(name: str, value: Any, *axes: int | str, batched: bool = True) -
     if not fits:
         expected = ", ".join(["..."] * batched + [str(axis) for axis in axes])
         raise ValueError(f"{name} must have shape ({expected}), got {tuple(shape)}")
-    # A compiler would turn this into a bound on its free sizes. The operators look again when they run.
+    # A compiler would turn this into a bound on its free sizes. The operators check again when they run.
     if not torch.compiler.is_compiling() and value.numel() > LIMIT:
         stored = [size if stride else 1 for size, stride in zip(shape[:-2], value.stride())]
         check_size((*stored, *shape[-2:]))  # An expanded batch axis is read, not copied.

@@ -11,7 +11,7 @@ class Robust(NamedTuple):
     """Functions of t = (distance / scale)^2. The value starts as t, and grows more slowly past t = 1."""
 
     value: Callable[[Tensor], Tensor]
-    slope: Callable[[Tensor], Tensor]
+    derivative: Callable[[Tensor], Tensor]
 
 
 PENALTIES = {
@@ -25,4 +25,4 @@ PENALTIES = {
 
 def robust_weight(name: str, ratio: Tensor) -> Tensor:
     """The least-squares weight of a distance that is `ratio` times the scale."""
-    return PENALTIES[name].slope(ratio.square())
+    return PENALTIES[name].derivative(ratio.square())

@@ -125,8 +125,8 @@ def collision(verts_a, faces_a, verts_b, faces_b, margin=0, solid="both", tensio
         more, of_b = _depths(verts_b, faces_b, meshes[:2], lengths.T > 0, middles.transpose(0, 1), margin)
         buried = _perimeters(verts_a, faces_a, of_a) + _perimeters(verts_b, faces_b, of_b)
         depths, exposed = depths + more + tension * buried * (lengths > 0).any(), exposed & ~of_b
-    clear = exposed & (lengths == 0).all(1, keepdim=True) & (lengths == 0).all(0)
-    return depths + (lengths * exposed).sum() + _shortfall(nearest_points(*meshes)[0], clear, margin)
+    free = exposed & (lengths == 0).all(1, keepdim=True) & (lengths == 0).all(0)
+    return depths + (lengths * exposed).sum() + _shortfall(nearest_points(*meshes)[0], free, margin)
 
 
 def _exits(verts, faces):

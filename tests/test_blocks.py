@@ -10,7 +10,7 @@ from geomtaichi.solve.hierarchy import levels_for
 from geomtaichi.solve.linear import Limits, Method
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.regularizers import Laplacian
-from geomtaichi.solve.residuals import Blocks, Factored, Slopes
+from geomtaichi.solve.residuals import Blocks, Factored, SparseJacobian
 from geomtaichi.solve.rings import Rings
 from geomtaichi.solve.system import System, Term
 from geomtaichi_kernels.runtime.launch import launches
@@ -23,16 +23,19 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 def small_problem(p, v):
-    """Slopes, errors and a diagonal that all depend on `p` (2, 3) and `v` (3, 3), with a repeat and a -1."""
+    """SparseJacobian, errors and a diagonal that all depend on `p` (2, 3) and `v` (3, 3), with a repeat and a
+    -1."""
     corners = torch.tensor([[[0, 2], [1, 1], [2, -1]]])
-    general = Blocks(v[None, :, :1].sin(), (Slopes.at_corners(corners, (v[:, None] * p)[None, :, None]),))
+    general = Blocks(
+        v[None, :, :1].sin(), (SparseJacobian.at_corners(corners, (v[:, None] * p)[None, :, None]),)
+    )
     rows, columns = torch.tensor([0, 0, 1]), torch.tensor([[0, 1, 2]])
-    isotropic = Blocks(p[None], (Slopes(rows, columns, (v[0] + p[1]).view(1, 3, 1, 1)),))
+    isotropic = Blocks(p[None], (SparseJacobian(rows, columns, (v[0] + p[1]).view(1, 3, 1, 1)),))
     return [general, isotropic], torch.cat([2 + v.square(), 0.3 * v.cos()], -1)[None]
 
 
 def whole_jacobian(terms, nodes):
-    """From the definition of `Slopes`."""
+    """From the definition of `SparseJacobian`."""
     parts = []
     for errors, ((rows, columns, values),) in terms:
         values = values * torch.eye(3) if values.shape[-1] == 1 else values
@@ -85,8 +88,8 @@ def test_links_and_a_coupling_under_each_transform(transform):
 
     def step(p, v, sparse):
         rows, columns, link = torch.tensor([0, 1]), torch.tensor([[0, 2]]), torch.tensor([0, 0])
-        own, outer = Slopes(rows, columns, p[None, :, None]), v[None, :2, None].sin()
-        inner = Slopes(link, columns, torch.stack([v, v.cos()])[None])
+        own, outer = SparseJacobian(rows, columns, p[None, :, None]), v[None, :2, None].sin()
+        inner = SparseJacobian(link, columns, torch.stack([v, v.cos()])[None])
         coupling, right = 0.2 * v.sin().reshape(1, 1, 9), v[None]
         if sparse:
             blocks = Blocks(p[None, :, :1], (Factored(own, link, outer, inner, 1, rows),))
@@ -111,9 +114,9 @@ def mesh_problem(level, batch, dtype):
     verts, faces = gt.ico_sphere(level, dtype=dtype)
     count, rings = len(verts), Rings(gt.mesh_edges(faces), len(verts))
     corners = faces[torch.randint(len(faces), (batch, count))]
-    slopes = Slopes.at_corners(corners, torch.randn(batch, count, 1, 3, 3, dtype=dtype))
+    derivatives = SparseJacobian.at_corners(corners, torch.randn(batch, count, 1, 3, 3, dtype=dtype))
     bending = Laplacian(rings, dtype)(verts.expand(batch, -1, -1)).scaled(verts.new_full((1, 1, 1), 30))
-    terms = [Blocks(torch.randn(batch, count, 1, dtype=dtype), (slopes,)), bending]
+    terms = [Blocks(torch.randn(batch, count, 1, dtype=dtype), (derivatives,)), bending]
     return (
         terms,
         System([Term(blocks) for blocks in terms], count, Memo()),
@@ -151,8 +154,13 @@ def test_the_bits_depend_on_neither_the_threads_nor_the_batch(monkeypatch):
     before = launches["sparse_solve"]
     expected = system.solve(right, torch.zeros_like(right), method)[1:]
     assert launches["sparse_solve"] == before + 1
-    errors, (slopes,) = terms[0]
-    terms = [Blocks(errors[1:], (Slopes(slopes.rows, slopes.columns[1:], slopes.values[1:]),)), terms[1]]
+    errors, (derivatives,) = terms[0]
+    terms = [
+        Blocks(
+            errors[1:], (SparseJacobian(derivatives.rows, derivatives.columns[1:], derivatives.values[1:]),)
+        ),
+        terms[1],
+    ]
     second = System([Term(terms[0]), Term(terms[1]._replace(errors=terms[1].errors[1:]))], 2562, Memo())
     monkeypatch.setattr(kernels, "WORTH_THREADS", 0)
     threads = torch.get_num_threads()

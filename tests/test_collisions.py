@@ -127,7 +127,7 @@ def test_batches_padding_scale_and_bad_values(device):
 
 @pytest.mark.parametrize("margin", [0, 0.4])
 @pytest.mark.parametrize("kind", ["obstacle", "both move", "self"])
-def test_costs_have_the_terms_of_the_losses_and_their_slopes(kind, margin):
+def test_costs_have_the_terms_of_the_losses_and_their_derivatives(kind, margin):
     th = pytest.importorskip("theseus")
     from geomtaichi.theseus.collisions import CollisionCost, SelfCollisionCost
 
@@ -228,8 +228,8 @@ def test_resting_costs_nothing(floor, turned, device):
 def test_a_buried_face_is_seen_where_its_corners_are_not(aside, device):
     verts, faces = bar(0.5, 0.5, 0.5)
     start = torch.tensor([0.8, aside, aside / 2])
-    slope = torch.func.grad(lambda x: collision_loss(verts + x, faces, verts, faces))(start)
-    assert slope[0] < -0.9
+    derivative = torch.func.grad(lambda x: collision_loss(verts + x, faces, verts, faces))(start)
+    assert derivative[0] < -0.9
     end = descend(lambda x: collision_loss(verts + x, faces, verts, faces), start, 0.01, 40)
     assert 0.999 < end[0] < 1.05
 

@@ -29,7 +29,7 @@ def egg():
     return gt.Mesh(verts * torch.tensor([1, 0.7, 0.5]), faces)
 
 
-def test_a_sphere_grows_legs_without_webs_or_thin_faces(beast):
+def test_a_sphere_grows_legs_without_bridges_or_thin_faces(beast):
     fit = gt.fit_mesh(*gt.ico_sphere(5), beast.verts, beast.faces)
     assert fit.converged and fit.self_intersections == 0 and scenes.thin_share(*fit[:2]) < 0.01
     assert fit.relative_error < 3e-4

@@ -9,7 +9,7 @@ import reference as ref
 from geomtaichi.solve.hierarchy import levels_for
 from geomtaichi.solve.linear import Limits, Method
 from geomtaichi.solve.memo import Memo
-from geomtaichi.solve.regularizers import difference_slopes
+from geomtaichi.solve.regularizers import difference_jacobian
 from geomtaichi.solve.residuals import Blocks
 from geomtaichi.solve.system import System, Term
 from geomtaichi_kernels.clouds.step import advance
@@ -105,7 +105,7 @@ def test_farthest_points_runs_no_torch_op_for_a_pick():
 def test_an_iteration_of_conjugate_gradients_has_few_launches():
     (verts, faces), started, totals = gt.ico_sphere(2), emulator.variable("launches"), []
     tails, heads = gt.mesh_edges(faces).T
-    term = Term(Blocks(verts[None, heads], (difference_slopes(tails, heads, verts.dtype),)))
+    term = Term(Blocks(verts[None, heads], (difference_jacobian(tails, heads, verts.dtype),)))
     for iterations in 3, 8:
         method = Method(
             levels_for(faces[:0, :2], len(verts), verts.dtype), Limits(0, iterations), checked=False

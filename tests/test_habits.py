@@ -81,10 +81,10 @@ def test_indexes_follow_their_module(frozen):
 
 def test_a_functional_call_reaches_an_index_through_the_modules_own_buffer():
     module = Obstacle(1)
-    slope = torch.func.grad(
+    derivative = torch.func.grad(
         lambda x: torch.func.functional_call(module, {"verts": x * module.verts}, ()).sum()
     )
-    assert slope(torch.tensor(2.0)) == pytest.approx(-2)
+    assert derivative(torch.tensor(2.0)) == pytest.approx(-2)
 
 
 def test_a_checkpoint_without_the_indexes_loads():

@@ -86,7 +86,7 @@ def test_normals_of_parts_of_very_different_sizes(weighting):
 
 
 def exact_penalty(robust, d, s):
-    """The squared loss and its slope, in decimal arithmetic."""
+    """The squared loss and its derivative, in decimal arithmetic."""
     with decimal.localcontext(prec=1400):
         d, s = decimal.Decimal(d), decimal.Decimal(s)
         t = (d / s) ** 2
@@ -176,8 +176,8 @@ def test_a_finite_point_of_weight_zero_is_a_target_and_does_not_use_up_trim():
     loss = partial(gt.chamfer_loss, x, squared=False)
     assert loss(y, x_weights=weights, direction="y_to_x") == 1
     assert loss(y[:1], x_weights=weights, direction="x_to_y", trim=0.25) == 2
-    slopes = grad(lambda w: loss(y[:1], x_weights=w, direction="x_to_y", point_reduction="sum"))(weights)
-    assert torch.equal(slopes, x[:, 0])
+    gradient = grad(lambda w: loss(y[:1], x_weights=w, direction="x_to_y", point_reduction="sum"))(weights)
+    assert torch.equal(gradient, x[:, 0])
     assert gt.chamfer_loss(x * torch.nan, y, x_weights=0 * weights) == torch.inf
 
 

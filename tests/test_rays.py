@@ -131,8 +131,8 @@ def test_a_convex_surface_is_visible_where_it_faces_the_eye(dtype, shift, device
     points = ((verts + shift)[faces] * weights / weights.sum(1, keepdim=True)).sum(1)
     towards = torch.nn.functional.normalize(eyes[:, None] - (points - shift), dim=-1)
     facing = (gt.face_normals(verts, faces) * towards).sum(-1)
-    clear = facing.abs() > 0.02
-    assert torch.equal(gt.visible(points, eyes + shift, verts + shift, faces)[clear], (facing > 0)[clear])
+    certain = facing.abs() > 0.02
+    assert torch.equal(gt.visible(points, eyes + shift, verts + shift, faces)[certain], (facing > 0)[certain])
     touches = (faces[None] == torch.arange(len(verts))[:, None, None]).any(-1)
     best = facing[:, None].where(touches, -1).amax(-1)
     seen = gt.MeshIndex(verts + shift, faces).visible(verts + shift, eyes + shift)

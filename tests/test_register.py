@@ -171,7 +171,7 @@ def test_no_gradient_is_pretended(dolphin):
 
 
 @pytest.mark.parametrize("name", PENALTIES)
-def test_weights_are_the_slopes_of_the_penalties(name):
+def test_weights_are_the_derivatives_of_the_penalties(name):
     x = torch.linspace(0.1, 3, 9, dtype=torch.float64)[:, None].requires_grad_()
     loss = gt.chamfer_loss(x, x.new_zeros(1, 1), direction="x_to_y", robust=name, scale=1.0)
     torch.testing.assert_close(torch.autograd.grad(9 * loss, x)[0], 2 * x * robust_weight(name, x))

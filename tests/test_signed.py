@@ -53,11 +53,11 @@ def test_sign_is_that_of_the_exact_winding_number(change, scale, dtype, device):
     points = torch.cat([scenes.queries_for(verts, faces, 150)[160:], torch.randn(300, 3) * 0.6 * scale])
     winding = ref.winding_number(points.double(), verts.double(), faces).abs()
     distance, signed = gt.point_face_distance(points, verts, faces), gt.signed_distance(points, verts, faces)
-    clear = ((winding - 0.5).abs() > 1e-3) & (distance > 1e-5 * scale)
-    assert clear.float().mean() > 0.9 and 0.1 < (winding > 0.5).float().mean() < 0.9
+    certain = ((winding - 0.5).abs() > 1e-3) & (distance > 1e-5 * scale)
+    assert certain.float().mean() > 0.9 and 0.1 < (winding > 0.5).float().mean() < 0.9
     assert torch.equal(signed.abs(), distance)
-    assert torch.equal((signed < 0)[clear], (winding > 0.5)[clear])
-    assert torch.equal(gt.contains(points, verts, faces)[clear], (winding > 0.5)[clear])
+    assert torch.equal((signed < 0)[certain], (winding > 0.5)[certain])
+    assert torch.equal(gt.contains(points, verts, faces)[certain], (winding > 0.5)[certain])
 
 
 def test_a_box_contains_its_inside_but_not_its_surface_or_nan(device):
@@ -191,9 +191,9 @@ def test_a_long_thin_pipe(turn, kept, device):
     points = (2 * torch.rand(600, 3) - 1) * torch.tensor([8e-4, 8e-4, 4.9])
     points, verts, faces = turn(points), turn(verts), faces[kept]
     winding = ref.winding_number(points.double(), verts.double(), faces)
-    clear = (winding - 0.5).abs() > 0.01
-    assert 0.2 < (winding > 0.5).float().mean() < 0.4 and clear.float().mean() > 0.99
-    assert torch.equal(gt.contains(points, verts, faces)[clear], (winding > 0.5)[clear])
+    certain = (winding - 0.5).abs() > 0.01
+    assert 0.2 < (winding > 0.5).float().mean() < 0.4 and certain.float().mean() > 0.99
+    assert torch.equal(gt.contains(points, verts, faces)[certain], (winding > 0.5)[certain])
 
 
 @pytest.mark.parametrize("change", [whole, with_a_hole, cracked])
@@ -201,8 +201,8 @@ def test_many_layers(change, device):
     verts, faces = change(*scenes.sphere())
     points = torch.randn(200, 3) * 0.8
     winding = 16 * ref.winding_number(points.double(), verts.double(), faces).abs()
-    clear = (winding - 0.5).abs() > 0.01
-    assert torch.equal(gt.contains(points, verts, faces.repeat(16, 1))[clear], (winding > 0.5)[clear])
+    certain = (winding - 0.5).abs() > 0.01
+    assert torch.equal(gt.contains(points, verts, faces.repeat(16, 1))[certain], (winding > 0.5)[certain])
 
 
 def exactly_inside(point, verts, faces):

@@ -340,7 +340,7 @@ def test_nothing_is_quadratic_in_the_vertices(mode):
     assert largest.size < 2562**2 / 2 and scan.grad.any()
 
 
-def pinned(level, dtype, weight, handles):
+def with_landmarks(level, dtype, weight, handles):
     """A step, its implicit gradient in the landmarks, and the iterations."""
     rest, faces = gt.ico_sphere(level, dtype=dtype)
     verts, marks = th.Vector(tensor=rest.view(1, -1).clone()), (rest + 0.3 * (9 * rest).sin())[handles]
@@ -361,11 +361,11 @@ def test_stiff_landmarks_in_float32(weight, held):
         torch.randperm(642)[:8] if held == "a few" else (gt.ico_sphere(3).verts[:, 0] > 0).nonzero()[:, 0]
     )
     (step, gradient, iterations), truth = (
-        pinned(3, dtype, weight, handles) for dtype in (torch.float32, F64)
+        with_landmarks(3, dtype, weight, handles) for dtype in (torch.float32, F64)
     )
     assert (step - truth[0]).norm() < 0.01 * truth[0].norm()
     assert (gradient - truth[1]).abs().max() < 1e-3 * truth[1].abs().max()
-    assert iterations < 3 * pinned(3, torch.float32, 1, handles)[2]
+    assert iterations < 3 * with_landmarks(3, torch.float32, 1, handles)[2]
 
 
 def chain(count, anchored=True):

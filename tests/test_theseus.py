@@ -317,7 +317,7 @@ class Problem:
         return dict(zip(leaves, torch.autograd.grad(self(leaves, **options), list(leaves.values()))))
 
 
-def check_slope(function, at, gradient):
+def check_derivative(function, at, gradient):
     step = 1e-6 * torch.randn_like(at)
     with torch.no_grad():
         expected = (function(at + step) - function(at - step)) / 2e-6
@@ -329,7 +329,9 @@ def check_slope(function, at, gradient):
 def test_unrolled_gradient_matches_finite_differences(kind):
     problem = Problem(kind, noise=0.04, steps=2)
     for name, gradient in problem.gradients().items():
-        check_slope(lambda x, name=name: problem({**problem.inputs, name: x}), problem.inputs[name], gradient)
+        check_derivative(
+            lambda x, name=name: problem({**problem.inputs, name: x}), problem.inputs[name], gradient
+        )
 
 
 @pytest.mark.parametrize("kind", ["mesh", "point", "plane", "forward"])
@@ -357,7 +359,7 @@ def test_free_points_in_every_backward_mode():
 
     leaf = verts[None].clone().requires_grad_()
     (exact,) = torch.autograd.grad(solve(leaf), leaf)
-    check_slope(solve, leaf, exact)
+    check_derivative(solve, leaf, exact)
     for mode in "truncated", "implicit", "dlm":
         loss = solve(leaf, backward_mode=mode, backward_num_iterations=2, dlm_epsilon=1e-6)
         assert (torch.autograd.grad(loss, leaf)[0] - exact).norm() < 0.02 * exact.norm(), mode
@@ -382,8 +384,8 @@ def test_gradient_reaches_the_index_through_optimiser_steps(kind, dtype):
         optimizer.zero_grad()
         solve().backward()
         now = verts.detach().double(), weights.detach()
-        check_slope(lambda x, now=now: solver(x, now[1])(), now[0], verts.grad)
-        check_slope(lambda x, now=now: solver(now[0], x)(), now[1], weights.grad)
+        check_derivative(lambda x, now=now: solver(x, now[1])(), now[0], verts.grad)
+        check_derivative(lambda x, now=now: solver(now[0], x)(), now[1], weights.grad)
         optimizer.step()
 
 

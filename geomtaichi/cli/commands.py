@@ -142,10 +142,10 @@ def _stages(label: str, work: str, options: Namespace) -> Iterator[Callable[[], 
     """A bar over reading, the work and saving. Gives the function that moves it on."""
     stages = iter([work, "saving", ""])
     # The stages differ too much in length for a rate or a time left to mean anything.
-    look = "{l_bar}{bar}| {elapsed}{postfix}"
+    layout = "{l_bar}{bar}| {elapsed}{postfix}"
     width, height = shutil.get_terminal_size()  # tqdm draws nothing on a terminal that reports no size.
     hidden = not _shows_progress(options)
-    with tqdm(desc=label, total=3, bar_format=look, ncols=width - 1, nrows=height, disable=hidden) as bar:
+    with tqdm(desc=label, total=3, bar_format=layout, ncols=width - 1, nrows=height, disable=hidden) as bar:
 
         def advance() -> None:
             bar.update()

@@ -17,7 +17,7 @@ def formula(hits: Tensor, points: Tensor) -> tuple[Tensor, ...]:
     near = (near - near.sum(-2, keepdim=True) / found.sum(-2, keepdim=True).clamp(min=1)) * found
     near = divide(near, near.detach().abs().amax((-2, -1), keepdim=True))
     # The rotation nearest to minus the covariance is the half turn about the normal, 2 n n^T - I.
-    # Unlike eigh's, its derivative is sound where the other two eigenvalues are equal.
+    # Unlike eigh's, its derivative is finite where the other two eigenvalues are equal.
     half_turn = best_rotation(-(near[..., None] * near[..., None, :]).sum(-3))
     projector = half_turn + torch.eye(3, dtype=points.dtype, device=points.device)
     longest = projector.detach().square().sum(-1, keepdim=True).argmax(-2, keepdim=True)

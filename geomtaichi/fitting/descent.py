@@ -70,7 +70,7 @@ class _Vertices:
         # The pairs change after every step, so a rough solution serves as well as an exact one. Only a
         # template, which must slide as a whole, gains from coarse levels in the preconditioner.
         slides, edges = self.regularizer.slides, level.rings.edges
-        limits = Limits(tolerance=0.03, iterations=30 if slides else 80, entrywise=False, look_every=40)
+        limits = Limits(tolerance=0.03, iterations=30 if slides else 80, entrywise=False, check_every=40)
         hierarchy = levels_for(edges if slides else edges[:0], len(verts), verts.dtype)
         self.method, self.patterns = Method(hierarchy, limits, checked=False), Memo()
         # The last stage gets further steps at the last stiffness, if it needs them to settle.
@@ -88,10 +88,10 @@ class _Vertices:
 
     def weigh(self, pairs: BothWays) -> tuple[System, Expansion]:
         verts, stage, regularizer = self.ahead, self.stage, self.regularizer
-        data = self.data.expand(verts, pairs, stage, self.progress, regularizer.sheds_webs)
+        data = self.data.expand(verts, pairs, stage, self.progress, regularizer.shrinks_bridges)
         data.hessian[:, :3] += stage.damping + (self.guard.drag if self.guard else 0)
         self.stiffness = between(stage.stiffness, self.progress)
-        terms = [Term(part) for part in regularizer.blocks(verts, data.normals, data.webs, self.stiffness)]
+        terms = [Term(part) for part in regularizer.blocks(verts, data.normals, data.bridges, self.stiffness)]
         return System(terms, len(verts), self.patterns), data
 
     def solve(self, equations: tuple[System, Expansion]) -> tuple[Tensor, Expansion]:

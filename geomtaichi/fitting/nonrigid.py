@@ -131,10 +131,10 @@ def fit_mesh(
         )
     recipe = REMESH if edge_length else recipe
 
-    look = "{l_bar}{bar}| {elapsed}{postfix}"
+    layout = "{l_bar}{bar}| {elapsed}{postfix}"
     with (
         solving("fit_mesh", verts.device),
-        tqdm(desc="fit", total=100, bar_format=look, disable=not progress) as bar,
+        tqdm(desc="fit", total=100, bar_format=layout, disable=not progress) as bar,
     ):
         verts, cells = verts.detach(), checked_cells("faces", faces, 3, verts)
         cells = cells[cells[:, 0] >= 0]

@@ -47,7 +47,7 @@ class Expansion(NamedTuple):
     hessian: Tensor  # (V, 6), a symmetric block for each vertex: xx, yy, zz, xy, yz, zx
     normals: Tensor  # (V, 3), as long as the area around each vertex
     distance: Tensor  # (), the mean within pairs
-    webs: Tensor  # (V,), from 0 on or over the target to 1 where the mesh spans a gap in it
+    bridges: Tensor  # (V,), from 0 on or over the target to 1 where the mesh spans a gap in it
 
 
 class DataTerm:
@@ -62,8 +62,8 @@ class DataTerm:
         # One way, the two may overlap in part. A pair that lands on a border has no counterpart (Turk and
         # Levoy, 1994).
         self.border = None if goal.direction == "both" else Surface.of(self.index).border
-        self.pinned = level.owner[goal.landmarks]
-        self.pins = level.rest[self.pinned] + goal.moves
+        self.landmarks = level.owner[goal.landmarks]
+        self.positions = level.rest[self.landmarks] + goal.moves
         self.sign: Tensor | None = None
 
     def pair(self, verts: Tensor) -> BothWays:
@@ -73,7 +73,9 @@ class DataTerm:
             None if direction == "target_to_mesh" else self.goal.target.match(verts),
         )
 
-    def expand(self, verts: Tensor, both: BothWays, stage: Stage, progress: float, shed: bool) -> Expansion:
+    def expand(
+        self, verts: Tensor, both: BothWays, stage: Stage, progress: float, bridged: bool
+    ) -> Expansion:
         """Reject and weigh the pairs, and expand their squared distances about `verts`.
 
         A sample's Hessian is lumped onto its face's corners. That bounds the true one from above and
@@ -83,7 +85,7 @@ class DataTerm:
         goal, (pairs, match), sums, means = self.goal, both, verts.new_zeros(len(verts), 9), []
         face_normals = area_vectors(verts.index_select(0, self.faces.flatten()).view(-1, 3, 3))
         normals = sum_corners(face_normals[:, None], self.faces, len(verts))
-        webs, friction = torch.zeros_like(verts[:, 0]), between(stage.friction, progress)
+        bridges, friction = torch.zeros_like(verts[:, 0]), between(stage.friction, progress)
         narrowed = stage.narrowed[0] + progress * (stage.narrowed[1] - stage.narrowed[0])
         if pairs is not None:
             found = pairs.closest
@@ -99,18 +101,20 @@ class DataTerm:
             kept = torch.ones_like(match.distance) if self.border is None else ~match.beyond
             means.append(divide((match.distance * kept).sum(), kept.sum()))
             weights = self._trust(match.distance, means[-1], _VERTEX_SCALE, narrowed)
-            if shed:  # A vertex of a web has the target beside it, and not above or below.
+            if bridged:  # A vertex of a bridge has the target beside it, and not above or below.
                 aside = torch.linalg.cross(match.offset, normalize(normals, eps=1e-30)).square().sum(1)
-                webs = divide(aside, aside + edge_vectors(verts, self.edges).square().sum(1).mean())
+                bridges = divide(aside, aside + edge_vectors(verts, self.edges).square().sum(1).mean())
             if stage.edge:  # Remeshing can remove such a vertex, so it need not find a place on the target.
-                weights = weights * (1 - webs)
+                weights = weights * (1 - bridges)
             weights = weights * self._facing(normals, match.normal, kept)
             sums += _terms(match.offset, match.direction, weights, friction * _VERTEX_TANGENTIAL)
-        if len(self.pins):
-            weights = torch.full_like(self.pins[:, 0], goal.landmark_weight * len(verts) / len(self.pins))
-            offsets = verts[self.pinned] - self.pins
-            sums.index_add_(0, self.pinned, _terms(offsets, torch.zeros_like(offsets), weights, 1))
-        return Expansion(sums[:, :3], sums[:, 3:], normals, torch.stack(means).mean(), webs)
+        if len(self.positions):
+            weights = torch.full_like(
+                self.positions[:, 0], goal.landmark_weight * len(verts) / len(self.positions)
+            )
+            offsets = verts[self.landmarks] - self.positions
+            sums.index_add_(0, self.landmarks, _terms(offsets, torch.zeros_like(offsets), weights, 1))
+        return Expansion(sums[:, :3], sums[:, 3:], normals, torch.stack(means).mean(), bridges)
 
     def _trust(self, distance: Tensor, mean: Tensor, multiple: float, narrowed: float) -> Tensor:
         robust, last = self.goal.robust, self.goal.scale

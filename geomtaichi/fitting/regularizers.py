@@ -7,12 +7,12 @@ from geomtaichi.families.rotations import vertex_rotations
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.slivers import Slivers
 from geomtaichi.mesh.laplacian import edge_vectors
-from geomtaichi.solve.regularizers import Laplacian, difference_slopes
+from geomtaichi.solve.regularizers import Laplacian, difference_jacobian
 from geomtaichi.solve.residuals import Blocks
 from geomtaichi.vectors import divide
 
 _MEMBRANE = 0.03  # The weight of the squared edges, against 1 for bending.
-_LAST_TAUT = 0.3  # The pull on a web in the last stage, against 1 before. More of it makes thin faces.
+_LAST_TAUT = 0.3  # The pull on a bridge in the last stage, against 1 before. More of it makes thin faces.
 # The weight of a template's Laplacian coordinates, against 1 for its edges. Noise needs firmer edges.
 _DETAILS, _DETAILS_ON_CLOUD = 500, 100
 
@@ -23,7 +23,7 @@ class Bending:
     The vertices that are `kept` (V, 1), and their edges, are measured against the rest shape instead of zero.
     """
 
-    slides, sheds_webs = False, True
+    slides, shrinks_bridges = False, True
 
     def __init__(self, level: Level, last: bool = True, cloud: bool = False) -> None:
         rings, rest = level.rings, level.rest
@@ -31,7 +31,7 @@ class Bending:
         self.laplacian = Laplacian(rings, rest.dtype)
         self.any_kept = bool(self.kept.any())
         self.tails, self.heads = rings.edges.T.contiguous()
-        self.slopes = difference_slopes(self.tails, self.heads, rest.dtype)
+        self.derivatives = difference_jacobian(self.tails, self.heads, rest.dtype)
         self.rest_edges = edge_vectors(rest, rings.edges) * (self.kept[self.tails] | self.kept[self.heads])
         self.weights = torch.ones_like(self.tails, dtype=rest.dtype)
 
@@ -42,16 +42,16 @@ class Bending:
     def on_edges(self, values: Tensor) -> Tensor:
         return (values.index_select(0, self.tails) + values.index_select(0, self.heads)) / 2
 
-    def blocks(self, verts: Tensor, area_normals: Tensor, webs: Tensor, stiffness: float) -> list[Blocks]:
+    def blocks(self, verts: Tensor, area_normals: Tensor, bridges: Tensor, stiffness: float) -> list[Blocks]:
         bending = self.laplacian(verts[None])
         if self.any_kept:
             at_rest = self.laplacian(self.level.rest[None]).errors
             bending = bending._replace(errors=bending.errors - self.kept * at_rest)
         membrane = Blocks(
-            (edge_vectors(verts, self.level.rings.edges) - self.rest_edges)[None], (self.slopes,)
+            (edge_vectors(verts, self.level.rings.edges) - self.rest_edges)[None], (self.derivatives,)
         )
-        # Tension makes a web between two limbs contract towards where they meet.
-        tension = stiffness * _MEMBRANE * self.weights + self.on_edges(webs * ~self.kept[:, 0])
+        # Tension makes a bridge between two limbs contract towards where they meet.
+        tension = stiffness * _MEMBRANE * self.weights + self.on_edges(bridges * ~self.kept[:, 0])
         return [
             bending.scaled(verts.new_full((1, 1, 1), stiffness**0.5)),
             membrane.scaled(tension.sqrt()[None, :, None]),
@@ -61,7 +61,7 @@ class Bending:
 class Displacement(Bending):
     """Smooths the displacement from rest, so that parts without data keep their shape."""
 
-    sheds_webs = False
+    shrinks_bridges = False
 
     def _kept(self, level: Level) -> Tensor:
         return torch.ones_like(level.rings.degrees, dtype=torch.bool)
@@ -72,10 +72,10 @@ class Redistributing(Bending):
 
     def __init__(self, level: Level, last: bool = True, cloud: bool = False) -> None:
         super().__init__(level)
-        self.slivers = Slivers(level, self.tails, self.heads, self.slopes) if last else None
-        self.webs = torch.zeros_like(level.rest[:, 0])
+        self.slivers = Slivers(level, self.tails, self.heads, self.derivatives) if last else None
+        self.bridges = torch.zeros_like(level.rest[:, 0])
 
-    def blocks(self, verts: Tensor, area_normals: Tensor, webs: Tensor, stiffness: float) -> list[Blocks]:
+    def blocks(self, verts: Tensor, area_normals: Tensor, bridges: Tensor, stiffness: float) -> list[Blocks]:
         # With uniform weights a limb ends up as a few huge faces. Heavier edges where faces are large, the
         # surface is curved or it spans a gap draw vertices there.
         rings, area = self.level.rings, area_normals.norm(dim=-1, keepdim=True)
@@ -84,12 +84,12 @@ class Redistributing(Bending):
         measures = torch.stack([area[:, 0].sqrt(), curvature])
         density = divide(measures, measures.mean(1, keepdim=True)).mean(0)
         self.weights = self.weights.lerp(
-            self.on_edges(density).clamp(0.1, 10) * (1 + 15 * self.on_edges(webs)), 0.5
+            self.on_edges(density).clamp(0.1, 10) * (1 + 15 * self.on_edges(bridges)), 0.5
         )
         self.laplacian.reweigh(self.weights)
-        self.webs = self.webs.lerp(webs, 0.5)
+        self.bridges = self.bridges.lerp(bridges, 0.5)
         blocks = super().blocks(
-            verts, area_normals, (_LAST_TAUT if self.slivers else 1) * self.webs.square(), stiffness
+            verts, area_normals, (_LAST_TAUT if self.slivers else 1) * self.bridges.square(), stiffness
         )
         return blocks + (
             [self.slivers.blocks(edge_vectors(verts, rings.edges), normals)] if self.slivers else []
@@ -103,24 +103,24 @@ class Rigid:
     therefore on Laplacian coordinates under the same rotations, which mind only uneven strain.
     """
 
-    slides, sheds_webs = True, False
+    slides, shrinks_bridges = True, False
 
     def __init__(self, level: Level, last: bool = True, cloud: bool = False) -> None:
         self.edges, rest = level.rings.edges, level.rest
         self.rest, self.rest_edges = rest, edge_vectors(rest, self.edges)
-        self.slopes = difference_slopes(self.edges[:, 0], self.edges[:, 1], rest.dtype)
+        self.derivatives = difference_jacobian(self.edges[:, 0], self.edges[:, 1], rest.dtype)
         self.laplacian = Laplacian(level.rings, rest.dtype)
         self.details = self.laplacian(rest[None], linearize=False).errors[0]
         self.bending = (_DETAILS_ON_CLOUD if cloud else _DETAILS) * min(len(rest) / 4000, 1)
 
-    def blocks(self, verts: Tensor, area_normals: Tensor, webs: Tensor, stiffness: float) -> list[Blocks]:
+    def blocks(self, verts: Tensor, area_normals: Tensor, bridges: Tensor, stiffness: float) -> list[Blocks]:
         now = edge_vectors(verts, self.edges)
         rotations = vertex_rotations(verts, self.rest, self.edges)
         # With fixed rotations, an edge's rows from its two ends act as one row with their mean.
         mean = rotations.index_select(0, self.edges[:, 0]).lerp(
             rotations.index_select(0, self.edges[:, 1]), 0.5
         )
-        blocks = Blocks((now - (mean * self.rest_edges[:, None]).sum(-1))[None], (self.slopes,))
+        blocks = Blocks((now - (mean * self.rest_edges[:, None]).sum(-1))[None], (self.derivatives,))
         bending = self.laplacian(verts[None])
         bending = bending._replace(errors=bending.errors - (rotations * self.details[:, None]).sum(-1))
         root = verts.new_full((1, 1, 1), stiffness**0.5)

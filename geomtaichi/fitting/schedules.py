@@ -43,7 +43,7 @@ class Recipe(NamedTuple):
 # A stiffer start leaves too few steps in which fins and limbs can grow.
 GROW = Recipe(
     Redistributing, first=20, power=2, last=0.1, last_on_cloud=0.2, samples=2, coarsest=6000, near=0.01,
-    # The two sides of a web would pass through each other.
+    # The two sides of a bridge would pass through each other.
     rough=Stage(1, (1, 1), friction=(1, 0.1), momentum=0.6, damping=0.002, guarded=True),
     fine=Stage(0.5, (30, 1), friction=(0.1, 0.5), momentum=0, damping=0.01),
 )  # fmt: skip

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.fitting.levels import Level
-from geomtaichi.solve.residuals import Blocks, Slopes
+from geomtaichi.solve.residuals import Blocks, SparseJacobian
 from geomtaichi.vectors import divide
 
 _SINE = 0.24  # A face is thin if its least angle has a smaller sine: 14 degrees.
@@ -13,11 +13,11 @@ _SINE = 0.24  # A face is thin if its least angle has a smaller sine: 14 degrees
 class Slivers:
     """Draws each thin face towards the nearest equilateral one, more firmly the longer it stays thin.
 
-    `tails` and `heads` (E,) are the edges in sorted order, and `slopes` those of their vectors.
+    `tails` and `heads` (E,) are the edges in sorted order, and `derivatives` those of their vectors.
     """
 
-    def __init__(self, level: Level, tails: Tensor, heads: Tensor, slopes: Slopes) -> None:
-        self.faces, self.slopes, count = level.faces, slopes, len(level.rest)
+    def __init__(self, level: Level, tails: Tensor, heads: Tensor, derivatives: SparseJacobian) -> None:
+        self.faces, self.derivatives, count = level.faces, derivatives, len(level.rest)
         starts, ends = level.faces.roll(-1, 1), level.faces.roll(1, 1)  # of the side opposite each corner
         keys, order = (tails * count + heads).sort()
         wanted = (starts.minimum(ends) * count + starts.maximum(ends)).flatten()
@@ -40,4 +40,6 @@ class Slivers:
         pulls = self.weights * lack.clamp(min=0) * self.signs * excess
         rows = torch.cat([pulls, self.weights.expand(-1, 3, 1)], -1).view(-1, 4)
         sums = rows.new_zeros(len(edges), 4).index_add_(0, self.sides, rows)
-        return Blocks(divide(sums[:, :3], sums[:, 3:])[None], (self.slopes,)).scaled(sums[None, :, 3:].sqrt())
+        return Blocks(divide(sums[:, :3], sums[:, 3:])[None], (self.derivatives,)).scaled(
+            sums[None, :, 3:].sqrt()
+        )

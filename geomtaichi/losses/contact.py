@@ -166,13 +166,11 @@ def contact_between(meshes: Sequence[Tensor], margin: float | Tensor, solid: str
     taut = [flags & tangled for flags in buried]
     lines, near = lines & ~any_at(buried[0], sides[0]) & ~any_at(buried[1], sides[1]), None
     if not _is_zero(margin):
-        clear_a, clear_b = (
+        free_a, free_b = (
             faces.masked_fill((flags | _listed(meeting, faces.shape[-2]))[..., None], -1)
             for faces, flags, meeting in zip((faces_a, faces_b), buried, pairs.split(1, -1))
         )
-        _, partners = find_near_face(
-            verts_a, verts_b, query_faces=clear_a, target_faces=clear_b, limits=limit
-        )
+        _, partners = find_near_face(verts_a, verts_b, query_faces=free_a, target_faces=free_b, limits=limit)
         (near,) = find_features(_with_own(partners), meshes)
     broken = _broken(verts_a, used_a) | _broken(verts_b, used_b)
     return Contact(verts_a, verts_b, limit[..., 0], broken, ends, lines, taut, near, inside)
@@ -214,8 +212,8 @@ def contact_within(verts: Tensor, faces: Tensor, margin: float | Tensor, groups:
     buried, near = any_at(behind[..., 1] >= 0, faces), None
     lines = pass_through(meshes, pairs, openness >= _CLOSED)
     if not _is_zero(margin):
-        clear = faces.masked_fill((buried | _listed(pairs, faces.shape[-2]))[..., None], -1)
-        _, partners = find_facing_face(verts, verts, query_faces=clear, target_faces=clear, limits=limit)
+        free = faces.masked_fill((buried | _listed(pairs, faces.shape[-2]))[..., None], -1)
+        _, partners = find_facing_face(verts, verts, query_faces=free, target_faces=free, limits=limit)
         (near,) = find_features(_ungrouped(_with_own(partners), of_faces, of_faces), meshes)
     ends, broken = find_features(pairs, meshes, ends=True), _broken(verts, _listed(faces, count))
     taut = buried & lines.any(-1, keepdim=True)

@@ -91,12 +91,12 @@ class Penalty:
             middle = unit * rho.value(values.where(damped & ~far, 0) / unit)
         else:
             # Autograd would multiply by s^2, which is out of range. So the value is a constant, plus the
-            # slope's integral over a step of length zero. Gauss-Legendre makes four derivatives exact.
+            # derivative's integral over a step of length zero. Gauss-Legendre makes four derivatives exact.
             d_middle = d.where(damped & ~far, s)
             start, step = d_middle.detach(), d_middle - d_middle.detach()
             middle = rho.value((start / s).square()) * s * s
             for node in (start + share * step for share in _GAUSS_NODES):
-                middle = middle + step * (node * rho.slope((node / s).square()))
+                middle = middle + step * (node * rho.derivative((node / s).square()))
         return torch.where(damped, torch.where(far, _TAILS[robust](d.where(far, s), s), middle), values)
 
     def _trimmed(self, values: Tensor, counted: Tensor) -> Tensor:

@@ -51,7 +51,9 @@ class Bordered:
 
     def _dense(self, term: Term, patterns: Memo) -> _Dense:
         errors = term.blocks.errors.flatten(1).expand(self.batch, -1)
-        parts: list[Any] = [pair for pair in zip(term.blocks.slopes, term.firsts) if pair[1] >= self.inner]
+        parts: list[Any] = [
+            pair for pair in zip(term.blocks.derivatives, term.firsts) if pair[1] >= self.inner
+        ]
         spans = tuple((3 * (first - self.inner), part.shape[-1]) for part, first in parts)
         places = patterns.get(
             ("border", spans),
@@ -64,7 +66,9 @@ class Bordered:
         return _Dense(places, torch.cat(columns, 1) if len(columns) > 1 else columns[0], errors)
 
     def _sparse(self, term: Term) -> Term:
-        parts, firsts = zip(*(pair for pair in zip(term.blocks.slopes, term.firsts) if pair[1] < self.inner))
+        parts, firsts = zip(
+            *(pair for pair in zip(term.blocks.derivatives, term.firsts) if pair[1] < self.inner)
+        )
         return Term(tree_map(_doubled, Blocks(term.blocks.errors, parts)), firsts)
 
     def _summed(self, places: Sequence[Tensor], values: Sequence[Tensor], size: int) -> Tensor:

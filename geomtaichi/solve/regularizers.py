@@ -5,7 +5,7 @@ from torch import Tensor
 
 from geomtaichi.families.rotations import vertex_rotations
 from geomtaichi.mesh.laplacian import ring_sums
-from geomtaichi.solve.residuals import Blocks, Factored, Slopes
+from geomtaichi.solve.residuals import Blocks, Factored, SparseJacobian
 from geomtaichi.solve.rings import Rings
 from geomtaichi.vectors import divide, matmul
 
@@ -23,36 +23,40 @@ class Laplacian:
         self._weights, halves = weights[:, None], weights[self.rings.edge_of][None]
         total = self.rings.sum(halves)
         shares = divide(halves, total.index_select(1, self.rings.tails))
-        self._slopes = Slopes(*self._places, torch.cat([total.sign(), -shares], 1)[..., None, None])
+        self._derivatives = SparseJacobian(
+            *self._places, torch.cat([total.sign(), -shares], 1)[..., None, None]
+        )
 
     def __call__(self, verts: Tensor, linearize: bool = True) -> Blocks:
         sums = ring_sums(verts, self.rings.edges, self._weights)
-        return Blocks(-divide(sums[..., :3], sums[..., 3:]), (self._slopes,) * linearize)
+        return Blocks(-divide(sums[..., :3], sums[..., 3:]), (self._derivatives,) * linearize)
 
 
-def difference_slopes(tails: Tensor, heads: Tensor, dtype: torch.dtype) -> Slopes:
+def difference_jacobian(tails: Tensor, heads: Tensor, dtype: torch.dtype) -> SparseJacobian:
     """Of the vectors from the vertices `tails` to `heads` (R,)."""
     rows, ones = torch.arange(len(tails), device=tails.device), torch.ones_like(tails, dtype=dtype)
-    return Slopes(rows.repeat(2), torch.cat([tails, heads])[None], torch.cat([-ones, ones]).view(1, -1, 1, 1))
+    return SparseJacobian(
+        rows.repeat(2), torch.cat([tails, heads])[None], torch.cat([-ones, ones]).view(1, -1, 1, 1)
+    )
 
 
-def own_slopes(indices: Tensor, dtype: torch.dtype) -> Slopes:
+def identity_jacobian(indices: Tensor, dtype: torch.dtype) -> SparseJacobian:
     """Of the positions of the vertices `indices` (B, R)."""
     rows = torch.arange(indices.shape[1], device=indices.device)
-    return Slopes(rows, indices, torch.ones_like(rows, dtype=dtype).view(1, -1, 1, 1))
+    return SparseJacobian(rows, indices, torch.ones_like(rows, dtype=dtype).view(1, -1, 1, 1))
 
 
 class Arap:
     """As rigid as possible (Sorkine and Alexa 2007): each half-edge, less the same at rest turned by the
     rotation that best fits its tail's edges.
 
-    Unless `exact`, the slopes hold those rotations fixed, as that paper's local-global iteration does. The
-    gradient is the same, since the rotations are optimal.
+    Unless `exact`, the derivatives hold those rotations fixed, as that paper's local-global iteration does.
+    The gradient is the same, since the rotations are optimal.
     """
 
     def __init__(self, rings: Rings, dtype: torch.dtype, exact: bool) -> None:
         self.rings, self._exact = rings, exact
-        self._fixed = difference_slopes(rings.tails, rings.heads, dtype)
+        self._fixed = difference_jacobian(rings.tails, rings.heads, dtype)
         # A rotation has an entry for the head of each of its half-edges, and one for their tail.
         own, halves = (torch.arange(n, device=rings.tails.device) for n in (rings.count, len(rings.tails)))
         self._places = torch.cat([rings.tails, own]), torch.cat([rings.heads, own])[None]
@@ -84,5 +88,5 @@ class Arap:
         compliance = torch.linalg.inv_ex(stiffness + singular[..., None, None] * identity).inverse / size
         skew = torch.linalg.cross(identity[None, None], turned[..., None, :])
         of_heads = matmul(compliance.index_select(1, rings.tails), skew)
-        inner = Slopes(*self._places, torch.cat([of_heads, -rings.sum(of_heads)], 1))
+        inner = SparseJacobian(*self._places, torch.cat([of_heads, -rings.sum(of_heads)], 1))
         return Factored(self._fixed, rings.tails, skew, inner, rings.count, self._twins)

@@ -1,4 +1,4 @@
-"""Residual blocks: R rows of D errors, and their slopes in the few vertices that each row touches."""
+"""Residual blocks: R rows of D errors, and their derivatives in the few vertices that each row touches."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -12,7 +12,7 @@ from geomtaichi.rows import sum_corners
 from geomtaichi.vectors import matmul
 
 
-class Slopes(NamedTuple):
+class SparseJacobian(NamedTuple):
     """The non-zero derivatives of R rows in a variable that holds x, y and z for each vertex.
 
     Entry e is the derivative of row `rows[e]` in vertex `columns[:, e]`, or padding if that is -1. Entries
@@ -25,23 +25,25 @@ class Slopes(NamedTuple):
     values: Tensor  # (B, E, D, 3); or (B, E, 1, 1) for multiples of the identity, where D is 3
 
     @staticmethod
-    def at_corners(corners: Tensor, slopes: Tensor) -> "Slopes":
-        """For rows that each touch K vertices: `corners` (B, R, K) and `slopes` (B, R, D, K, 3)."""
+    def at_corners(corners: Tensor, derivatives: Tensor) -> "SparseJacobian":
+        """For rows that each touch K vertices: `corners` (B, R, K) and `derivatives` (B, R, D, K, 3)."""
         rows = torch.arange(corners.shape[1], device=corners.device)[:, None].expand(corners.shape[1:])
-        return Slopes(rows.flatten(), corners.flatten(1), slopes.transpose(2, 3).flatten(1, 2))
+        return SparseJacobian(rows.flatten(), corners.flatten(1), derivatives.transpose(2, 3).flatten(1, 2))
 
     @staticmethod
-    def from_dense(jacobian: Tensor) -> "Slopes":
+    def from_dense(jacobian: Tensor) -> "SparseJacobian":
         """From (B, R, D, n), whose columns are taken in threes."""
-        slopes = pad(jacobian, (0, -jacobian.shape[-1] % 3)).unflatten(-1, (-1, 3))
-        corners = torch.arange(slopes.shape[3], device=slopes.device).expand(1, slopes.shape[1], -1)
-        return Slopes.at_corners(corners, slopes)
+        derivatives = pad(jacobian, (0, -jacobian.shape[-1] % 3)).unflatten(-1, (-1, 3))
+        corners = torch.arange(derivatives.shape[3], device=derivatives.device).expand(
+            1, derivatives.shape[1], -1
+        )
+        return SparseJacobian.at_corners(corners, derivatives)
 
     @property
     def isotropic(self) -> bool:
         return self.values.shape[-1] == 1
 
-    def general(self) -> "Slopes":
+    def general(self) -> "SparseJacobian":
         if not self.isotropic:
             return self
         return self._replace(
@@ -65,10 +67,10 @@ class Factored(NamedTuple):
     Multiplied out, a link of k rows and k vertices would take k^2 entries.
     """
 
-    own: Slopes  # with the links held fixed
+    own: SparseJacobian  # with the links held fixed
     link: Tensor  # (R,) int64, each row's
     outer: Tensor  # (B, R, D, 3), the rows' derivatives in their links
-    inner: Slopes  # the links' derivatives
+    inner: SparseJacobian  # the links' derivatives
     links: int
     twins: Tensor  # (E,) int64: for each entry of `own`, the entry of `inner` with its link and its vertex
 
@@ -87,51 +89,58 @@ class Factored(NamedTuple):
         ) + sum_corners(squares.sum(2, keepdim=True), inner.columns[..., None], vertices)
 
 
-Part: TypeAlias = Slopes | Factored | Tensor  # The derivatives in one variable. Dense ones are (B, R, D, n).
+Part: TypeAlias = (
+    SparseJacobian | Factored | Tensor
+)  # The derivatives in one variable. Dense ones are (B, R, D, n).
 
 
 class Blocks(NamedTuple):
     errors: Tensor  # (B, R, D)
-    slopes: tuple[Part, ...] = ()  # for each variable; or none
+    derivatives: tuple[Part, ...] = ()  # for each variable; or none
 
     def scaled(self, factors: Tensor) -> "Blocks":
-        """Errors and slopes times `factors` (B, R, D), of which any axis may be 1."""
-        return Blocks(self.errors * factors, tuple(_scaled(part, factors) for part in self.slopes))
+        """Errors and derivatives times `factors` (B, R, D), of which any axis may be 1."""
+        return Blocks(self.errors * factors, tuple(_scaled(part, factors) for part in self.derivatives))
 
     def robust(self, penalty: str, scale: Tensor) -> "Blocks":
-        """Rows of squared length scale^2 rho(|row|^2 / scale^2) for `scale` (B, 1), with exact slopes."""
+        """Rows of squared length scale^2 rho(|row|^2 / scale^2) for `scale` (B, 1), with exact
+        derivatives."""
         relative = self.errors / scale[..., None]
         # Below the rounding unit rho(t) / t is one, and at zero it would be NaN.
         t = relative.square().sum(-1, keepdim=True).clamp(min=torch.finfo(relative.dtype).eps)
         factor = (PENALTIES[penalty].value(t) / t).sqrt()
-        if not self.slopes:
+        if not self.derivatives:
             return Blocks(self.errors * factor)
         # Across the row the derivative is `factor`, and along it `along`.
-        along, size = PENALTIES[penalty].slope(t) / factor, relative.shape[-1]
+        along, size = PENALTIES[penalty].derivative(t) / factor, relative.shape[-1]
         if size == 1:
-            return Blocks(self.errors * factor, self.scaled(along).slopes)
+            return Blocks(self.errors * factor, self.scaled(along).derivatives)
         identity = torch.eye(size, dtype=t.dtype, device=t.device)
         chain = (
             factor[..., None] * identity
             + ((along - factor) * relative / t)[..., None] * relative[..., None, :]
         )
-        return Blocks(self.errors * factor, tuple(_chained(part, chain) for part in self.slopes))
+        return Blocks(self.errors * factor, tuple(_chained(part, chain) for part in self.derivatives))
 
     def dense(self, sizes: list[int]) -> list[Tensor]:
         """Each variable's Jacobian (B, R D, n), given their `sizes` n."""
         batch, rows, _ = self.errors.shape
-        parts = (p if isinstance(p, Tensor) else p.dense(rows, n // 3) for p, n in zip(self.slopes, sizes))
+        parts = (
+            p if isinstance(p, Tensor) else p.dense(rows, n // 3) for p, n in zip(self.derivatives, sizes)
+        )
         return [part.flatten(1, 2).expand(batch, -1, -1) for part in parts]
 
 
 def added(a: Any, b: Any) -> Part:
-    """The sum of two parts, each dense or `Slopes`."""
+    """The sum of two parts, each dense or `SparseJacobian`."""
     if isinstance(a, Tensor):
         return a + (b if isinstance(b, Tensor) else b.dense(a.shape[1], a.shape[-1] // 3))
     if isinstance(b, Tensor):
         return added(b, a)
     a, b = a.general(), b.general()
-    return Slopes(torch.cat([a.rows, b.rows]), joined([a.columns, b.columns]), joined([a.values, b.values]))
+    return SparseJacobian(
+        torch.cat([a.rows, b.rows]), joined([a.columns, b.columns]), joined([a.values, b.values])
+    )
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
@@ -155,7 +164,7 @@ def _scaled(part: Part, factors: Tensor) -> Any:
 
 
 def _chained(part: Part, chain: Tensor) -> Any:
-    """Each row's slopes, multiplied from the left by its matrix in `chain` (B, R, D, D)."""
+    """Each row's derivatives, multiplied from the left by its matrix in `chain` (B, R, D, D)."""
     if isinstance(part, Tensor):
         return matmul(chain, part)
     if isinstance(part, Factored):

@@ -32,8 +32,8 @@ class Layout(NamedTuple):
 class Sparse(NamedTuple):
     """E entries. The tensors have equally many batch axes, which broadcast.
 
-    A general matrix has three slopes in an entry, and maps (..., N, 3) to (..., R, 1). An isotropic one has a
-    multiple of the identity, and maps to (..., R, 3).
+    A general matrix has three derivatives in an entry, and maps (..., N, 3) to (..., R, 1). An isotropic one
+    has a multiple of the identity, and maps to (..., R, 3).
     """
 
     layout: Layout

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from geomtaichi.autograd.batching import apply
 from geomtaichi.solve.linear import Method, Settings, Solve
 from geomtaichi.solve.memo import Memo
-from geomtaichi.solve.residuals import Blocks, Factored, Slopes, joined
+from geomtaichi.solve.residuals import Blocks, Factored, SparseJacobian, joined
 from geomtaichi.solve.sparse import Linked, Sparse
 
 _MOST_TERMS = 6  # The preconditioner takes this many of each kind one by one, and the rest together.
@@ -27,7 +27,7 @@ class Term(NamedTuple):
 
     @property
     def isotropic(self) -> bool:
-        return all(isinstance(part, Slopes) and part.isotropic for part in self.blocks.slopes)
+        return all(isinstance(part, SparseJacobian) and part.isotropic for part in self.blocks.derivatives)
 
 
 class System:
@@ -81,7 +81,7 @@ class System:
         """That of J^T J, (B, N, 3), if no row has two entries for one node."""
         result = self.matrices[0].squares() + self.matrices[1].squares()
         for blocks, firsts in self.terms:
-            for part, first in zip(blocks.slopes, firsts):
+            for part, first in zip(blocks.derivatives, firsts):
                 if isinstance(part, Factored):
                     result = result + pad(part.added_diagonal(self.nodes - first), (0, 0, first, 0))
         return result
@@ -116,20 +116,24 @@ def _matrix(
     places: list[tuple[Any, ...]] = []
     values, inners, links = [], [], 0
 
-    def add(slopes: Slopes, start: int, first: int) -> None:
-        slopes = slopes if isotropic else slopes.general()
-        places.append((slopes.rows, slopes.columns, slopes.values.shape[2], start, first))
-        values.append(slopes.values.flatten(1, 2))
+    def add(derivatives: SparseJacobian, start: int, first: int) -> None:
+        derivatives = derivatives if isotropic else derivatives.general()
+        places.append((derivatives.rows, derivatives.columns, derivatives.values.shape[2], start, first))
+        values.append(derivatives.values.flatten(1, 2))
 
     for term, start in zip(terms, starts):
-        for part, first in zip(term.blocks.slopes, term.firsts):
+        for part, first in zip(term.blocks.derivatives, term.firsts):
             if isinstance(part, Factored):
                 add(part.own, start, first)
-                add(Slopes(*_link_places(part, start, patterns), part.outer), start, nodes + links)
+                add(SparseJacobian(*_link_places(part, start, patterns), part.outer), start, nodes + links)
                 inners.append((part.inner, starts[-1] + 3 * links, first))
                 links += part.links
             else:
-                add(part if isinstance(part, Slopes) else Slopes.from_dense(part), start, first)
+                add(
+                    part if isinstance(part, SparseJacobian) else SparseJacobian.from_dense(part),
+                    start,
+                    first,
+                )
     for inner in inners:  # The preconditioner expects each column's entries in the order of their rows.
         add(*inner)
 

@@ -11,8 +11,9 @@ from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.mesh.topology import MeshTopology
 from geomtaichi.vectors import unit
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.surfaces import edits, rings, web
-from geomtaichi_kernels.surfaces.web import FIRST, FREE, JUNCTION, ON_CURVE, RANK, SHARP, VERTEX
+from geomtaichi_kernels.surfaces import corners as table
+from geomtaichi_kernels.surfaces import edits, rings
+from geomtaichi_kernels.surfaces.corners import FIRST, FREE, JUNCTION, ON_CURVE, RANK, SHARP, VERTEX
 
 MOST_FACES = 1 << 24
 FACE_AREA = 0.433  # Of an equilateral triangle with unit sides.
@@ -46,7 +47,7 @@ def _features(verts: Tensor, faces: Tensor, crease_angle: float | None) -> tuple
 
 
 class Remeshing:
-    """`points` (V, 4) hold the wanted edge length last. `faces` (F, 3, 3) are corners as in `web.py`."""
+    """`points` (V, 4) hold the wanted edge length last. `faces` (F, 3, 3) are corners as in `corners.py`."""
 
     def __init__(self, backend: Backend, points: Tensor, faces: Tensor, crease_angle: float | None) -> None:
         verts = points[:, :3].contiguous()
@@ -55,13 +56,13 @@ class Remeshing:
         self.faces = torch.stack([faces.int(), sharp.int(), sharp.int()], -1)
         self.surface = MeshIndex(verts, faces, frozen=True)
         self.curves = MeshIndex(verts, curves[:, [0, 1, 1]], frozen=True)
-        self._survey(self._web(), find_pinches=True)
+        self._survey(self._table(), find_pinches=True)
 
-    def _web(self) -> web.Arrays:
-        return web.weave(self.backend, self.points, self.faces, self.ranks)
+    def _table(self) -> table.Arrays:
+        return table.link(self.backend, self.points, self.faces, self.ranks)
 
-    def _survey(self, arrays: web.Arrays, find_pinches: bool = False) -> None:
-        web.for_vertices(self.backend, rings.survey_rings, (), arrays, find_pinches)
+    def _survey(self, arrays: table.Arrays, find_pinches: bool = False) -> None:
+        table.for_vertices(self.backend, rings.survey_rings, (), arrays, find_pinches)
         self.ranks = arrays.nodes[:, RANK]
 
     def even_out(self) -> None:
@@ -73,7 +74,7 @@ class Remeshing:
     def split(self) -> float:
         """Halve the long edges, the longest of each face first. Gives the longest, over its wanted length."""
         count, total = len(self.points), len(self.faces)
-        stretch = web.stretches(self.backend, self.points, self.faces)
+        stretch = table.stretches(self.backend, self.points, self.faces)
         touched = (stretch.amax(1) > edits.LONG**2).nonzero()[:, 0]
         if not len(touched):
             return 0
@@ -106,7 +107,7 @@ class Remeshing:
 
     def _collapse_rounds(self) -> float:
         """Gives the share of vertices that are still to go."""
-        arrays = self._web()
+        arrays = self._table()
         left = edits.edit(self.backend, edits.Collapse, arrays, _ROUNDS)
         kept = arrays.nodes[:, FIRST] >= 0
         self.faces = self.faces.index_select(0, (self.faces[:, 0, VERTEX] >= 0).nonzero()[:, 0])
@@ -117,12 +118,12 @@ class Remeshing:
         return left
 
     def flip_and_relax(self, sweeps: int) -> None:
-        arrays = self._web()
+        arrays = self._table()
         self._survey(arrays)
         edits.edit(self.backend, edits.Flip, arrays, _ROUNDS)
         for _ in range(sweeps):
             self.points = torch.empty_like(self.points)
-            web.for_vertices(self.backend, rings.relax_vertices, (), arrays, self.points)
+            table.for_vertices(self.backend, rings.relax_vertices, (), arrays, self.points)
             arrays = arrays._replace(points=self.points)
 
     def project(self) -> None:

@@ -100,7 +100,8 @@ class BlockCost(th.AutoDiffCostFunction):
         return [known[id(variable)] for variable in model._inputs()]
 
     def _blocks(self, linearize: bool) -> Blocks:
-        """The errors (B, R, D) and, to `linearize`, the slopes for each key of `optimized`. Any B may be 1.
+        """The errors (B, R, D) and, to `linearize`, the derivatives for each key of `optimized`. Any B may be
+        1.
 
         For a model, those are in its vertices.
         """
@@ -170,16 +171,16 @@ class BlockCost(th.AutoDiffCostFunction):
             blocks = blocks.robust(self._robust, self.scale.tensor)
         if (rows := self._row_weights()) is not None:
             factors = rows[..., None] if factors is None else rows[..., None] * factors
-        errors, slopes = blocks if factors is None else blocks.scaled(factors)
+        errors, derivatives = blocks if factors is None else blocks.scaled(factors)
         if self._posed and linearize:
-            slopes = self._through_models(errors, slopes)
+            derivatives = self._through_models(errors, derivatives)
         self._posed = {}
-        return Blocks(errors if len(errors) >= size else errors.expand(size, -1, -1), slopes)
+        return Blocks(errors if len(errors) >= size else errors.expand(size, -1, -1), derivatives)
 
-    def _through_models(self, errors: Tensor, slopes: Sequence[Part]) -> tuple[Part, ...]:
-        """From the slopes for each key to those in each variable."""
+    def _through_models(self, errors: Tensor, derivatives: Sequence[Part]) -> tuple[Part, ...]:
+        """From the derivatives for each key to those in each variable."""
         parts: dict[str, Part] = {}
-        for (key, names), part in zip(self._sources.items(), slopes):
+        for (key, names), part in zip(self._sources.items(), derivatives):
             moving = [name for name in names if name in self._optim_vars_attr_names]
             for name, own in zip(
                 moving, self._posed[key].chain(errors, part) if key in self._posed else [part]
@@ -231,7 +232,7 @@ class BlockCost(th.AutoDiffCostFunction):
 
 def for_theseus(blocks: Blocks, sizes: list[int]) -> tuple[Any, Tensor]:
     """What `weighted_jacobians_error` returns."""
-    sparse = any(not isinstance(part, Tensor) for part in blocks.slopes)
+    sparse = any(not isinstance(part, Tensor) for part in blocks.derivatives)
     return BlockJacobians(blocks, sizes) if sparse else blocks.dense(sizes), blocks.errors.flatten(1)
 
 

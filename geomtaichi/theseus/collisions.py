@@ -12,20 +12,20 @@ from geomtaichi.families.gaps import gap_gradient
 from geomtaichi.losses.contact import SOLIDS, Contact, Depths, checked_groups, contact_between, contact_within
 from geomtaichi.ops.alignment import as_limit
 from geomtaichi.ops.jacobian import jacobian_at
-from geomtaichi.solve.residuals import Blocks, Slopes
+from geomtaichi.solve.residuals import Blocks, SparseJacobian
 from geomtaichi.theseus.base import BlockCost
 from geomtaichi.theseus.model import MeshModel
 from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of, first_of
 from geomtaichi.vectors import unit
 
-# The slopes (B, N, K, 3) of the rows (N or 1,) in the vertices (B, N, K).
+# The derivatives (B, N, K, 3) of the rows (N or 1,) in the vertices (B, N, K).
 _Entries = tuple[Tensor, Tensor, Tensor]
 
 
 def _of_ends(contact: Contact, pulls: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The vertices and their slopes, for `pulls` (B, N, 3) on the two ends of each segment."""
-    slopes = [gap_gradient(contact.corners(end), None, pull) for end, pull in zip(contact.ends, pulls)]
-    return torch.cat([*contact.ends], -1), torch.cat(slopes, 2)
+    """The vertices and their derivatives, for `pulls` (B, N, 3) on the two ends of each segment."""
+    derivatives = [gap_gradient(contact.corners(end), None, pull) for end, pull in zip(contact.ends, pulls)]
+    return torch.cat([*contact.ends], -1), torch.cat(derivatives, 2)
 
 
 def _of_depths(contact: Contact, part: Depths, row: int, own: int, other: int) -> Iterator[_Entries]:
@@ -39,8 +39,8 @@ def _of_depths(contact: Contact, part: Depths, row: int, own: int, other: int) -
     yield row + numbers, corners[:, :count], d_corners[:, :count]
     yield row + numbers, torch.where(idle[:, :count], -1, own + numbers[:, None]), d_points[:, :count, None]
     (to_middle, to_centroid), unused = (d_points[:, count:] * shares).chunk(2, 1), idle[:, count:].chunk(2, 1)
-    vertices, slopes = _of_ends(contact, [to_middle / 2] * 2)
-    yield numbers[:1], vertices.masked_fill(unused[0], -1), slopes
+    vertices, derivatives = _of_ends(contact, [to_middle / 2] * 2)
+    yield numbers[:1], vertices.masked_fill(unused[0], -1), derivatives
     yield numbers[:1], (own + part.faces).masked_fill(unused[1], -1), to_centroid[:, :, None].tile(3, 1) / 3
     yield numbers[:1], corners[:, count:], d_corners[:, count:] * shares[..., None]
 
@@ -48,28 +48,32 @@ def _of_depths(contact: Contact, part: Depths, row: int, own: int, other: int) -
 def _entries(contact: Contact, terms: list[Tensor]) -> Iterator[_Entries]:
     """Of all rows, in the vertices of both meshes, numbered in turn."""
     along, first = unit(torch.sub(*contact.end_points())), contact.ends[0].new_zeros(1)
-    vertices, slopes = _of_ends(contact, [along, -along])
-    yield first, vertices.masked_fill(~contact.lines[..., None], -1), slopes
+    vertices, derivatives = _of_ends(contact, [along, -along])
+    yield first, vertices.masked_fill(~contact.lines[..., None], -1), derivatives
     if contact.exits is not None:
         corners = contact.corners(contact.exits)
         yield first, contact.exits, gap_gradient(corners, corners.new_ones(corners.shape[:2]), None)
     if contact.near is not None:
         short, rows = terms[1] > 0, 1 + torch.arange(terms[1].shape[1], device=first.device)
-        slopes = gap_gradient(contact.corners(contact.near), -short.to(along.dtype), None)
-        yield rows, contact.near.masked_fill(~short[..., None], -1), slopes
+        derivatives = gap_gradient(contact.corners(contact.near), -short.to(along.dtype), None)
+        yield rows, contact.near.masked_fill(~short[..., None], -1), derivatives
     count, start = contact.verts_a.shape[1], sum(term.shape[1] for term in terms[: -len(contact.inside)])
     for part, own, other in zip(contact.inside, (0, count), (count, 0)):
         yield from _of_depths(contact, part, start + own, own, other)
 
 
-def _slopes(contact: Contact, terms: list[Tensor]) -> Slopes:
+def _derivatives(contact: Contact, terms: list[Tensor]) -> SparseJacobian:
     parts = [
-        (rows[:, None].expand(slopes.shape[1:-1]).flatten(), vertices.expand(slopes.shape[:-1]), slopes)
-        for rows, vertices, slopes in _entries(contact, terms)
+        (
+            rows[:, None].expand(derivatives.shape[1:-1]).flatten(),
+            vertices.expand(derivatives.shape[:-1]),
+            derivatives,
+        )
+        for rows, vertices, derivatives in _entries(contact, terms)
     ]
     rows, *others = zip(*parts)
     columns, values = (torch.cat([x.flatten(1, 2) for x in part], 1) for part in others)
-    return Slopes(torch.cat(rows), columns, values[:, :, None])
+    return SparseJacobian(torch.cat(rows), columns, values[:, :, None])
 
 
 def _face_rows(margin: float, faces: Tensor, verts: Verts) -> int:
@@ -123,7 +127,7 @@ class CollisionCost(BlockCost):
         errors = torch.cat(terms, 1)[..., None]
         if not linearize:
             return Blocks(errors)
-        both, count = _slopes(contact, terms), verts_a.shape[1]
+        both, count = _derivatives(contact, terms), verts_a.shape[1]
         columns = both.columns.masked_fill(both.columns >= count, -1), (both.columns - count).clamp(min=-1)
         return Blocks(errors, tuple(both._replace(columns=own) for own in columns[: 1 + moves]))
 
@@ -157,6 +161,6 @@ class SelfCollisionCost(BlockCost):
         errors = torch.cat(terms, 1)[..., None]
         if not linearize:
             return Blocks(errors)
-        both, count = _slopes(contact, terms), verts.shape[1]
+        both, count = _derivatives(contact, terms), verts.shape[1]
         columns = both.columns.where(both.columns < count, both.columns - count)
         return Blocks(errors, (both._replace(columns=columns),))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.normals import vertex_normals
-from geomtaichi.solve.residuals import Blocks, Slopes
+from geomtaichi.solve.residuals import Blocks, SparseJacobian
 from geomtaichi.solve.surface import Surface
 from geomtaichi.theseus.pairs import DistanceCost
 from geomtaichi.theseus.target import Index, check_index, follow
@@ -48,10 +48,10 @@ class ToIndex(DistanceCost):
     def _to_mesh(
         self, surface: Surface, positions: Tensor, normals: Tensor | None, linearize: bool
     ) -> Blocks:
-        """The distances, and their slopes (B, P, 1, 3) in each point's own position."""
+        """The distances, and their derivatives (B, P, 1, 3) in each point's own position."""
         pairs = self._pair(surface, positions, linearize)
-        slopes = (pairs.direction()[..., None, :],) if linearize else ()
-        return self._without_bad_pairs(Blocks(pairs.distance()[..., None], slopes), pairs, normals)
+        derivatives = (pairs.direction()[..., None, :],) if linearize else ()
+        return self._without_bad_pairs(Blocks(pairs.distance()[..., None], derivatives), pairs, normals)
 
     def _batch_size(self) -> int:
         size, targets = super()._batch_size(), math.prod(Surface.of(self._index).batch)
@@ -118,14 +118,16 @@ class PointMeshCost(ToIndex):
         positions, normals = self._points("points"), tensor_of(self.normals)
         if self._faces is not None:
             normals = vertex_normals(positions.detach(), self._faces.to(positions.device))
-        errors, slopes = self._to_mesh(self._surface(positions), positions, normals, linearize)
+        errors, derivatives = self._to_mesh(self._surface(positions), positions, normals, linearize)
 
         def own() -> tuple[Tensor, Tensor]:
             rows = torch.arange(self._count, device=positions.device)
             return rows, rows[None]
 
         places = self._memo.get("own", (positions.device,), own)
-        return Blocks(errors, tuple(Slopes(*places, part) for part in slopes if isinstance(part, Tensor)))
+        return Blocks(
+            errors, tuple(SparseJacobian(*places, part) for part in derivatives if isinstance(part, Tensor))
+        )
 
     def _stacks_with(self) -> Hashable | None:
         single = self._count == 1 and self._faces is None and isinstance(self.points, th.Vector)

@@ -88,6 +88,6 @@ def _depth_errors(
     used = (measured & (hit.face >= 0))[..., None]
     corners = take_rows(faces, hit.face).where(used, -1)
     normals = unit(area_vectors(take_corners(verts, corners, shared=True)))
-    slopes = divide(normals, (normals * unit(directions.where(used, 0))).sum(-1, keepdim=True))
-    d_corners = hit.barycentric.where(used, 0)[..., None] * slopes[..., None, :]
-    return DistanceJacobian((hit.distance - depths).where(measured, 0), -slopes, d_corners, corners)
+    derivatives = divide(normals, (normals * unit(directions.where(used, 0))).sum(-1, keepdim=True))
+    d_corners = hit.barycentric.where(used, 0)[..., None] * derivatives[..., None, :]
+    return DistanceJacobian((hit.distance - depths).where(measured, 0), -derivatives, d_corners, corners)

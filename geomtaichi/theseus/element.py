@@ -11,7 +11,7 @@ from torch.func import jacrev, vmap
 from geomtaichi import internals
 from geomtaichi.checks import check_shape
 from geomtaichi.rows import take_corners
-from geomtaichi.solve.residuals import Blocks, Slopes
+from geomtaichi.solve.residuals import Blocks, SparseJacobian
 from geomtaichi.theseus.base import BlockCost
 from geomtaichi.theseus.model import MeshModel, tangent_basis, users_function
 from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of
@@ -115,11 +115,12 @@ class ElementCost(BlockCost):
             (of_corners, *others), errors = self._mapped(differentiate, verts, self._batch_size())
             dense = (
                 matmul(
-                    slopes.flatten(3), tangent_basis(getattr(self, key)).flatten(2).permute(1, 2, 0)[:, None]
+                    derivatives.flatten(3),
+                    tangent_basis(getattr(self, key)).flatten(2).permute(1, 2, 0)[:, None],
                 )
-                for key, slopes in zip(keys, others)
+                for key, derivatives in zip(keys, others)
             )
-            blocks = Blocks(errors, (Slopes.at_corners(elements[None], of_corners), *dense))
+            blocks = Blocks(errors, (SparseJacobian.at_corners(elements[None], of_corners), *dense))
         else:
             blocks = Blocks(self._mapped(self._errors, verts, self._batch_size()))
         return blocks if self._stand_ins is None else blocks.scaled(elements[None, :, :1] >= 0)

@@ -13,7 +13,7 @@ import theseus as th
 import torch
 from theseus import theseus_layer
 
-from geomtaichi.solve.regularizers import own_slopes
+from geomtaichi.solve.regularizers import identity_jacobian
 from geomtaichi.solve.residuals import Blocks
 from geomtaichi.theseus.base import BlockCost, for_theseus, from_theseus
 
@@ -81,6 +81,8 @@ def _robust_blocks(cost: th.RobustCostFunction) -> tuple[Any, torch.Tensor]:
 
 def _perturbation_blocks(cost: Any) -> tuple[Any, torch.Tensor]:
     errors = cost.weighted_error().unflatten(1, (-1, 3))
-    slopes = own_slopes(torch.arange(errors.shape[1], device=errors.device)[None], errors.dtype)
+    derivatives = identity_jacobian(torch.arange(errors.shape[1], device=errors.device)[None], errors.dtype)
     size = math.sqrt(2) * cost.weight.weight_error(cost.epsilon.tensor)[..., None, None]
-    return for_theseus(Blocks(errors, (slopes._replace(values=size * slopes.values),)), [cost.var.dof()])
+    return for_theseus(
+        Blocks(errors, (derivatives._replace(values=size * derivatives.values),)), [cost.var.dof()]
+    )

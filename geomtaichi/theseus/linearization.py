@@ -43,7 +43,7 @@ class BlockLinearization(th.optimizer.Linearization):
         sparse = {
             name
             for blocks, names in found
-            for part, name in zip(blocks.slopes, names)
+            for part, name in zip(blocks.derivatives, names)
             if not isinstance(part, Tensor)
         }
         self._arrange(sparse)

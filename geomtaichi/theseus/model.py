@@ -74,7 +74,7 @@ class Posed(NamedTuple):
     local: Tensor | None = None  # (B, V, 3, 3): each vertex's derivative in its own offset
 
     def chain(self, errors: Tensor, part: Part) -> list[Part]:
-        """From the slopes of `errors` (B, R, D) in the vertices to those in each optimised variable."""
+        """From the derivatives of `errors` (B, R, D) in the vertices to those in each optimised variable."""
         parts: list[Part] = []
         if self.sizes:
             term = Term(Blocks(errors, (part,)))

@@ -67,7 +67,7 @@ class DistanceCost(BlockCost):
         would refuse it.
         """
         kept, constant = ~dropped[..., None], (self._max_distance or 0) / math.sqrt(self._rows)
-        return Blocks(blocks.errors.where(kept, constant), blocks.scaled(kept).slopes)
+        return Blocks(blocks.errors.where(kept, constant), blocks.scaled(kept).derivatives)
 
     def _without_bad_pairs(self, blocks: Blocks, pairs: Pairs, normals: Tensor | None) -> Blocks:
         """For the distances of points with `normals` (B, P, 3) to the faces of a mesh."""

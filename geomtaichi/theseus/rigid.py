@@ -47,8 +47,8 @@ class _Rigid(ToIndex):
         super().__init__(optimized, given, (count, size), index, target, **options)
 
     def _measure(self, surface: Surface, positions: Tensor, turn: Tensor, linearize: bool) -> Blocks:
-        """The rows, and their slopes (B, P, D, 3) in a shift of their point. A second part is in a turn of
-        its normal. `turn` (B, 3, 3) has taken the scan to the target's frame."""
+        """The rows, and their derivatives (B, P, D, 3) in a shift of their point. A second part is in a turn
+        of its normal. `turn` (B, 3, 3) has taken the scan to the target's frame."""
         raise NotImplementedError
 
     def _blocks(self, linearize: bool) -> Blocks:
@@ -60,11 +60,11 @@ class _Rigid(ToIndex):
         scan = without_padding(self.points.tensor, tensor_of(self.weights))
         arms = scan.double() @ turn.mT
         positions = (arms + shift[:, None]).to(scan.dtype)
-        errors, slopes = self._measure(self._surface(positions), positions, turn, linearize)
+        errors, derivatives = self._measure(self._surface(positions), positions, turn, linearize)
         if not linearize:
             return Blocks(errors)
-        # The slopes in a shift and a turn about the scan's origin, both along the target's axes.
-        along, *turning = cast(tuple[Tensor, ...], slopes)
+        # The derivatives in a shift and a turn about the scan's origin, both along the target's axes.
+        along, *turning = cast(tuple[Tensor, ...], derivatives)
         about = sum(turning, cross(arms.to(scan.dtype)[:, :, None], along))
         twists = torch.cat([along.expand_as(about), about], -1).flatten(1, 2).double()
         steps = _steps(turn, shift)[: len(self._sources)]

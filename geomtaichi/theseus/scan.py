@@ -7,7 +7,7 @@ import theseus as th
 from torch import Tensor
 
 from geomtaichi.ops import DistanceJacobian
-from geomtaichi.solve.residuals import Blocks, Slopes
+from geomtaichi.solve.residuals import Blocks, SparseJacobian
 from geomtaichi.solve.surface import Surface
 from geomtaichi.theseus.model import MeshModel
 from geomtaichi.theseus.pairs import DistanceCost, without_padding
@@ -68,4 +68,6 @@ class ScanMeshCost(DistanceCost):
 
 
 def distance_blocks(found: DistanceJacobian) -> Blocks:
-    return Blocks(found.distance[..., None], (Slopes.at_corners(found.corners, found.d_corners[:, :, None]),))
+    return Blocks(
+        found.distance[..., None], (SparseJacobian.at_corners(found.corners, found.d_corners[:, :, None]),)
+    )

@@ -1,4 +1,4 @@
-"""Costs that keep a mesh in shape, or pin some of its vertices."""
+"""Costs that keep a mesh in shape, or hold some of its vertices in place."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ from torch import Tensor
 from geomtaichi.checks import as_long, check_choice, check_shape
 from geomtaichi.mesh.topology import MeshTopology, mesh_edges
 from geomtaichi.rows import take_rows
-from geomtaichi.solve.regularizers import Arap, Laplacian, own_slopes
+from geomtaichi.solve.regularizers import Arap, Laplacian, identity_jacobian
 from geomtaichi.solve.residuals import Blocks
 from geomtaichi.solve.rings import Rings
 from geomtaichi.theseus.base import BlockCost
@@ -154,10 +154,12 @@ class LandmarkCost(BlockCost):
             self._points("verts"),
             without_padding(self.positions.tensor, tensor_of(self.weights)),
         )
-        slopes = self._memo.get(
-            "slopes",
+        derivatives = self._memo.get(
+            "derivatives",
             (verts.dtype, verts.device),
-            lambda: own_slopes(self._indices.to(verts.device), verts.dtype),
+            lambda: identity_jacobian(self._indices.to(verts.device), verts.dtype),
         )
-        errors = (take_rows(verts, slopes.columns) - positions).where(slopes.columns[..., None] >= 0, 0)
-        return Blocks(errors, (slopes,) * linearize)
+        errors = (take_rows(verts, derivatives.columns) - positions).where(
+            derivatives.columns[..., None] >= 0, 0
+        )
+        return Blocks(errors, (derivatives,) * linearize)

@@ -29,7 +29,7 @@ class Proposals(NamedTuple):
 class Found(NamedTuple):
     state: State  # of one pose
     evidence: Evidence
-    rivals: tuple[Tensor, ...] = ()  # the finalists (S, 3, 4) of each lot of proposals
+    alternatives: tuple[Tensor, ...] = ()  # the finalists (S, 3, 4) of each lot of proposals
 
 
 def search(problem: Problem, initial: Tensor, starts: int | str, steps: int) -> Found:
@@ -60,7 +60,7 @@ def _attempt(problem: Problem, initial: Tensor, starts: int | str, steps: int) -
     narrow = _narrow(problem, initial)
     near = narrow if problem.fixed_scale else narrow.maximum(_NEAR * problem.unit(initial))
     guess = _tightened(problem, State.start(initial, near), steps)
-    rivals: tuple[Tensor, ...] = ()
+    alternatives: tuple[Tensor, ...] = ()
     if starts == 1:
         found = _finished(problem, guess, steps)
         if found.evidence.accepted:
@@ -73,10 +73,10 @@ def _attempt(problem: Problem, initial: Tensor, starts: int | str, steps: int) -
         evidence = judge(problem, state.poses)
         best = max(range(len(evidence)), key=lambda i: _merit(evidence, i, starts == 1))
         found = _finished(problem, State(*(part[best : best + 1] for part in state)), steps)
-        guess, rivals = found.state, (*rivals, state.poses)
+        guess, alternatives = found.state, (*alternatives, state.poses)
         if found.evidence.accepted:
             break
-    return found._replace(rivals=rivals)
+    return found._replace(alternatives=alternatives)
 
 
 def _joined(first: State, second: State) -> State:
@@ -176,7 +176,7 @@ def ambiguous(problem: Problem, found: Found, initial: Tensor, guessed: bool, st
 
     Any corner of a box fits any other, and a room fits itself when turned, but for its furniture.
     """
-    pose, overlap, rivals = found.state.poses, found.evidence.overlap, list(found.rivals)
+    pose, overlap, alternatives = found.state.poses, found.evidence.overlap, list(found.alternatives)
     far, small = bool(separation(initial, pose) > _APART), overlap < 0.4
     if not far and (guessed or small):
         return False
@@ -187,11 +187,11 @@ def ambiguous(problem: Problem, found: Found, initial: Tensor, guessed: bool, st
     if not small and left < 0.03:
         return False
     if not far:  # The common case, in which features would cost more than the rest.
-        rivals = [_half_turns(problem, pose)]
+        alternatives = [_half_turns(problem, pose)]
     elif starts != "features":
         proposals = next(_proposals(problem, initial, "features"))
-        rivals.append(_tightened(problem, _finalists(problem, proposals, 15)).poses)
-    poses = torch.cat([pose, *rivals])
+        alternatives.append(_tightened(problem, _finalists(problem, proposals, 15)).poses)
+    poses = torch.cat([pose, *alternatives])
     poses = poses[_upright(problem, poses, initial) & (separation(poses, pose) > _APART)]
     least = overlap * (0.95 if far else 1.03)  # To be near the start is evidence too.
     return len(poses) > 0 and any(other.fits and other.overlap > least for other in judge(problem, poses))

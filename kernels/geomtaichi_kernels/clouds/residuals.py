@@ -107,7 +107,7 @@ class _Sums(Bundle):
 
     @inline
     def add(self, weight: Any, arm: V3, first: V3, second: V3, residual: Any) -> None:
-        """The symmetric product of two rows: slopes in the shift, turn and scaling, and the residual."""
+        """The symmetric product of two rows: derivatives in the shift, turn and scaling, and the residual."""
         a, b = ([*x, *cross(arm, x), let(dot(arm, x) - residual), residual] for x in (first, second))
         a = [let((1.0 if first is second else 0.5) * weight * x) for x in a]
         for (i, j), cell in self.matrix.items():

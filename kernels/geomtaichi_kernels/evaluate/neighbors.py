@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.offset import Pair, add_slopes, measure
+from geomtaichi_kernels.evaluate.offset import Pair, add_gradient, measure
 from geomtaichi_kernels.evaluate.rows import (
     LEAST_PART,
     LONG_SUM,
@@ -117,7 +117,7 @@ def neighbors_adjoint(
                         if hit >= 0:
                             pair = Pair(three, manhattan, queries, query_slot, row, points, point_slot, hit)
                             measure(pair, squared)
-                            add_slopes(pair, share, target, where(of_queries != 0, weight, -weight))
+                            add_gradient(pair, share, target, where(of_queries != 0, weight, -weight))
                         elif hit == BROKEN:
                             for axis in range(queries.shape[2]):
                                 share.add(target, axis, NAN)
@@ -134,13 +134,13 @@ def _pulls(manhattan: bool, offset: V3, found: Any, weights: Any, count: Any, sq
     """Each lane's weight times the derivative of its distance in the query."""
     if manhattan:
         size = let(magnitude(offset.x) + magnitude(offset.y) + magnitude(offset.z))
-        slope = V3(*(where(x > 0.0, 1.0, 0.0) - where(x < 0.0, 1.0, 0.0) for x in offset))
-        slope = slope * where(squared != 0, 2.0 * size, 1.0)
+        derivative = V3(*(where(x > 0.0, 1.0, 0.0) - where(x < 0.0, 1.0, 0.0) for x in offset))
+        derivative = derivative * where(squared != 0, 2.0 * size, 1.0)
     else:
         scaled = offset * power_of_two(power_to(0, largest(offset)))  # Squares may be out of range.
-        slope = choose(squared != 0, offset * 2.0, scaled * inverse(root(dot(scaled, scaled))))
+        derivative = choose(squared != 0, offset * 2.0, scaled * inverse(root(dot(scaled, scaled))))
     used = (found >= 0) & (lane_numbers(LANES) < count) & (order_key(magnitude(weights)) != 0)
-    return choose(used, slope * weights, V3(0.0, 0.0, 0.0))
+    return choose(used, derivative * weights, V3(0.0, 0.0, 0.0))
 
 
 @ti.kernel
@@ -230,7 +230,7 @@ def neighbors_tangent(
                         move = optional(d_queries, dq_slot, row, axis, 0.0) - optional(
                             d_points, dp_slot, hit, axis, 0.0
                         )
-                        total += pair.slope(axis) * move
+                        total += pair.derivative(axis) * move
                 change[item, row, rank] = total
 
 

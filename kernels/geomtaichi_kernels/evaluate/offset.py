@@ -31,7 +31,7 @@ def dimensions(three: bool, array: Any) -> Any:
 
 @inline
 class Pair(Bundle):
-    """Row i of x and row j of y. Call `measure` before `value` or `slope`."""
+    """Row i of x and row j of y. Call `measure` before `value` or `derivative`."""
 
     def __init__(
         self, three: bool, manhattan: bool, x: Any, x_slot: Any, i: Any, y: Any, y_slot: Any, j: Any
@@ -54,7 +54,7 @@ class Pair(Bundle):
         return (x - x) + (y - y)
 
     @inline
-    def slope(self, axis: Any) -> Any:
+    def derivative(self, axis: Any) -> Any:
         """The derivative of `value` in this coordinate of x; in y it is the opposite."""
         offset = self.offset(axis)
         if self.manhattan:
@@ -63,18 +63,18 @@ class Pair(Bundle):
 
 
 @inline
-def _slopes(pair: Pair) -> V3:
-    return V3(*map(pair.slope, range(3)))
+def _derivatives(pair: Pair) -> V3:
+    return V3(*map(pair.derivative, range(3)))
 
 
 @ti.func
-def add_slopes(pair: Static, share: Static, row: Int, weight: Value):
+def add_gradient(pair: Static, share: Static, row: Int, weight: Value):
     """Add `weight` times the derivative in x to a row of the gradient."""
     if ti.static(pair.three):
-        share.add3(row, _slopes(pair) * weight)
+        share.add3(row, _derivatives(pair) * weight)
     else:
         for axis in range(pair.size):
-            share.add(row, axis, pair.slope(axis) * weight)
+            share.add(row, axis, pair.derivative(axis) * weight)
 
 
 @ti.func

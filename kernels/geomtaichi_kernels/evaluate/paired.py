@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.offset import Pair, add_slopes, measure
+from geomtaichi_kernels.evaluate.offset import Pair, add_gradient, measure
 from geomtaichi_kernels.evaluate.rows import Share, launch_adjoint, launch_by_row, matters, sum_tasks
 from geomtaichi_kernels.lanes import where
 from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Reals2, Reals3, Static
@@ -52,7 +52,7 @@ def paired_adjoint(
                 if matters(weight):
                     pair = Pair(three, False, x, x_slot, row, y, y_slot, row)
                     measure(pair, squared)
-                    add_slopes(pair, share, row, where(of_y != 0, -weight, weight))
+                    add_gradient(pair, share, row, where(of_y != 0, -weight, weight))
         share.finish()
 
 
@@ -76,7 +76,7 @@ def paired_tangent(
             measure(pair, squared)
             total = 0.0
             for axis in range(pair.size):
-                total += pair.slope(axis) * (
+                total += pair.derivative(axis) * (
                     optional(dx, dx_slot, row, axis, 0.0) - optional(dy, dy_slot, row, axis, 0.0)
                 )
             change[item, row] = total

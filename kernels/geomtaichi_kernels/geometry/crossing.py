@@ -1,4 +1,4 @@
-"""Whether two triangles meet: a quick test in lanes that clears most pairs, and the exact one.
+"""Whether two triangles meet: a quick test in lanes that rules out most pairs, and the exact one.
 
 Triangles are closed sets, and a collapsed one is the segment or point that it is. Within `one_mesh`,
 corners at equal positions are shared, and a shared vertex or edge alone does not count.
@@ -51,7 +51,8 @@ class Fence(Bundle):
     """Seven planes that touch a triangle: its own, one through each edge and one through each corner.
 
     No component of their normals is above 2 or more than 6 eps off, so a height is within 32 eps of the
-    largest offset that went into it, fused or not. Beyond 2^far that could overflow, and nothing is cleared.
+    largest offset that went into it, fused or not. Beyond 2^far that could overflow, and nothing is ruled
+    out.
     """
 
     def __init__(self, corners: list[V3]) -> None:
@@ -76,11 +77,11 @@ class Fence(Bundle):
         return let(reach * (64 * real().eps) + 64 * real().tiny)
 
     def _if_behind(self, normal: V3, depth: Any, reach: Any) -> V3:
-        """A plane clears nothing unless the rest of the triangle is surely behind it."""
+        """A plane rules out nothing unless the rest of the triangle is surely behind it."""
         return choose(depth > self._doubt(reach), normal, V3(0.0, 0.0, 0.0))
 
     @inline
-    def clears(self, others: list[V3], one_mesh: bool) -> Any:
+    def separates(self, others: list[V3], one_mesh: bool) -> Any:
         """Whether each of the other triangles surely does not count: its corners are beyond one plane, or
         are shared corners in that plane."""
         low, high = box_of(others)

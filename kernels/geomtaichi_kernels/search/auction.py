@@ -19,7 +19,7 @@ from geomtaichi_kernels.tree.build import build
 from geomtaichi_kernels.tree.layout import NODE_ROWS, POWER, Tree
 
 _SHRINK = 6  # Epsilon falls by this much in a phase.
-_ROUNDS = 32  # A GPU runs so many before the host looks whether all points have a match.
+_ROUNDS = 32  # A GPU runs so many before the host checks whether all points have a match.
 
 
 def _leaves(tree: Tree, count: int) -> Tensor:

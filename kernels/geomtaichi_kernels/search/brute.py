@@ -92,7 +92,7 @@ def search_all(
         radius = optional(radii, radius_slot, 0, 0, INF)
         lanes = ti.static(rows.element_shape()[0])
         own, size, k = worker(True, task), queries.shape[2], hits.shape[2]
-        count, power, sound = info[cloud, 0], info[cloud, 1], info[cloud, 2] != 0
+        count, power, valid = info[cloud, 0], info[cloud, 1], info[cloud, 2] != 0
         for turn in range((end - begin - 1) // GROUP + 1):
             first = begin + turn * GROUP
             limits, usable = spread(0.0, GROUP), spread(0, GROUP)
@@ -102,7 +102,7 @@ def search_all(
                     x = queries[query_slot, row, axis]
                     reach, check = maximum(abs(x), reach), check + (x - x)
                 scale = query_scale(power, reach)
-                limits[member], usable[member] = kind.limit_for(radius * scale), sound and finite(check)
+                limits[member], usable[member] = kind.limit_for(radius * scale), valid and finite(check)
                 for axis in range(size):
                     scaled[own, axis, member] = where(
                         finite(check), queries[query_slot, row, axis] * scale, INF
@@ -145,7 +145,7 @@ def _power_for(reach: Tensor) -> Tensor:
 
 
 def pack(points: Tensor, lengths: Tensor | None, lanes: int) -> tuple[Tensor, Tensor]:
-    """Scaled rows (..., leaves, D, lanes), and each cloud's count, power of two and soundness."""
+    """Scaled rows (..., leaves, D, lanes), and each cloud's count, power of two and validity."""
     check_lengths(points, lengths)
     size = points.shape[-2]
     if lengths is None:
@@ -157,10 +157,10 @@ def pack(points: Tensor, lengths: Tensor | None, lanes: int) -> tuple[Tensor, Te
         (torch.arange(leaves * lanes, device=points.device) < lengths[..., None])[..., None], 0
     )
     reach = points.abs().amax((-2, -1))
-    sound, power = reach.isfinite(), _power_for(reach)
+    valid, power = reach.isfinite(), _power_for(reach)
     scale = torch.exp2(power.to(points.dtype))[..., None, None, None]
     torch.mul(rearrange(points, "... (leaf lane) d -> ... leaf d lane", lane=lanes), scale, out=rows)
-    return rows, torch.stack([lengths * sound, power, sound], -1).int()
+    return rows, torch.stack([lengths * valid, power, valid], -1).int()
 
 
 def search(backend: Backend, kind: Any, inputs: Inputs, hits: Tensor, index: Tensor) -> None:

@@ -65,7 +65,7 @@ class Candidates(Bundle):
 
     @inline
     def tighten(self, distance: Any, index: Any) -> None:
-        """`bound` is the largest key of a box that is still worth a look."""
+        """`bound` is the largest key of a box that is still worth a visit."""
         put(self.distance, distance)
         put(self.id, index)
         put(self.bound, (order_key(self.distance) + SLACK) | (self.lanes - 1))

@@ -145,9 +145,9 @@ class NearestToFace(FaceHit):
         half = pairwise(maximum, high - centre, centre - low)
         to_centre = triangle.measure(centre, self.fields).distance
         reach, span = root(to_centre), largest(self.high - self.low)
-        clear = maximum(reach - root(dot(half, half)) - (reach + span) * (32 * real().eps), 0.0)
+        apart = maximum(reach - root(dot(half, half)) - (reach + span) * (32 * real().eps), 0.0)
         # For repeats of one point the bound is their distance, and the walk can see that they tie.
-        return where(_is_point(low, high), to_centre, maximum(clear * clear, dot(gap, gap)))
+        return where(_is_point(low, high), to_centre, maximum(apart * apart, dot(gap, gap)))
 
     def test(self, leaf: list[Any]) -> tuple[Any, Any]:
         found = triangle.measure(V3(*leaf[:3]), self.fields)

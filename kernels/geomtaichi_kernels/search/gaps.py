@@ -43,7 +43,7 @@ from geomtaichi_kernels.search.probe import Inputs, Probe
 from geomtaichi_kernels.tree.fill import box_of, corners_of
 from geomtaichi_kernels.tree.layout import ID_SHIFT, Kept, box_gap
 
-LIMIT, REACH = range(2)  # Columns of the limits: how far to look, and the queries' largest coordinate.
+LIMIT, REACH = range(2)  # Columns of the limits: how far to search, and the queries' largest coordinate.
 
 
 class NearFace(Probe):
@@ -61,7 +61,7 @@ class NearFace(Probe):
 
     def __init__(self, task: Bundle, turn: Any) -> None:
         row = let(task.queue.begin + turn)
-        self.given, present, sound = load_query(task, self.face_of(task, row))
+        self.given, present, valid = load_query(task, self.face_of(task, row))
         limit, reach = (let(at(task.limits.array, task.limits.slot, 0, i)) for i in (LIMIT, REACH))
         # Beside far larger queries the tree is shrunk, though not to zero, which would spoil empty boxes.
         power = minimum(task.power, power_to(real().far - 2, reach))
@@ -69,8 +69,8 @@ class NearFace(Probe):
         self.corners = [corner * scale for corner in self.given]
         self.low, self.high = box_of(self.corners)
         limit = let(limit * scale)
-        self.start(task, row, present & sound, minimum(limit * limit, real().huge))
-        self.why = where(present, self.why, where(task.sound, MISSING, BROKEN))
+        self.start(task, row, present & valid, minimum(limit * limit, real().huge))
+        self.why = where(present, self.why, where(task.valid, MISSING, BROKEN))
 
     def face_of(self, task: Bundle, row: Any) -> Any:
         return row
@@ -152,7 +152,7 @@ class ClosestPair(NearFace):
     @inline
     def _suspects(self, leaf: list[Any]) -> Any:
         fence = Fence([corner * power_of_two(self.task.power) for corner in self.given])
-        return where(fence.clears(leaf_corners(leaf), False), NO_ID, real_as_id(leaf[-1]))
+        return where(fence.separates(leaf_corners(leaf), False), NO_ID, real_as_id(leaf[-1]))
 
     @ti.func
     def visit_leaf(self, tree: Static, node: Int):

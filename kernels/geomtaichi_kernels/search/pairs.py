@@ -77,10 +77,10 @@ class Crossings(Probe):
     def __init__(self, task: Bundle, turn: Any) -> None:
         self.task, self.row, self.cutoff = task, let(task.queue.begin + turn), NO_ID - 1
         self.face = let(face_in_order(task.tree, self.row)) if self.one_mesh else self.row
-        self.corners, present, self.sound = load_query(task, self.face)
+        self.corners, present, self.valid = load_query(task, self.face)
         if self.one_mesh:
             present = let(self.row < task.tree.note(COUNT))
-        self.active = let(present & self.sound & (at(task.pairs, FOUND) <= at(task.pairs, MOST)))
+        self.active = let(present & self.valid & (at(task.pairs, FOUND) <= at(task.pairs, MOST)))
         # Scaling may overflow, but it keeps the order of coordinates, which is all that boxes need.
         self.fence = Fence([corner * power_of_two(task.power) for corner in self.corners])
 
@@ -101,7 +101,7 @@ class Crossings(Probe):
         faces = where(places < tree.note(COUNT), real_as_id(leaf[-1]) >> ID_SHIFT, NO_ID)
         if self.one_mesh:
             faces = where(places > self.row, faces, NO_ID)
-        return where(self.fence.clears(leaf_corners(leaf), self.one_mesh), NO_ID, faces)
+        return where(self.fence.separates(leaf_corners(leaf), self.one_mesh), NO_ID, faces)
 
     @ti.func
     def visit_leaf(self, tree: Static, node: Int):
@@ -125,7 +125,7 @@ class Crossings(Probe):
 
     @inline
     def write(self) -> None:
-        put(at(self.task.hits, self.task.item, self.row, 0), where(self.sound, 0, BROKEN))
+        put(at(self.task.hits, self.task.item, self.row, 0), where(self.valid, 0, BROKEN))
 
 
 class SelfCrossings(Crossings):

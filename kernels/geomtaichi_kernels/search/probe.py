@@ -48,7 +48,7 @@ from geomtaichi_kernels.search import schedule
 from geomtaichi_kernels.search.candidates import SLACK, Candidates, keeping, offer
 from geomtaichi_kernels.search.walk import Stack
 from geomtaichi_kernels.tree import reuse
-from geomtaichi_kernels.tree.layout import POWER, SOUND, STATE, Kept, Tree, View
+from geomtaichi_kernels.tree.layout import POWER, STATE, VALID, Kept, Tree, View
 
 MOST_READ = 5
 
@@ -128,7 +128,7 @@ class Probe(Bundle):
     def start(self, task: Bundle, row: Any, finite: Any, limit: Any) -> None:
         """Nothing further than `limit` is found, and nothing at all for a query that is not `finite`."""
         self.task, self.row, self.active = task, row, let(finite)
-        self.why = where(task.sound & self.active, MISSING, BROKEN)
+        self.why = where(task.valid & self.active, MISSING, BROKEN)
         self.best = Candidates(
             task.many, limit, task.k, task.best_rows, task.worker, task.wide, task.tree.lanes
         )
@@ -216,7 +216,7 @@ def search_tree(
         own = worker(wide, number)
         task = _task(
             kind, [a, b, c, d, e], slots_of(slots, item, ti.static(len(kind.reads))), output,
-            tree=tree, power=let(tree.note(POWER)), sound=let(tree.note(STATE) == SOUND),
+            tree=tree, power=let(tree.note(POWER)), valid=let(tree.note(STATE) == VALID),
             wide=wide, worker=own, stack=Stack(wide, stack_rows, own, tree.lanes), order=order,
             many=many, k=hits.shape[2] if ti.static(many) else 1, best_rows=best_rows, records=records,
             item=item, hits=hits,

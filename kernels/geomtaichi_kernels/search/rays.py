@@ -85,8 +85,8 @@ class FirstFace(AlongRay, FaceOfTree):
         own = minimum(row, task.limits.array.shape[1] - 1)
         nearest, furthest = (at(task.limits.array, task.limits.slot, own, end) * scale for end in range(2))
         self.aim(origin * scale, direction, nearest)
-        sound = finite(residue(origin) + residue(direction)) & (largest(direction) > 0.0)
-        self.start(task, row, sound, minimum(furthest, real().huge))
+        valid = finite(residue(origin) + residue(direction)) & (largest(direction) > 0.0)
+        self.start(task, row, valid, minimum(furthest, real().huge))
         self.active = let(self.active & finite(residue(self.ray.origin)) & (nearest <= furthest))
 
     def test(self, leaf: list[Any]) -> tuple[Any, Any]:
@@ -98,7 +98,7 @@ class FirstFace(AlongRay, FaceOfTree):
 
 
 class AnyFace(AlongRay):
-    """From each query to an eye, which is the one row of `directions`. A clear way is MISSING."""
+    """From each query to an eye, which is the one row of `directions`. An unblocked way is MISSING."""
 
     reads = "queries", "directions"
 

@@ -157,16 +157,16 @@ def search_parts(
             top = maximum(tops[item, other], top)
         query, power = (cloud.first_query + row) * cloud.size, power_to(real().home, _from_exponent(top))
         own = _top(queries, query, query + cloud.size)
-        scale, sound = query_scale(power, _from_exponent(own)), maximum(top, own) <= 2 * real().bias
+        scale, valid = query_scale(power, _from_exponent(own)), maximum(top, own) <= 2 * real().bias
         limit = kind.limit_for(scale * optional(limits, cloud.limit_slot, 0, 0, INF))
         best = Candidates(many, limit, k, best_rows, task, False, LANES)
-        end = where(sound, minimum((part + 1) * length, cloud.count), 0)
+        end = where(valid, minimum((part + 1) * length, cloud.count), 0)
         _try_points(kind, best, cloud, [scale, power_of_two(power)], query, part * length, end)
         conclude(best)
         first = ((item * hits.shape[1] + row) * parts + part) * k
         for rank in range(k):
             distance, found = best.ranked(rank)
-            distances[first + rank], ids[first + rank] = distance, where(sound, found, BROKEN)
+            distances[first + rank], ids[first + rank] = distance, where(valid, found, BROKEN)
     for task in range(count_tasks(hits, 1)):
         item, row, _end = span(task, hits.shape[1], 1)
         count = tops.shape[1] * hits.shape[2]

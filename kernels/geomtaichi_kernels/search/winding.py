@@ -157,7 +157,7 @@ class Winding(Bundle):
 
     @inline
     def _estimate_blocks(self, blocks: boundary.Summary, used: Any) -> Any:
-        """The strips' term is the line integral of a field whose slope, at s from the ray, is under
+        """The strips' term is the line integral of a field whose derivative, at s from the ray, is under
         2.1 / (4 pi s^2). Take the field at the centre."""
         offset = blocks.centre - self.point
         drop, length, away2 = solid_angle.height_under_ray(offset, self.up)

@@ -1,8 +1,8 @@
 """A sparse matrix stored by rows and by columns, so that both of its products gather and none scatters.
 
 The R rows and then the N columns are the R + N *lines* of one compressed (CSR) table. A column stands for a
-node's three unknowns. In a *general* matrix an entry holds three slopes, and a row is one residual. In an
-*isotropic* one an entry is a multiple of the identity, and a row is three residuals. Vectors are padded to
+node's three unknowns. In a *general* matrix an entry holds three derivatives, and a row is one residual. In
+an *isotropic* one an entry is a multiple of the identity, and a row is three residuals. Vectors are padded to
 four lanes, so that an entry is one SIMD multiply-add.
 """
 
@@ -118,7 +118,7 @@ def sparse_pack(
     serial: Static,
     source: Ints2,
     values: Reals3,
-    slopes: RealRows,
+    derivatives: RealRows,
     weights: Reals1,
     block: Int,
 ):
@@ -130,7 +130,7 @@ def sparse_pack(
             entry = source[item, place]
             if ti.static(general):
                 x, y, z = [values[slot, entry, axis] for axis in ti.static(range(3))]
-                slopes[first + place] = vector([x, y, z, 0.0])
+                derivatives[first + place] = vector([x, y, z, 0.0])
             else:
                 weights[first + place] = values[slot, entry, 0]
 
@@ -141,7 +141,7 @@ def sparse_product(
     serial: Static,
     starts: Ints2,
     index: Ints1,
-    slopes: RealRows,
+    derivatives: RealRows,
     weights: Reals1,
     x: RealRows,
     result: Reals3,
@@ -151,7 +151,7 @@ def sparse_product(
     ti.loop_config(serialize=serial)
     for task in range(count_tasks(result, block)):
         item, begin, end = span(task, result.shape[1], block)
-        lines = Lines(starts, index, ti.static(slopes if general else weights), 0)
+        lines = Lines(starts, index, ti.static(derivatives if general else weights), 0)
         first = item * (starts.shape[1] - 1 - result.shape[1])
         line = lines.of(item) + first_line
         for row in range(begin, end):
@@ -175,7 +175,7 @@ def _serial(backend: Backend, entries: int) -> bool:
 
 
 def _by_kind(values: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A kernel's `slopes` and `weights`, of which it uses one."""
+    """A kernel's `derivatives` and `weights`, of which it uses one."""
     return (values, None) if values.ndim == 3 else (values.new_empty(0, 4), values)
 
 

@@ -68,7 +68,7 @@ class Limits(NamedTuple):
     # Whether the largest entries of the residual, plain and preconditioned, must shrink as much. Its energy
     # sees only the stiffest rows of a step, and only the softest of an adjoint.
     entrywise: bool = True
-    look_every: int = 10  # On a GPU the host waits to see whether all is done, after this many iterations.
+    check_every: int = 10  # On a GPU the host waits to see whether all is done, after this many iterations.
 
 
 @inline
@@ -355,7 +355,7 @@ def solve(
                 along = coupling @ p[:, :nodes, :3].reshape(items, -1, 1)
                 relief[..., :3] = (along.mT @ coupling).view(items, nodes, 3)
             run(_ITERATE)
-            looking = wide or (0 < done < limits.iterations and done % limits.look_every == 0)
-            if looking and counts[:, STATUS].all():
+            checking = wide or (0 < done < limits.iterations and done % limits.check_every == 0)
+            if checking and counts[:, STATUS].all():
                 break
     return x[..., :3] * size, counts

@@ -13,7 +13,7 @@ from geomtaichi_kernels.lanes import V3, at, dot, inline, let, maximum, minimum,
 from geomtaichi_kernels.runtime.annotations import Int, Ints1, Ints3, Longs1, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.compiler import ti
-from geomtaichi_kernels.surfaces.web import (
+from geomtaichi_kernels.surfaces.corners import (
     AWAKE,
     BEND,
     CHOICE,
@@ -27,7 +27,7 @@ from geomtaichi_kernels.surfaces.web import (
     RANK,
     SHARP,
     Arrays,
-    Web,
+    CornerTable,
     after,
     before,
     for_vertices,
@@ -60,7 +60,7 @@ def _bit(vertex: Any) -> Any:
 
 
 @inline
-class Edit(Web):
+class Edit(CornerTable):
     """A choice is three more vertices that the edit needs, and two numbers of its own. Its `order` goes from
     0 for the most urgent to 255, and is negative if there is nothing to do."""
 
@@ -111,21 +111,21 @@ class Collapse(Edit):
 
     @ti.func
     def _allowed(self, v: Int, u: Int, longest: float):
-        corner, sound, wings, far = self.first(v), True, ti.i64(0), ti.i64(0)
-        while (corner >= 0) & sound:
+        corner, valid, wings, far = self.first(v), True, ti.i64(0), ti.i64(0)
+        while (corner >= 0) & valid:
             x, y = self.others(corner)
             if (x == u) | (y == u):  # The face goes, and must not take a second sharp edge with it.
-                sound = self.corner(where(x == u, after(corner), before(corner)), SHARP) == 0
+                valid = self.corner(where(x == u, after(corner), before(corner)), SHARP) == 0
                 wings = wings << 32 | (x + y - u + 1)
             else:
                 b, c = self.point(x), self.point(y)
                 upright = _agrees(normal(self.point(u), b, c), normal(self.point(v), b, c), self.size(v))
-                sound = upright & (maximum(self.stretch(u, x), self.stretch(u, y)) <= longest)
+                valid = upright & (maximum(self.stretch(u, x), self.stretch(u, y)) <= longest)
                 far |= _bit(x) | _bit(y)
             corner = self.next(corner)
         # The link condition (Dey et al., 1999): both ends share only what their shared faces give them.
         corner, count = self.first(u), 0
-        while (corner >= 0) & sound:
+        while (corner >= 0) & valid:
             x, y = self.others(corner)
             if (x != v) & (y != v):
                 shared = 0
@@ -133,11 +133,11 @@ class Collapse(Edit):
                     relation = where((z + 1 == ti.i32(wings)) | (z + 1 == wings >> 32), 2, 0)
                     if (relation == 0) & (far & _bit(z) != 0):
                         relation = self.relation(v, z, u)
-                    sound, shared = sound & (relation != 1) & (count < CROWDED), shared + relation
+                    valid, shared = valid & (relation != 1) & (count < CROWDED), shared + relation
                 if shared == 4:
-                    sound &= self.relation(v, x, y) != 2
+                    valid &= self.relation(v, x, y) != 2
             corner, count = self.next(corner), count + 1
-        return sound
+        return valid
 
     @ti.func
     def claim(self, v: Int, claims: Static, key: Static):
@@ -253,15 +253,15 @@ def propose_edits(
     block: Int,
 ):
     for task in range(vertex_tasks(nodes, block)):
-        web, count = kind(points, corners, nodes), 0
+        mesh, count = kind(points, corners, nodes), 0
         for v in range(task * block, minimum(task * block + block, nodes.shape[1])):
-            if (turn == 1) | (web.node(v, AWAKE) != 0):
-                order = web.choose(v)
-                put(web.node(v, AWAKE), where(order >= 0, 1, 0))
+            if (turn == 1) | (mesh.node(v, AWAKE) != 0):
+                order = mesh.choose(v)
+                put(mesh.node(v, AWAKE), where(order >= 0, 1, 0))
                 if order >= 0:
                     key, count = ti.i64(order - 256 * turn) << 32 | _tag(v), count + 1
                     ti.atomic_min(claims[v], key)
-                    web.claim(v, claims, key)
+                    mesh.claim(v, claims, key)
         if count > 0:
             counts[turn] += count
 
@@ -271,24 +271,24 @@ def make_edits(
     kind: Static, points: Reals3, corners: Ints3, nodes: Ints3, claims: Longs1, turn: Int, block: Int
 ):
     for task in range(vertex_tasks(nodes, block)):
-        web = kind(points, corners, nodes)
+        mesh = kind(points, corners, nodes)
         for v in range(task * block, minimum(task * block + block, nodes.shape[1])):
             key = claims[v]
             if key >> 40 == -turn:
-                if (web.node(v, AWAKE) != 0) & (key - (key >> 32 << 32) == _tag(v)):
-                    b, c, d = web.node(v, CHOICE), web.node(v, CHOICE + 1), web.node(v, CHOICE + 2)
+                if (mesh.node(v, AWAKE) != 0) & (key - (key >> 32 << 32) == _tag(v)):
+                    b, c, d = mesh.node(v, CHOICE), mesh.node(v, CHOICE + 1), mesh.node(v, CHOICE + 2)
                     if (claims[b] == key) & (claims[c] == key) & (claims[d] == key):
-                        web.make(v)
-                put(web.node(v, AWAKE), 1)
+                        mesh.make(v)
+                put(mesh.node(v, AWAKE), 1)
 
 
-def edit(backend: Backend, kind: type[Edit], web: Arrays, rounds: int) -> float:
+def edit(backend: Backend, kind: type[Edit], mesh: Arrays, rounds: int) -> float:
     """Make edits of one kind, for at most so many rounds. Gives the share of vertices that want more."""
-    claims = web.nodes.new_zeros(len(web.nodes), dtype=torch.int64)
-    counts, busy = web.nodes.new_zeros(rounds + 1), len(web.nodes)
+    claims = mesh.nodes.new_zeros(len(mesh.nodes), dtype=torch.int64)
+    counts, busy = mesh.nodes.new_zeros(rounds + 1), len(mesh.nodes)
     for turn in range(1, rounds + 1):
-        for_vertices(backend, propose_edits, (kind,), web, claims, counts, turn, busy=4 * busy)
+        for_vertices(backend, propose_edits, (kind,), mesh, claims, counts, turn, busy=4 * busy)
         if not (busy := int(counts[turn])):
             break
-        for_vertices(backend, make_edits, (kind,), web, claims, turn, busy=busy // 4)
-    return busy / len(web.nodes)
+        for_vertices(backend, make_edits, (kind,), mesh, claims, turn, busy=busy // 4)
+    return busy / len(mesh.nodes)

@@ -10,8 +10,8 @@ from geomtaichi_kernels.terms.term import Into, Read, Term
 
 
 def _to_point(squared: bool, cell: Any, query: V3, nearest: list[V3]) -> Local:
-    value, slope = norm(query - nearest[0], squared)
-    return [value, 1.0], lambda g: apart(slope * g)[::-1]
+    value, derivative = norm(query - nearest[0], squared)
+    return [value, 1.0], lambda g: apart(derivative * g)[::-1]
 
 
 def _to_face(squared: bool, cell: list[Any], point: Any, corners: list[V3]) -> Local:

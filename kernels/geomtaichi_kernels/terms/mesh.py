@@ -46,11 +46,11 @@ def norm(vector: V3, squared: bool) -> tuple[Any, V3]:
 
 
 def _edge_error(cell: Any, ends: list[V3], target: Any) -> Local:
-    value, slope = norm(ends[1] - ends[0], target is None)
+    value, derivative = norm(ends[1] - ends[0], target is None)
     if target is None:
-        return [value, 1.0], lambda g: [apart(slope * g)]
+        return [value, 1.0], lambda g: [apart(derivative * g)]
     error = let(value - target)
-    return [error * error, 1.0], lambda g: [apart(slope * (2.0 * error * g)), -2.0 * error * g]
+    return [error * error, 1.0], lambda g: [apart(derivative * (2.0 * error * g)), -2.0 * error * g]
 
 
 def _cotangents(cell: Any, corners: list[V3]) -> Local:
@@ -79,10 +79,10 @@ def _ring_offset(squared: bool, cell: Any, sums: list[Any]) -> Local:
     used = let(sums[3] != 0.0)
     per_weight = where(used, 1.0 / sums[3], 0.0)
     offset = V3(*sums[:3]) * per_weight
-    value, slope = norm(offset, squared)
+    value, derivative = norm(offset, squared)
 
     def pull(g: Any) -> Any:
-        of_sum = slope * g * per_weight
+        of_sum = derivative * g * per_weight
         return [[of_sum, 0.0 - dot(of_sum, offset)]]
 
     return [value, where(used, 1.0, 0.0)], pull

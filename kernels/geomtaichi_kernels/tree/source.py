@@ -82,8 +82,8 @@ def top_exponent(corners: list[V3], top: Any) -> Any:
 def write_record(source: Bundle, records: Any, place: Any, corners: list[V3], index: Any) -> None:
     low, high = box_of(corners)
     centre = low * 0.5 + high * 0.5 if len(corners) > 1 else low
-    sound = finite(residue(centre))
-    values = [*(where(sound, x, 0.0) for x in centre), id_as_real(where(sound, index, ~index))]
+    valid = finite(residue(centre))
+    values = [*(where(valid, x, 0.0) for x in centre), id_as_real(where(valid, index, ~index))]
     put(at(records, source.records_at + place), vector(values))
 
 

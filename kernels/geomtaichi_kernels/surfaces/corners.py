@@ -49,7 +49,7 @@ def normal(a: V3, b: V3, c: V3) -> V3:
 
 
 @inline
-class Web(Bundle):
+class CornerTable(Bundle):
     def __init__(self, points: Any, corners: Any, nodes: Any) -> None:
         self.points, self.corners, self.nodes = points, corners, nodes
 
@@ -122,23 +122,23 @@ def vertex_tasks(nodes: Any, block: Any) -> Any:
 
 
 def for_vertices(
-    backend: Backend, kernel: Any, statics: Any, web: Arrays, *values: Any, busy: int = FEW
+    backend: Backend, kernel: Any, statics: Any, mesh: Arrays, *values: Any, busy: int = FEW
 ) -> None:
-    """Launch `kernel(*statics, *web, *values, block)`. Only about `busy` vertices may have work to do."""
-    count = len(web.nodes)
+    """Launch `kernel(*statics, *mesh, *values, block)`. Only about `busy` vertices may have work to do."""
+    count = len(mesh.nodes)
     block = grain(backend, 1, count, FEW) // 8 + 1
-    launch(backend, kernel, web.points.dtype, statics, *web, *values, block, serial=min(busy, count) < FEW)
+    launch(backend, kernel, mesh.points.dtype, statics, *mesh, *values, block, serial=min(busy, count) < FEW)
 
 
 @ti.kernel
 def link_corners(corners: Ints3, nodes: Ints3):
     for _ in range(task_count(1)):
-        web = Web(None, corners, nodes)
+        mesh = CornerTable(None, corners, nodes)
         for corner in range(corners.shape[1]):
-            web.adopt(web.corner(corner), corner)
+            mesh.adopt(mesh.corner(corner), corner)
 
 
-def weave(backend: Backend, points: Tensor, faces: Tensor, ranks: Tensor) -> Arrays:
+def link(backend: Backend, points: Tensor, faces: Tensor, ranks: Tensor) -> Arrays:
     """`faces` (F, 3, 3) become the corners, and their links are overwritten."""
     corners, nodes = faces.view(-1, 3), empty(faces, len(points), NODE)
     nodes[:, RANK], nodes[:, FIRST] = ranks, -1
@@ -155,9 +155,9 @@ def weave(backend: Backend, points: Tensor, faces: Tensor, ranks: Tensor) -> Arr
 @ti.kernel
 def measure_sides(points: Reals3, corners: Ints3, stretch: Reals1, block: Int):
     for task in range(task_count((corners.shape[1] - 1) // block + 1)):
-        web = Web(points, corners, None)
+        mesh = CornerTable(points, corners, None)
         for corner in range(task * block, minimum(task * block + block, corners.shape[1])):
-            stretch[corner] = web.stretch(*web.others(corner))
+            stretch[corner] = mesh.stretch(*mesh.others(corner))
 
 
 def stretches(backend: Backend, points: Tensor, faces: Tensor) -> Tensor:
