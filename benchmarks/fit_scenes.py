@@ -104,8 +104,8 @@ class Figure:
         tails, heads = self.faces.flatten(), self.faces.roll(1, 1).flatten()
         for _ in range(6):
             verts = verts.index_add(0, tails, verts[heads]) / (1 + tails.bincount()[:, None])
-            slope = torch.func.grad(lambda points: self.field(points).sum())(verts)
-            verts = verts - self.field(verts)[:, None] * normalize(slope, dim=1)
+            derivative = torch.func.grad(lambda points: self.field(points).sum())(verts)
+            verts = verts - self.field(verts)[:, None] * normalize(derivative, dim=1)
         self.verts = verts
 
     def gaps(self, points: Tensor) -> Tensor:
@@ -143,8 +143,8 @@ def twisted(verts: Tensor, degrees: float) -> Tensor:
 def with_debris(mesh: gt.Mesh) -> gt.Mesh:
     """Small boxes that float beside the mesh, and one far away."""
     places = [pose(uniform(0, 90), uniform(0.5, 1.6)) for _ in range(12)] + [pose(0, 30)]
-    clear = [place for place in places if gt.signed_distance(place[None, :3, 3], *mesh) > 0.15]
-    return joined(mesh, *(box(0.03 + 0.07 * torch.rand(3), place) for place in clear[-6:]))
+    apart = [place for place in places if gt.signed_distance(place[None, :3, 3], *mesh) > 0.15]
+    return joined(mesh, *(box(0.03 + 0.07 * torch.rand(3), place) for place in apart[-6:]))
 
 
 def cloud(mesh: gt.Mesh, count: int, noise: float = 0.0) -> Tensor:

@@ -55,7 +55,7 @@ def contests(mesh: gt.Mesh, device: str) -> Iterator[Contest]:
     yield cast("262,144 scattered rays", inputs.box(mesh, 512**2), torch.randn(512**2, 3))
 
     # Open3D counts crossings alone, so through a hole its sign differs. Compare where there is no doubt.
-    def is_clear(points: Tensor) -> Tensor:
+    def is_certain(points: Tensor) -> Tensor:
         winding = gt.winding_number(points, *mesh, tolerance=1e-3)
         return (winding - winding.round()).abs() < 0.01
 
@@ -65,13 +65,13 @@ def contests(mesh: gt.Mesh, device: str) -> Iterator[Contest]:
         "`contains`, 96³ grid",
         lambda: gt.contains(cells_there, verts, faces),
         lambda scene: scene.compute_occupancy(cells.numpy(), nthreads=THREADS),
-        lambda a, b: (a == (b > 0))[is_clear(cells)],
+        lambda a, b: (a == (b > 0))[is_certain(cells)],
     )
     yield Contest(
         "`signed_distance`, 100,000 near",
         lambda: gt.signed_distance(near_there, verts, faces),
         lambda scene: scene.compute_signed_distance(near.numpy(), nthreads=THREADS),
-        lambda a, b: a.isclose(b, rtol=1e-4, atol=noise)[is_clear(near)],
+        lambda a, b: a.isclose(b, rtol=1e-4, atol=noise)[is_certain(near)],
     )
 
 

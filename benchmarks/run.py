@@ -1,8 +1,11 @@
-"""Race geomtaichi against other libraries. Tables and charts go to out/bench."""
+"""Measure every figure of docs/performance.md. Tables and charts go to out/bench."""
 
 import argparse
 import platform
+import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -17,17 +20,10 @@ import steps
 from timing import ms, table
 
 SECTIONS = [
-    "headline",
-    "step",
-    "cliffs",
-    "stages",
-    "cores",
-    "loops",
-    "accuracy",
-    "compile",
-    "theseus",
-    "scaling",
-]
+    "headline", "cliffs", "loops", "stages", "cores", "compile", "scaling", "accuracy", "step", "surfaces",
+    "rays", "contact", "matching", "theseus", "sparse_solver", "versus_pytorch3d", "registration",
+    "scan_pairs", "fitting", "fit_quality", "files",
+]  # fmt: skip
 
 
 def hardware(device: str) -> str:
@@ -69,12 +65,37 @@ def scaling(path: Path) -> str:
     return table(["closest_point, near", "ms", "Peak memory, MB", "Bytes for each"], rows)
 
 
+def script(name: str, *arguments: object) -> str:
+    """The output of another benchmark of this folder, in a process of its own."""
+    command = [sys.executable, Path(__file__).with_name(f"{name}.py"), *map(str, arguments)]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    return done.stdout.strip() + (
+        f"\n\n**It failed with status {done.returncode}.**" if done.returncode else ""
+    )
+
+
+def scripts(args: argparse.Namespace, large: gt.Mesh, small: gt.Mesh) -> dict[str, Callable[[], str]]:
+    big, little = args.out / "large.ply", args.out / "small.ply"
+    gt.save_mesh(big, *large)
+    gt.save_mesh(little, *small)
+    arguments = {
+        "surfaces": [big, little], "rays": [big], "contact": ["--large", big, "--small", little],
+        "matching": [little, big], "sparse_solver": [little], "registration": ["--rounds", 8],
+        "fitting": [little], "fit_quality": [], "files": ["--faces", 300_000],
+    }  # fmt: skip
+    arguments |= {"scan_pairs": args.pairs} if args.pairs else {}
+    arguments |= {"versus_pytorch3d": [little, args.pytorch3d]} if args.pytorch3d else {}
+    return {name: partial(script, name, *words) for name, words in arguments.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--large", help="the mesh for 100,000 queries (default: the dolphin, subdivided twice)"
     )
     parser.add_argument("--small", help="the mesh for 5,000 queries (default: the dolphin)")
+    parser.add_argument("--pairs", nargs="+", help="real scan pairs, as scan_pairs.py takes them")
+    parser.add_argument("--pytorch3d", metavar="PYTHON", help="a Python that can import pytorch3d")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--out", type=Path, default=Path("out/bench"))
@@ -92,13 +113,14 @@ def main() -> None:
 
     sections = {
         "headline": lambda: raced(contests.headline(large, small, args.device)),
-        "step": lambda: steps.report(args.device),
+        "step": lambda: f"{steps.report(args.device)}\n\n{steps.report_parts(args.device)}",
         "cliffs": lambda: raced(contests.cliffs(large, args.device)),
         "stages": lambda: stages.split(large, args.device),
         "accuracy": lambda: stages.accuracy({"large": large, "small": small}),
         "compile": stages.compiling,
     }
     if args.device == "cpu":
+        sections |= scripts(args, large, small)
         sections["cores"] = stages.cores
         sections["loops"] = lambda: f"{loops.races(large)}\n\n{loops.serial_share(large)}"
     if sys.platform == "linux":  # These read peak memory from /proc.
@@ -109,7 +131,7 @@ def main() -> None:
         torch.manual_seed(0)
         report.append(f"## {name.capitalize()}\n\n{sections[name]()}")
         print(f"\n{report[-1]}\n", flush=True)
-    (args.out / "results.md").write_text("\n\n".join(report) + "\n")
+        (args.out / "results.md").write_text("\n\n".join(report) + "\n")
     if races:
         chart_races(races, hardware(args.device), args.out / "speed.png")
     print(f"Written to {args.out}")

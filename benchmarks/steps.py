@@ -98,3 +98,12 @@ def report(device: str, samples: int = SAMPLES) -> str:
         times = race({name: step(*inputs) for name, step in steps.items()})
         rows.append([f"Batch of {batch}", *(ms(times[name]) for name in steps)])
     return table(["A fitting step", *(f"{name}, ms" for name in steps)], rows)
+
+
+def report_parts(device: str) -> str:
+    small, large = (
+        [(name, race({name: work})[name]) for name, work in parts(*(x.to(device) for x in torus(side)))]
+        for side in (84, 400)
+    )
+    rows = [[name.split(",")[0], ms(few), ms(many)] for (name, few), (_, many) in zip(small, large)]
+    return table(["Forward and backward, ms", "7,056 vertices", "160,000 vertices"], rows)
