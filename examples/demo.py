@@ -51,9 +51,9 @@ def dense_jacobian(mesh: gt.Mesh) -> None:
     first = timed(cost.jacobians)[1]
     ((jacobian,), _), seconds = timed(cost.jacobians)
     found = gt.closest_point(sphere, *mesh)
-    clear = found.distance > 0.01
+    apart = found.distance > 0.01
     diagonal = jacobian.view(len(sphere), -1, 3).diagonal().T
-    difference = (diagonal - (sphere - found.point) / found.distance[:, None])[clear].abs().max()
+    difference = (diagonal - (sphere - found.point) / found.distance[:, None])[apart].abs().max()
     print(f"Jacobian {tuple(jacobian.shape[1:])} from a sphere to the mesh: {seconds * 1e3:.0f} ms")
     print(
         f"  the first call, which compiles, took {first:.1f} s; off the unit directions by {difference:.0e}"

@@ -11,8 +11,8 @@ from geomtaichi.families.trees import keep_tree
 from geomtaichi.holding import Holder
 from geomtaichi.internals import is_wrapped
 from geomtaichi.ops.alignment import align, optional_long
+from geomtaichi.ops.crossings import MAX_PAIRS, pairs_between, pairs_within
 from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces, long_faces, points_inside, winding_at
-from geomtaichi.ops.intersections import MAX_PAIRS, pairs_between, pairs_within
 from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
 from geomtaichi.ops.mesh_distance import MeshDistance, distance_between
 from geomtaichi.ops.neighbors import Neighbors, check_cloud, find_neighbors
@@ -83,10 +83,12 @@ class _Index(Holder):
 
     @property
     def device(self) -> torch.device:
+        """That of the coordinates."""
         return self._coordinates.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """That of the coordinates."""
         return self._coordinates.dtype
 
     def to(self: _Self, *args: Any, **kwargs: Any) -> _Self:  # type: ignore[override]
@@ -140,10 +142,12 @@ class MeshIndex(_Index):
 
     @property
     def verts(self) -> Tensor:
+        """Your own tensor, or a copy if the index is frozen."""
         return self._shielded(self._coordinates)
 
     @property
     def faces(self) -> Tensor:
+        """Likewise."""
         return self._shielded(self._cells)
 
     def refit(self, verts: Tensor | None = None) -> "MeshIndex":
@@ -236,10 +240,12 @@ class PointIndex(_Index):
 
     @property
     def points(self) -> Tensor:
+        """Your own tensor, or a copy if the index is frozen."""
         return self._shielded(self._coordinates)
 
     @property
     def lengths(self) -> Tensor | None:
+        """Likewise."""
         return self._shielded(self._cells)
 
     def refit(self, points: Tensor | None = None) -> "PointIndex":

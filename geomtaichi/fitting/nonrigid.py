@@ -33,24 +33,43 @@ _GAPS = {"both": 0.02, "target_to_mesh": 0.3, "mesh_to_target": math.inf}
 
 
 class FitStep(NamedTuple):
-    """One step of `fit_mesh`. Lengths are in the target's units."""
+    """One step of `fit_mesh`. Lengths are in the target's units.
 
-    step: int  # from 0
-    stiffness: float  # the regulariser's weight
-    error: float  # the mean distance within pairs, before the step
-    movement: float  # how far the step moved the surface on average, not counting sliding
+    Attributes:
+        step: its number, from 0.
+        stiffness: the regulariser's weight.
+        error: the mean distance within pairs, before the step.
+        movement: how far the step moved the surface on average, not counting sliding.
+    """
+
+    step: int
+    stiffness: float
+    error: float
+    movement: float
 
 
 class MeshFit(NamedTuple):
-    """What `fit_mesh` made."""
+    """What `fit_mesh` made. Lengths are in the target's units.
 
-    verts: Tensor  # (V, 3)
-    faces: Tensor  # (F, 3), as given unless it was remeshed
-    error: float  # the mean distance between the surfaces, over the directions that were fitted
-    relative_error: float  # the same over the diagonal of the target's bounding box
-    folded_edges: int  # how many edges have faces that meet at under 30 degrees
-    converged: bool  # whether the mesh came to rest, and on the target
-    message: str  # "converged", or why not
+    Attributes:
+        verts: (V, 3), the fitted vertices.
+        faces: (F, 3), as given unless it was remeshed.
+        error: the mean distance between the surfaces, over the directions that were fitted.
+        relative_error: the same over the diagonal of the target's bounding box.
+        folded_edges: how many edges have faces that meet at under 30 degrees. A few are natural on a thin
+            fin.
+        converged: whether the mesh came to rest, and on the target.
+        message: "converged", or why not.
+        history: a `FitStep` for each step.
+    """
+
+    verts: Tensor
+    faces: Tensor
+    error: float
+    relative_error: float
+    folded_edges: int
+    converged: bool
+    message: str
     history: tuple[FitStep, ...]
 
     @property
@@ -85,7 +104,8 @@ def fit_mesh(
     """Deform `verts` (V, 3), `faces` (F, 3) onto a mesh, or onto a cloud if `target_faces` is None.
 
     The target may also be a `MeshIndex` or a `PointIndex`. Equal vertices move as one, and those that no
-    face uses stay put. The result has no gradient.
+    face uses stay put. Lengths are in the target's units. A coordinate that is not finite raises
+    `ValueError`. The result has no gradient, and the function raises under a `torch.func` transform.
 
     Args:
         regularizer: "laplacian" grows a plain shape, such as a sphere, into the target. "arap" bends a
@@ -94,17 +114,22 @@ def fit_mesh(
             mesh covers only part of the target. One way, pairs that land on a border are dropped, so the two
             may overlap in part, and "laplacian" smooths the displacement instead.
         edge_length: remesh on the way, from coarse to this length, so that the result has new vertices and
-            faces. It needs the default `regularizer` and `direction`, and no `landmarks`.
+            faces. It needs the default `regularizer` and `direction`, and no `landmarks`. A length that
+            would give over 2^24 faces is refused.
         stiffness: multiplies the regulariser's final weight. Raise it for noisy targets.
         steps: the number over which that weight is lowered. Up to half as many again let the mesh settle.
-        align: first lay the mesh over the target. One way, that takes three landmarks.
+        align: first lay the mesh over the target. A two-way "laplacian" fit stretches it to the target's
+            centre and proportions. A two-way "arap" fit matches the centres, and the sizes if they differ by
+            over 35%. Three or more landmarks turn it as well. Without any, an "arap" fit finds the rigid
+            move with `register`, and takes a large turn only if it fits much better.
         landmarks: vertex indices (L,), and the positions (L, 3) where they belong.
-        landmark_weight: of all landmarks together, against 1 for each direction of distance.
+        landmark_weight: of all landmarks together, against 1 for each direction of distance. The default
+            holds them in place; lower it for rough ones.
         robust, scale: "huber", "cauchy", "welsch" or None, and the distance at which outliers begin by the
             last step. By default that follows the mean distance.
         allow_intersections: do not check for them. Otherwise a mesh that starts without any ends so.
         callback: gets each `FitStep` and the vertices (V, 3) after it, whose number changes with
-            `edge_length`. Returning True stops the fit.
+            `edge_length`. Those meshes may intersect themselves. Returning True stops the fit.
         progress: draw a bar on standard error.
     """
     check_shape("verts", verts, "V", 3, batched=False)

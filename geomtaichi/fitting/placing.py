@@ -49,7 +49,7 @@ def place(
 def turn(verts: Tensor, faces: Tensor, target: Shape, direction: str) -> tuple[Tensor, bool]:
     """`verts` (V, 3), in the target's frame in float64, moved rigidly onto it, and whether that is in doubt.
 
-    Shapes that differ in pose may fit nearly as well back to front, so a large turn must be clearly better.
+    Shapes that differ in pose may fit nearly as well back to front, so a large turn must be much better.
     """
     mesh = MeshIndex(verts.to(target.dtype), faces, frozen=True)
     whole = target.mesh or PointIndex(target.points, frozen=True) if direction == "mesh_to_target" else mesh

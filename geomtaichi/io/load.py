@@ -30,7 +30,7 @@ def load_mesh(
     triangulated and scene transforms applied. A damaged file raises ValueError.
 
     Args:
-        dtype: by default float32, or float64 where float32 would blur the shape, as far from the origin.
+        dtype: by default float32, or float64 where float32 would blur the shape, as in a georeferenced scan.
         nonfinite: for vertices with NaN or inf: "drop" them with a warning, "keep" them, or "raise".
             One that a face uses cannot be dropped, and raises.
     """

@@ -24,7 +24,9 @@ def decoded(data: bytes, errors: str) -> str:
     text = TextIOWrapper(BytesIO(data), detect_encoding(data), errors).read()
     if "\0" in text:
         raise ValueError("it holds zero bytes, so it is damaged, or not text")
-    if ".#" in text:  # As older versions of Microsoft's C library print them. It is no comment.
+    if (
+        "#" in text and ".#" in text
+    ):  # As older versions of Microsoft's C library print them. It is no comment.
         text = re.sub(r"1\.#(QNAN|SNAN|IND)0*", "nan", re.sub(r"1\.#INF0*", "inf", text))
     for character, plain in _REPLACED.items():
         text = text.replace(character, plain)

@@ -68,7 +68,8 @@ def self_collision_loss(
     - how far each face's distance to one that faces it is below `margin`. Two faces face each other if each
       is in front of the other and their normals are over 120 degrees apart, so wind them outwards.
 
-    `groups` (G, F) is a mask of the faces in each group. Two faces that share a group do not collide. Shapes
+    `groups` (G, F) is a mask of the faces in each group. Two faces that share a group do not collide, and a
+    face whose nearest neighbour is in its group keeps no margin to others. Shapes
     and `reduction` are as for `collision_loss`.
     """
     check_shape("faces", faces, "F", 3)

@@ -15,8 +15,8 @@ from geomtaichi.losses.solids import enclosure, pass_through, rounding
 from geomtaichi.mesh.normals import vertex_normals
 from geomtaichi.ops import raycast, winding_number
 from geomtaichi.ops.alignment import as_limit
+from geomtaichi.ops.crossings import MAX_PAIRS, one_mesh, two_meshes
 from geomtaichi.ops.faces import FaceHits, find_faces
-from geomtaichi.ops.intersections import MAX_PAIRS, one_mesh, two_meshes
 from geomtaichi.ops.mesh_distance import corners_in, spoil
 from geomtaichi.rows import sum_corners, take_corners, take_rows
 

@@ -81,12 +81,15 @@ def chamfer_loss(
     Args:
         x_lengths, y_lengths: (...), the sizes of padded clouds.
         x_weights, y_weights: (..., P) and (..., Q), non-negative. They multiply each point's term, and the
-            mean divides by their sum. A finite point of weight zero can still be another's nearest point.
+            mean divides by their sum. They are differentiable. A finite point of weight zero can still be
+            another's nearest point.
         direction: "both", "x_to_y" or "y_to_x".
         squared: whether to square the distances.
         robust, scale: "huber", "cauchy" or "welsch" damps distances above `scale`.
-        trim: the fraction of each direction's points of positive weight to leave out, farthest first.
-        point_reduction: "mean" or "sum" within a direction, or the "max" over both (Hausdorff).
+        trim: the fraction of each direction's points of positive weight to leave out, farthest first. At
+            least one point stays.
+        point_reduction: "mean" or "sum" within a direction, or the "max" over both, which with
+            `squared=False` is the Hausdorff distance.
         reduction: "mean", "sum" or "none", over the leading dimensions.
 
     A direction with no points adds 0; the distance to an empty cloud is inf.

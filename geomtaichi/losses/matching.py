@@ -16,11 +16,17 @@ from geomtaichi.rows import leading_rows, take_rows
 
 
 class Matching(NamedTuple):
-    """A padding row has distance inf and index -1."""
+    """From `match_points`. A padding row has distance inf and index -1.
 
-    distance: Tensor  # (..., N), from each point of x to its partner
-    index: Tensor  # type: ignore[assignment]  # (..., N) int64, a permutation: the partners' rows in y
-    lower_bound: Tensor  # (...): no matching has a smaller mean distance
+    Attributes:
+        distance: (..., N), from each point of x to its partner.
+        index: (..., N) int64, a permutation: the partners' rows in y.
+        lower_bound: (...): no matching has a smaller mean distance.
+    """
+
+    distance: Tensor
+    index: Tensor  # type: ignore[assignment]
+    lower_bound: Tensor
 
 
 def _matched(

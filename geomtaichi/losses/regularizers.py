@@ -93,7 +93,8 @@ def arap_loss(
     Each vertex turns its rest edges by the rotation that fits them best. The loss is the weighted mean of
     |edge - turned rest edge|^2 over both ends of the edges of `faces` (..., F, 3), so rigid motion is free.
     Weights are "uniform", or "cotangent" on the rest pose with negative ones set to zero.
-    `reduction` is "mean", "sum" or "none", over the leading dimensions.
+    `reduction` is "mean", "sum" or "none", over the leading dimensions. Derivatives of any order are right,
+    at the rest pose too, wherever the best rotations are unique.
 
     The energy is from Sorkine and Alexa, "As-Rigid-As-Possible Surface Modeling", SGP 2007.
     """

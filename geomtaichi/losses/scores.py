@@ -9,8 +9,8 @@ from torch import Tensor
 from geomtaichi.checks import as_floats, check_count, check_shape
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.ops import contains, knn
+from geomtaichi.ops.crossings import two_meshes
 from geomtaichi.ops.faces import find_faces
-from geomtaichi.ops.intersections import two_meshes
 from geomtaichi.rows import take_corners, take_rows
 from geomtaichi.sampling import SurfaceSamples, sample_surface
 from geomtaichi.shapes import Mesh
@@ -20,15 +20,25 @@ Shape = tuple[Tensor, Tensor | None]  # A mesh, or a cloud with no faces.
 
 
 class Comparison(NamedTuple):
-    """Each has the batch's shape (...), and the last three have one more axis (T,) for the thresholds."""
+    """From `compare`. Each score has the batch's shape (...), and the last three have one more axis (T,).
 
-    chamfer_l1: Tensor  # the mean of the two directions' mean distances
-    chamfer_l2: Tensor  # the same for squared distances
-    hausdorff: Tensor  # the largest distance, either way
-    normal_consistency: Tensor  # the same mean of |cos| between paired faces' normals; NaN with a cloud
-    precision: Tensor  # the share of a that is nearer to b than the threshold
-    recall: Tensor  # the share of b that is nearer to a
-    fscore: Tensor  # their harmonic mean
+    Attributes:
+        chamfer_l1: the mean distance from `a` to `b` and that from `b` to `a`, averaged.
+        chamfer_l2: the same for squared distances.
+        hausdorff: the largest distance, either way.
+        normal_consistency: the mean absolute cosine between paired faces' normals; NaN with a cloud.
+        precision: for each threshold, the share of `a` that is nearer than that to `b`.
+        recall: the same share of `b`, to `a`.
+        fscore: their harmonic mean.
+    """
+
+    chamfer_l1: Tensor
+    chamfer_l2: Tensor
+    hausdorff: Tensor
+    normal_consistency: Tensor
+    precision: Tensor
+    recall: Tensor
+    fscore: Tensor
 
 
 class OneWay(NamedTuple):

@@ -17,7 +17,9 @@ from geomtaichi.tracing import plain_eager
 class MeshTopology(Holder):
     """The edges of `faces` (..., F, 3), found once. Every regulariser takes it in place of `faces`.
 
-    Attributes, all but the first int64 tensors padded with -1:
+    Its tensors are int64, and are padded with -1.
+
+    Attributes:
         num_verts: the number of vertices, V.
         faces: (..., F, 3), a copy of the faces.
         edges: (..., E, 2), each undirected edge once as (low, high), in ascending order.

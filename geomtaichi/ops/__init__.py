@@ -1,6 +1,7 @@
 """The public distance functions. Each checks its arguments, searches, and evaluates what was found."""
 
 from geomtaichi.ops.clouds import Voxels, estimate_normals, voxel_downsample
+from geomtaichi.ops.crossings import intersections, self_intersections
 from geomtaichi.ops.edges import edge_point_distance, point_edge_distance
 from geomtaichi.ops.faces import (
     ClosestPoint,
@@ -12,7 +13,6 @@ from geomtaichi.ops.faces import (
     winding_number,
 )
 from geomtaichi.ops.farthest import farthest_points
-from geomtaichi.ops.intersections import intersections, self_intersections
 from geomtaichi.ops.jacobian import DistanceJacobian, point_face_jacobian
 from geomtaichi.ops.mesh_distance import MeshDistance, mesh_distance
 from geomtaichi.ops.neighbors import Neighbors, knn

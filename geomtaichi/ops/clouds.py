@@ -19,11 +19,17 @@ from geomtaichi_kernels.hits import MISSING
 
 
 class Voxels(NamedTuple):
-    """The voxels that hold a point, in order of x, then y, then z."""
+    """The voxels that hold a point, in order of x, then y, then z.
 
-    points: Tensor  # (..., M, 3), the mean of each one's points; in a batch, zero beyond `lengths`
-    lengths: Tensor  # (...) int64, how many there are
-    voxel: Tensor  # (..., N) int64, the row of `points` for each given point, or -1 if it is not finite
+    Attributes:
+        points: (..., M, 3), the mean of each one's points; in a batch, zero beyond `lengths`.
+        lengths: (...) int64, how many there are.
+        voxel: (..., N) int64, the row of `points` for each given point, or -1 if it is not finite.
+    """
+
+    points: Tensor
+    lengths: Tensor
+    voxel: Tensor
 
 
 def own_neighbors(points: Tensor, k: int, lengths: Tensor | None) -> Tensor:

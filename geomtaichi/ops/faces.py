@@ -15,12 +15,19 @@ from geomtaichi_kernels.tree.layout import MAX_FACES
 
 
 class ClosestPoint(NamedTuple):
-    """Where there is no face: distance inf, face -1, and NaN for the rest."""
+    """From `closest_point`. Where there is no face: distance inf, face -1, and NaN for the rest.
 
-    point: Tensor  # (..., P, 3)
-    distance: Tensor  # (..., P)
-    face: Tensor  # (..., P) int64
-    barycentric: Tensor  # (..., P, 3), the weights of that face's corners in `point`
+    Attributes:
+        point: (..., P, 3), on the mesh.
+        distance: (..., P), to that point.
+        face: (..., P) int64, the row of `faces` that it lies on.
+        barycentric: (..., P, 3), the weights of that face's corners in `point`.
+    """
+
+    point: Tensor
+    distance: Tensor
+    face: Tensor
+    barycentric: Tensor
 
 
 class FaceHits(NamedTuple):

@@ -13,14 +13,21 @@ from geomtaichi.rows import take_rows
 
 
 class _Blocks(NamedTuple):
-    distance: Tensor  # (..., P)
-    d_points: Tensor  # (..., P, 3), the gradient of each distance in its own point
-    d_corners: Tensor  # (..., P, 3, 3), and in the coordinates of each corner of its nearest face
-    corners: Tensor  # (..., P, 3) int64, those corners' vertex indices, or -1 without a face
+    distance: Tensor
+    d_points: Tensor
+    d_corners: Tensor
+    corners: Tensor
 
 
 class DistanceJacobian(_Blocks):
-    """The named tuple (distance, d_points, d_corners, corners)."""
+    """The named tuple from `point_face_jacobian`.
+
+    Attributes:
+        distance: (..., P), from each point to the mesh.
+        d_points: (..., P, 3), the gradient of each distance in its own point.
+        d_corners: (..., P, 3, 3), its gradient in each corner of the nearest face.
+        corners: (..., P, 3) int64, those corners' vertex indices, or -1 without a face.
+    """
 
     num_verts: int | None = None
 

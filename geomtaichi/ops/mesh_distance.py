@@ -8,19 +8,28 @@ from torch import Tensor
 
 from geomtaichi.families.gaps import find_closest_pair, find_features, gap_values
 from geomtaichi.ops.alignment import align_kept
-from geomtaichi.ops.intersections import two_meshes
+from geomtaichi.ops.crossings import two_meshes
 from geomtaichi.rows import take_corners
 from geomtaichi_kernels.hits import BROKEN
 
 
 class MeshDistance(NamedTuple):
-    """If a mesh has no faces: distance inf, faces -1, and NaN for the points."""
+    """From `mesh_distance`. If a mesh has no faces: distance inf, faces -1, and NaN for the points.
 
-    distance: Tensor  # (...)
-    point_a: Tensor  # (..., 3)
-    point_b: Tensor  # (..., 3)
-    face_a: Tensor  # (...) int64
-    face_b: Tensor  # (...) int64
+    Attributes:
+        distance: (...), the least distance between the surfaces.
+        point_a: (..., 3), where it is reached on the first mesh.
+        point_b: (..., 3), and on the second.
+        face_a: (...) int64, the face of `point_a`.
+        face_b: (...) int64, the face of `point_b`. If the meshes cross, the two are the first pair of
+            `intersections`.
+    """
+
+    distance: Tensor
+    point_a: Tensor
+    point_b: Tensor
+    face_a: Tensor
+    face_b: Tensor
 
 
 def corners_in(verts_a: Tensor, verts_b: Tensor, vertices: Tensor) -> Tensor:

@@ -17,10 +17,15 @@ from geomtaichi.ops.alignment import align, align_kept, as_limit, optional_long
 
 
 class Neighbors(NamedTuple):
-    """Nearest first. A missing neighbour has distance inf and index -1."""
+    """From `knn`, nearest first. A missing neighbour has distance inf and index -1.
 
-    distance: Tensor  # (..., P, k)
-    index: Tensor  # type: ignore[assignment]  # (..., P, k) int64
+    Attributes:
+        distance: (..., P, k).
+        index: (..., P, k) int64, rows of `points`.
+    """
+
+    distance: Tensor
+    index: Tensor  # type: ignore[assignment]
 
 
 class NeighborHits(NamedTuple):

@@ -28,6 +28,7 @@ def orient_faces(verts: Tensor, faces: Tensor) -> Tensor:
     Neighbours are wound alike, with equal positions as one vertex. A closed shell wholly inside another
     bounds a cavity, and faces inwards. An open patch faces the side from which it can be seen, or stays
     as most of it is. Later copies of a face, however wound, become padding; rows keep their places.
+    A batch is taken one mesh at a time, and a vertex that is not finite raises `ValueError`.
     """
     faces = checked_cells("faces", long_faces(verts, faces), 3, verts)
     return _oriented((), *align(verts=as_floats(verts=verts)[0], faces=faces))[0]

@@ -16,12 +16,19 @@ from geomtaichi_kernels.hits import MISSING
 
 
 class RayHit(NamedTuple):
-    """Where a ray misses: distance inf, face -1, and NaN for the rest."""
+    """From `raycast`. Where a ray misses: distance inf, face -1, and NaN for the rest.
 
-    point: Tensor  # (..., P, 3)
-    distance: Tensor  # (..., P), Euclidean, from the origin
-    face: Tensor  # (..., P) int64
-    barycentric: Tensor  # (..., P, 3), the weights of that face's corners in `point`
+    Attributes:
+        point: (..., P, 3), where each ray meets the mesh.
+        distance: (..., P), Euclidean, from the origin.
+        face: (..., P) int64, the row of `faces` that it meets.
+        barycentric: (..., P, 3), the weights of that face's corners in `point`.
+    """
+
+    point: Tensor
+    distance: Tensor
+    face: Tensor
+    barycentric: Tensor
 
 
 def raycast(
@@ -100,8 +107,8 @@ def _ray_count(**tensors: Tensor) -> int:
 def visible(points: Tensor, eye: Tensor, verts: Tensor, faces: Tensor) -> Tensor:
     """Whether no face lies between each of `points` (..., P, 3) and `eye` (..., 3): bool (..., P).
 
-    A face does not hide a point that is on it, to rounding, so points of the surface and its vertices
-    can be passed as they are. A point that is not finite is not visible.
+    A face does not hide a point that is on it, to within eight roundings of its coordinates, so points of the
+    surface and its vertices can be passed as they are. A point that is not finite is not visible.
     """
     return seen_from(points, eye, verts, faces)
 

@@ -21,12 +21,19 @@ from geomtaichi_kernels.runtime.backend import Backend
 
 
 class Remeshed(NamedTuple):
-    """A new mesh, and where on the old one each of its vertices lies."""
+    """A new mesh, and where on the old one each of its vertices lies.
 
-    verts: Tensor  # (W, 3)
-    faces: Tensor  # (G, 3) int64
-    face: Tensor  # (W,) int64, a row of the old faces
-    barycentric: Tensor  # (W, 3), the weights of that face's corners
+    Attributes:
+        verts: (W, 3), the new vertices.
+        faces: (G, 3) int64, the new faces.
+        face: (W,) int64, a row of the old faces.
+        barycentric: (W, 3), the weights of that face's corners.
+    """
+
+    verts: Tensor
+    faces: Tensor
+    face: Tensor
+    barycentric: Tensor
 
 
 def _proper(faces: Tensor) -> Tensor:

@@ -15,11 +15,17 @@ from geomtaichi_kernels.runtime.batch import empty
 
 
 class Welded(NamedTuple):
-    """A mesh with no two vertices in one place."""
+    """A mesh with no two vertices in one place.
 
-    verts: Tensor  # (..., W, 3); in a batch, zeros pad them
-    faces: Tensor  # (..., F, 3) int64, in the order given
-    index: Tensor  # type: ignore[assignment]  # (..., V) int64, the new row of each old vertex
+    Attributes:
+        verts: (..., W, 3); in a batch, zeros pad them.
+        faces: (..., F, 3) int64, in the order given.
+        index: (..., V) int64, the new row of each old vertex.
+    """
+
+    verts: Tensor
+    faces: Tensor
+    index: Tensor  # type: ignore[assignment]
 
 
 def _merge(_: Any, verts: Tensor) -> list[Tensor]:

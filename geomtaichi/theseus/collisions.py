@@ -87,7 +87,7 @@ class CollisionCost(BlockCost):
     `verts_a` is as `verts` is for `ScanMeshCost`. `verts_b` moves too if it is a th.Vector or a `MeshModel`;
     as a tensor or a th.Variable (B, Vb, 3) it is an obstacle. The errors are the total of the faces' depths
     and the crossing lines; if there is a `margin`, one for each face of the first mesh; and the depth of each
-    vertex of either mesh.
+    vertex of the first mesh, and then of the second.
     """
 
     _solid = "auto"

@@ -135,6 +135,7 @@ class RigidMeshCost(_Rigid):
         target: (B, V, 3), vertices to use in place of the index's own, as a theseus variable.
         target_pose: what moves the mesh. A th.SE3 is optimised too; a matrix or a th.Variable stays put.
         cost_weight: a th.CostWeight, or a number that multiplies every residual.
+        name: the cost's name in the objective.
 
     A tensor may stand in for a th.Variable, with or without the batch axis, and any B may be 1. The
     variables are kept as attributes named after the arguments.

@@ -31,7 +31,9 @@ class SparseSolver(th.CholeskyDenseSolver):
     them, as in a large graph of poses, get a sparse factorisation. A solve that fails raises
     `torch.linalg.LinAlgError`, which theseus reports as it does for its own solvers.
 
-    Args, which go in the optimiser's `linear_solver_kwargs`:
+    Its options go in the optimiser's `linear_solver_kwargs`.
+
+    Args:
         tolerance: a solve ends when its residual has shrunk by this factor, in energy and in its largest
             entry, both plain and preconditioned. By default 1e-4 in float32 and 1e-12 in float64. The
             solves of the backward pass use it too.

@@ -19,18 +19,31 @@ _REASONS = (
 
 
 class Registration(NamedTuple):
-    """What `register` found. Lengths are in the target's units."""
+    """What `register` found. Lengths are in the target's units.
 
-    transform: Tensor  # (..., 4, 4), from the scan to the target
-    points: Tensor  # (..., P, 3), the moved scan: points @ transform[:3, :3].T + transform[:3, 3]
-    distance: Tensor  # (..., P), from each moved point to the target
-    inliers: Tensor  # (..., P) bool, the points that ended close enough to count
-    error: Tensor  # (...), the root mean square of their distances
-    converged: Tensor  # (...) bool, whether the pose came to rest, fits the target, and is held by it
+    Attributes:
+        transform: (..., 4, 4), from the scan to the target.
+        points: (..., P, 3), the moved scan: `points @ transform[:3, :3].T + transform[:3, 3]`.
+        distance: (..., P), from each moved point to the target, or to a cloud's nearest patch.
+        inliers: (..., P) bool, the points that ended within the robust scale.
+        error: (...), the root mean square of their distances.
+        converged: (...) bool, whether the pose came to rest, fits the target, and is constrained by it.
+    """
+
+    transform: Tensor
+    points: Tensor
+    distance: Tensor
+    inliers: Tensor
+    error: Tensor
+    converged: Tensor
 
     @property
     def message(self) -> str:
-        """The word "converged", or why not. For a batch, a line for each item that did not converge."""
+        """The word "converged", or why not. For a batch, a line for each item that did not converge.
+
+        The reason is held in the signs of the zeros in `transform`'s last row, so it survives copies and
+        pickles.
+        """
         signs = self.transform[..., 3, :3].signbit().reshape(-1, 3).tolist()
         reasons = [_REASONS[(a + 2 * b + 4 * c) % len(_REASONS)] for a, b, c in signs]
         reasons = getattr(self.converged, "geomtaichi_reasons", reasons)  # In pickles of version 2.

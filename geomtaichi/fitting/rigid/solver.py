@@ -41,20 +41,28 @@ def register(
 
     `verts` is (..., V, 3) and `faces` (F, 3) or (..., F, 3); leading dimensions broadcast. `verts` may also
     be a `MeshIndex` or a `PointIndex`, which is prepared only once. The two may overlap only in part, and
-    may hold outliers. Repeated points count once. The result has no gradient.
+    may hold outliers. Repeated points count once. A coordinate that is not finite raises `ValueError`, unless
+    it is padding. The result has no gradient, and the function raises under a `torch.func` transform.
 
     Args:
-        initial: (..., 4, 4), the transform to start from. The default is the identity.
+        initial: (..., 4, 4), the transform to start from; by default the identity. A rounded one is made
+            rigid again, and a shear or stretch of over 2% is an error. A uniform scaling that is over 1%
+            from 1 is kept, as a change of units.
         starts: "features" finds the pose with no guess, by matching local shape. A number is how many
             poses to try: `initial`, and others turned every way about the target's centre.
             One start reaches about 45 degrees.
-        similarity: find a uniform scaling too.
-        weights: (..., P), not negative. A point of weight zero is ignored and may be NaN, as padding.
-        target_lengths: (...), the sizes of padded target clouds.
-        scale: the distance at which outliers begin. By default it is estimated from the residuals.
+        similarity: find a uniform scaling too. With several `starts`, the two units may differ by any
+            factor, if the shapes cover about the same part.
+        weights: (..., P), not negative. A point of weight zero is ignored and may be NaN, which pads a batch
+            of scans. A repeated point has its first weight.
+        target_lengths: (...), the sizes of padded target clouds. Pad a mesh's faces with rows of -1.
+        scale: the distance at which outliers begin, in the target's units, unless the noise is wider. Wider
+            scales are tried only if it gives no fit. By default it settles near three standard deviations
+            of the noise.
         steps: the most Gauss-Newton steps in each stage. Early stages use a few of the points.
         lock_rotation: the target's axes about which the scan must not turn from `initial`, such as "xy".
-        lock_translation: the target's axes along which the shift stays that of `initial`, such as "z".
+        lock_translation: the target's axes along which `transform[:3, 3]` keeps its value in `initial`,
+            such as "z".
     """
     check_shape("points", points, "P", 3)
     if not isinstance(starts, str):

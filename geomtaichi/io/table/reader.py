@@ -55,7 +55,7 @@ def _lines(text: str) -> list[str]:
     if '"' in text:  # The parser sees a quote only at the very start of a cell.
         text = re.sub(r'(?<=[,;|\t]) +"', '"', text)
         text = _QUOTES.sub(lambda cell: _MISREAD.get(cell[0]) or cell[0].replace("\n", _BREAK), text)
-    if " # " in text:
+    if "#" in text and " # " in text:  # One character is far quicker to find than three.
         text = re.sub(r'(?m)^([^"\n]*?) # [^"\n]*$', r"\1", text)
     return text.split("\n")
 
@@ -64,8 +64,7 @@ def _drop_all_but_points(lines: list[str], start: int, layout: Layout, request: 
     """Make other lines empty, so that all keep their numbers. Gives the points that a PTS file declares."""
     titles = [line for line in lines[:start] if line.strip(_BLANK) and not is_comment(line, layout)]
     counted, declared = bool(titles) and titles[0].strip(_BLANK).isdecimal(), 0
-    # Comments, empty rows, the count before each scan of a PTS file, and the titles of files that were
-    # joined.
+    # Comments, empty rows, the count before each scan of a PTS file, and the titles of joined files.
     count = rf"\d+[{_BLANK}]*$|" * counted
     odd = "|".join(
         [rf"[{_BLANK}]*(?:[#%/]|{count}$)", *(re.escape(title) + "$" for title in titles[:SAMPLE])]
