@@ -8,7 +8,7 @@ CORE_TESTS := $(patsubst %,tests/test_%.py,faces neighbors signed index wrapping
 OLDEST := $(shell sed -n '/^dependencies/,/^]/p' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+"' | grep -v torch | sed 's/>=/==/')
 export TI_SKIP_VERSION_CHECK := ON
 
-.PHONY: test test-all demo lint check-slow check-cuda check-wheel check-oldest check-3.14 gpu-report bench notebooks clean
+.PHONY: test test-all demo lint check-slow check-cuda check-wheel check-oldest check-3.14 gpu-report bench docs pictures notebooks clean
 
 $(VENV)/.core: pyproject.toml
 	@$(PYTHON) tools/check_python.py
@@ -24,12 +24,16 @@ $(VENV)/.dev: $(VENV)/.core
 	$(PIP) --editable ".[dev]"
 	touch $@
 
+$(VENV)/.docs: $(VENV)/.dev
+	$(PIP) --editable ".[docs]"
+	touch $@
+
 $(VENV)/.ptxas: $(VENV)/.core
 	$(PIP) nvidia-cuda-nvcc-cu12
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.core
-	for peer in open3d fcpw python-fcl fpsample warp-lang libigl pykdtree pynanoflann vtk gpytoolbox pot; do $(PIP) $$peer || echo "no $$peer here"; done
+	for peer in open3d fcpw python-fcl fpsample warp-lang libigl pykdtree pynanoflann vtk gpytoolbox pot small_gicp; do $(PIP) $$peer || echo "no $$peer here"; done
 	touch $@
 
 # Taichi has one back end per process, so the tests on a GPU get their own.
@@ -83,6 +87,15 @@ gpu-report: $(VENV)/.dev
 
 bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/run.py $(if $(LARGE),--large "$(LARGE)") $(if $(SMALL),--small "$(SMALL)") $(ARGS)
+
+# The pages are copied as they lie, so that their links hold both in the repository and on the site.
+docs: $(VENV)/.docs
+	rm -rf build/manual && mkdir -p build/manual
+	cp -R README.md LICENSE docs notebooks build/manual
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+pictures: $(VENV)/.dev
+	$(BIN)/python tools/draw_pictures.py
 
 notebooks: $(VENV)/.dev
 	$(BIN)/python tools/run_notebooks.py

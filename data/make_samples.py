@@ -54,8 +54,8 @@ FLUKE = [(0, -0.915, 0.070, 0.028), (0.08, -0.960, 0.092, 0.027), (0.19, -1.015,
 def ellipsoid(offsets, radii):
     """Roughly the signed distance from an ellipsoid at the origin; both arguments list x, y and z."""
     level = np.sqrt(sum((offset / radius) ** 2 for offset, radius in zip(offsets, radii)))
-    slope = np.sqrt(sum((offset / radius**2) ** 2 for offset, radius in zip(offsets, radii)))
-    return (level - 1) * (level + 1e-12) / (slope + 1e-12)
+    derivative = np.sqrt(sum((offset / radius**2) ** 2 for offset, radius in zip(offsets, radii)))
+    return (level - 1) * (level + 1e-12) / (derivative + 1e-12)
 
 
 def union(a, b, blend):
@@ -125,8 +125,8 @@ def gradient(points, step=1e-3):
 def project(points):
     """Newton steps onto the surface."""
     for _ in range(3):
-        slope = gradient(points)
-        points = points - slope * (field(points) / (slope**2).sum(1))[:, None]
+        derivative = gradient(points)
+        points = points - derivative * (field(points) / (derivative**2).sum(1))[:, None]
     return points
 
 

@@ -10,7 +10,7 @@ import pytest
 import geomtaichi as gt
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "notebooks" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -50,6 +50,8 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_reference_names_every_export():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in gt.__all__ if not re.search(rf"`{name}\b", reference)] == []
+@pytest.mark.filterwarnings("ignore:Couldn't import skparse")
+def test_the_reference_has_every_export():
+    listed = {name for page in PAGES for name in re.findall(r"^::: (\S+)$", page.read_text(), re.MULTILINE)}
+    names = {f"{m.__name__}.{name}" for m in (gt, gt.plot, gt.samples, gt.theseus) for name in m.__all__}
+    assert listed == names - {"geomtaichi.plot", "geomtaichi.samples"}
