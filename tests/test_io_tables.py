@@ -51,6 +51,7 @@ pytestmark, write = file_cases.STRICT, file_cases.write
         "1.5,-2,300,scan 1 of 3 in 2021\n4,5,6.25,[ 0.6  0.   0.8 ]\n",
         "N 51 30 26.1 up,1.5,-2,300\nN 51 30 26.2 up,4,5,6.25\n",
         "1.5 -2 300 255,0,0,7\n4 5 6.25 0,0,255,7\n",
+        "1,5 -2,0 300,0 255,0,0\n4,0 5,0 6,25 0,0,255\n",
         "  1.5 ,-2 ,  300\n4,   5 , 6.25\n",
         "x,y,z,label\n1.5,-2,300,tip\n4,5,6.25,mean curvature peak\n",
         "total knee,1.5,-2,300\ntotal hip,4,5,6.25\n",

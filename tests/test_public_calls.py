@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import geomtaichi as gt
 from geomtaichi.compat.pytorch3d import loss, ops, structures
+from geomtaichi_kernels.runtime import backend
 from recording import recorded
 
 
@@ -157,6 +158,18 @@ def test_deterministic_mode_would_refuse_no_op(name, device):
     finally:
         torch.use_deterministic_algorithms(False)
     assert recording.ops and not recording.refused
+
+
+@each_call
+def test_a_replay_on_new_values_has_the_bits_of_a_fresh_call(name):
+    def call(seed):
+        torch.manual_seed(seed)
+        points, verts, faces = scene(torch.device("cpu"))
+        return with_backward(name, points, verts + 0.01 * torch.randn_like(verts), faces)
+
+    *_, replayed = map(call, range(3))
+    backend.active(torch.device("cpu")).plans.clear()
+    torch.testing.assert_close(replayed, call(2), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_refused_op_is_noticed():

@@ -54,6 +54,21 @@ def test_one_tensor_as_both_inputs_is_another_call(plans):
     assert recordings(plans) == 4
 
 
+def test_an_expanded_input_is_not_a_broadcast_one(plans):
+    """The kernels read the same memory for both, but their gradients differ in shape."""
+    (rest, faces), points = gt.ico_sphere(1, dtype=torch.float64), torch.randn(3, 40, 3, dtype=torch.float64)
+    for size in [1] * 3 + [3] * 3 + [1]:
+        verts = rest.expand(size, -1, -1).requires_grad_()
+        got, expected = (
+            torch.autograd.grad(squares.sum(), verts)
+            for squares in (
+                gt.point_face_distance(points, verts, faces, squared=True),
+                ref.point_face(points, verts.expand(3, -1, -1), faces),
+            )
+        )
+        torch.testing.assert_close(got, expected)
+
+
 def test_bad_faces_still_raise_and_lose_nothing(plans):
     (verts, faces), points = gt.ico_sphere(1), torch.randn(40, 3)
     *_, expected = (gt.point_face_distance(points, verts, faces) for _ in range(ROUNDS))

@@ -51,9 +51,11 @@ class Operator:
             active = backend.active(tensors[0].device)
             shielded = self.borrowed if active.cuda and active.copies(tensors[0]) else 0
             inputs = [t if t is None else _compact(t, rank, i < shielded) for i, t in enumerate(tensors)]
+            # A result may have the shape of an expanded tensor, which its compact form no longer shows.
+            shapes = [t.shape for t in tensors if t is not None] if rank else ()
             return planned(
                 active,
-                (self, batch, *options),
+                (self, *options, *shapes),
                 inputs,
                 lambda: self.allocate(batch, tensors, *options),
                 lambda results: self.fill(active, batch, inputs, results, *options),

@@ -13,9 +13,8 @@ from geomtaichi.io.precision import fits_float32
 from geomtaichi.io.text import all_numbers, as_text, decoded, is_wide
 
 _DATA = re.compile(rb"(?i)[\r\n][ \t]*DATA[ \t]+(\w+)[ \t]*(\r\n|\n|\r)")
-_VIEWPOINT = re.compile(
-    rb"(?i)\bVIEWPOINT\s+(?!\s|(0(\.0*)?\s+){3}1(\.0*)?(\s+0(\.0*)?){3}\s)"
-)  # Unless usual.
+# Any but the usual one.
+_VIEWPOINT = re.compile(rb"(?i)\bVIEWPOINT\s+(?!\s|(0(\.0*)?\s+){3}1(\.0*)?(\s+0(\.0*)?){3}\s)")
 _CHANNELS = ("blue", "green", "red", "alpha")  # The bytes of a packed colour, from the lowest.
 _LZF_RATIO = 100  # LZF cannot expand its input by more.
 

@@ -74,10 +74,8 @@ def _split(axes: np.ndarray, corners: np.ndarray, starts: np.ndarray, sizes: np.
         for i, polygon in zip(concave, group[concave]):
             ears = _clip_ears(rings[..., i], totals[:, i])[: size - 2]
             own = places[first[polygon] :][: size - 2]
-            own[: len(ears)], own[len(ears) :] = (
-                starts[polygon] + ears,
-                -1,
-            )  # One that touches itself has fewer.
+            own[: len(ears)] = starts[polygon] + ears
+            own[len(ears) :] = -1  # A polygon that touches itself has fewer.
     return places if places.min() >= 0 else places[places[:, 0] >= 0]
 
 

@@ -89,9 +89,8 @@ class Factored(NamedTuple):
         ) + sum_corners(squares.sum(2, keepdim=True), inner.columns[..., None], vertices)
 
 
-Part: TypeAlias = (
-    SparseJacobian | Factored | Tensor
-)  # The derivatives in one variable. Dense ones are (B, R, D, n).
+# The derivatives in one variable. Dense ones are (B, R, D, n).
+Part: TypeAlias = SparseJacobian | Factored | Tensor
 
 
 class Blocks(NamedTuple):

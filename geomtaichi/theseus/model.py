@@ -24,9 +24,8 @@ from geomtaichi.solve.sparse import Linked, Sparse
 from geomtaichi.solve.system import System, Term
 from geomtaichi.vectors import matmul
 
-_CHUNK = (
-    2**21
-)  # Numbers of the Jacobian that one pass makes. A model's own intermediates are many times that.
+# Entries of the Jacobian that one pass makes. A model's own intermediates are many times that.
+_CHUNK = 2**21
 
 
 @contextmanager

@@ -34,9 +34,10 @@ def numeric_cells(cells: Sequence[str]) -> list[int]:
 
 
 def separator_of(line: str) -> str | None:
-    """One that gives three numbers. A note may hold three too, so those that begin the line come first."""
+    """One that gives three numbers. A note may hold three too, so the three that begin the line win."""
     found = {s: numeric_cells(split(line, s)) for s in SEPARATORS if s in line or s == " "}
-    return min((s for s in found if len(found[s]) >= 3), key=lambda s: found[s][0] > 0, default=None)
+    ranks = {s: cells[2] if cells[0] == 0 else len(line) for s, cells in found.items() if len(cells) >= 3}
+    return min(ranks, key=ranks.__getitem__, default=None)
 
 
 def find_layout(lines: Sequence[str]) -> Layout:

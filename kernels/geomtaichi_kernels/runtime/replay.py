@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from geomtaichi_kernels.runtime.backend import Backend
 
-MOST_CALLS, MOST_SCRATCH = 64, 1 << 21  # Bytes for each call. One that needs more gains little.
+MOST_CALLS, MOST_SCRATCH = 64, 1 << 21  # Plans, and bytes for each. A larger call gains little.
 _LAYOUT_ONLY = {"__get__", "__len__", "element_size", "is_set_to", "new_empty", "numel"}
 _SEEN, _REFUSED = "seen once", "not to be replayed"
 

@@ -73,9 +73,8 @@ class _Auction:
         values = self.match.masked_fill_(freed, -1), self.owner, epsilon
         if backend.variant.wide:
             turns = pad(torch.zeros_like(self.match[:, :1]), (1, 0), value=-1)
-            most = max(
-                SECOND // (count * -(-items // backend.threads)), 1
-            )  # A bid takes 1 ns a point at worst.
+            # A bid takes 1 ns a point at worst.
+            most = max(SECOND // (count * -(-items // backend.threads)), 1)
             values = self.stacks, *values, turns, most  # type: ignore[assignment]
             while self.match.min() < 0:
                 launch(

@@ -169,9 +169,8 @@ def search(backend: Backend, kind: Any, inputs: Inputs, hits: Tensor, index: Ten
     rows, info = pack(inputs.targets, inputs.lengths, backend.variant.lanes(queries.dtype))
     cost = inputs.targets.shape[-2] * (queries.shape[-1] // 8 + 2)
     block = min(grain(backend, prod(batch), count, GROUP), max(SECOND // (4 * cost + 1), GROUP))
-    scaled = empty(
-        queries, threads, queries.shape[-1] + 4, GROUP
-    )  # Spare rows part the threads' cache lines.
+    # The spare rows keep the threads out of each other's cache lines.
+    scaled = empty(queries, threads, queries.shape[-1] + 4, GROUP)
     arrays = queries, inputs.limits, rows, info, slot_table(batch, queries, inputs.limits, info), scaled
     values = *arrays, candidate_rows(backend, queries, threads * GROUP, k), hits, index, rows.shape[-3], block
     run = partial(launch, backend, search_all, queries.dtype, (kind, keeping(k)), *values)
