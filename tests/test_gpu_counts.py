@@ -102,19 +102,20 @@ def test_farthest_points_runs_no_torch_op_for_a_pick():
     assert few[0].ops == many[0].ops and many[0].syncs == 0 and many[1] - few[1] <= 2 * 97
 
 
-def test_an_iteration_of_conjugate_gradients_has_few_launches():
+@pytest.mark.parametrize("multilevel", [False, True])
+def test_an_iteration_of_conjugate_gradients_has_few_launches(multilevel):
     (verts, faces), started, totals = gt.ico_sphere(2), emulator.variable("launches"), []
-    tails, heads = gt.mesh_edges(faces).T
-    term = Term(Blocks(verts[None, heads], (difference_jacobian(tails, heads, verts.dtype),)))
+    edges = gt.mesh_edges(faces)
+    term = Term(Blocks(verts[None, edges[:, 1]], (difference_jacobian(*edges.T, verts.dtype),)))
+    levels = levels_for(edges if multilevel else edges[:0], len(verts), verts.dtype)
+    diagonal, depth = torch.eye(3, 6).sum(0).repeat(1, len(verts), 1), len(levels.bounds) - 1
     for iterations in 3, 8:
-        method = Method(
-            levels_for(faces[:0, :2], len(verts), verts.dtype), Limits(0, iterations), checked=False
-        )
         system, started.value = System([term], len(verts), Memo()), 0
-        system.solve(verts[None].cos(), torch.eye(3, 6).sum(0).repeat(1, len(verts), 1), method)
+        system.solve(verts[None].cos(), diagonal, Method(levels, Limits(0, iterations), checked=False))
         totals.append(started.value)
-    print(f"\nconjugate gradients: {(totals[1] - totals[0]) / 5} launches for each iteration")
-    assert 0 < totals[1] - totals[0] <= 8 * 5
+    each = (totals[1] - totals[0]) / 5
+    print(f"\nconjugate gradients on {depth} levels: {each} launches for each iteration")
+    assert (depth > 1) == multilevel and 0 < each <= (7 + 2 * depth if multilevel else 8)
 
 
 def test_a_kept_index_keeps_what_signs_need():
