@@ -21,8 +21,9 @@ class Layout(NamedTuple):
 
 
 def parse(lines: Iterable[str], separator: str, dtype: Any = object, **options: Any) -> np.ndarray:
-    """The one parser of tables."""
-    return np.loadtxt(lines, dtype, None, separator.strip(" ") or None, ndmin=1, quotechar='"', **options)
+    """The one parser of tables. Without an encoding, NumPy 1 would hand bytes to converters."""
+    delimiter = separator.strip(" ") or None
+    return np.loadtxt(lines, dtype, None, delimiter, ndmin=1, encoding="utf-8", quotechar='"', **options)
 
 
 def split(line: str, separator: str) -> list[str]:
