@@ -8,13 +8,10 @@ from pathlib import Path
 import pytest
 
 import geomtaichi as gt
+from draw_pictures import blocks, run_examples
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "notebooks" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.filterwarnings("ignore:Couldn't import skparse")
@@ -24,9 +21,7 @@ def blocks(page, language):
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
-    names = {"__name__": "__main__"}
-    for block in blocks(page, "python"):
-        exec(compile(block, page.name, "exec"), names)
+    run_examples(page)
 
 
 def test_the_torchrun_recipe(tmp_path, monkeypatch):

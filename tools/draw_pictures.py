@@ -14,12 +14,20 @@ import torch
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 
-def draw(page: Path) -> None:
-    text, names = page.read_text(), {"__name__": "__main__"}
-    torch.manual_seed(0)
-    for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+def blocks(page: Path, language: str) -> list[str]:
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_examples(page: Path) -> None:
+    names = {"__name__": "__main__"}
+    for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), names)
-    for name in re.findall(r"\]\(images/(.*?)\)", text):
+
+
+def draw(page: Path) -> None:
+    torch.manual_seed(0)
+    run_examples(page)
+    for name in re.findall(r"\]\(images/(.*?)\)", page.read_text()):
         with contextlib.suppress(FileNotFoundError):  # The benchmarks draw their own.
             shutil.move(name, DOCS / "images" / name)
 

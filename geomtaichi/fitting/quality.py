@@ -15,10 +15,8 @@ from geomtaichi.solve.surface import Surface
 _FOLD = 2 + 3**0.5  # |m + n|^2 for the unit normals of two faces that are 30 degrees from lying shut
 # Shares of the diagonal: a gap that is large for any fit, and one that is large if most gaps are far smaller.
 _FAR, _APART = 0.02, 0.01
-_MOST_APART = {
-    "mesh": 0.015,
-    "target": 0.04,
-}  # Bridges show on the mesh; blunt tips, on the target, are usual.
+# Bridges show on the mesh; blunt tips, on the target, are usual.
+_MOST_APART = {"mesh": 0.015, "target": 0.04}
 _STRAIN = 1.8  # Poses stretch or squeeze few edges by this factor, and wrong matches many.
 
 

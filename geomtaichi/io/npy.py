@@ -14,7 +14,7 @@ from geomtaichi.io.geometry import Geometry, Request
 
 
 def read(data: bytes, request: Request) -> Geometry:
-    array = _read_array(request.path, len(data))
+    array = _read_array(request.path, data)
     if names := array.dtype.names:
         columns = [array[name].ravel() for name in names]
         axes = named_columns(names, range(len(names)))
@@ -43,15 +43,15 @@ def read(data: bytes, request: Request) -> Geometry:
     return geometry
 
 
-def _read_array(path: Path, size: int) -> np.ndarray:
-    """Mapping it first allocates nothing of what the header claims."""
+def _read_array(path: Path, data: bytes) -> np.ndarray:
+    """A view of the file's `data`. Mapping it gives the layout, and allocates nothing that it claims."""
     try:
         mapped = open_memmap(path, "r")
     except (ValueError, TypeError, SyntaxError, TokenError, LookupError, OverflowError) as error:
         raise ValueError(f"it is truncated, pickled or not a NumPy array ({error})") from None
-    if mapped.offset + mapped.nbytes != size:
+    if mapped.offset + mapped.nbytes != len(data):
         raise ValueError(f"the file is damaged: it holds more than its shape {mapped.shape} calls for")
-    return np.array(mapped)
+    return np.ndarray(mapped.shape, mapped.dtype, data, mapped.offset, mapped.strides)
 
 
 def write(geometry: Geometry) -> bytes:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ def separator_of(line: str) -> str | None:
 def find_layout(lines: Sequence[str]) -> Layout:
     """The separator and the width that most lines of numbers have."""
     filled = (line for line in lines if line.strip() and (_COLOR.match(line) or not COMMENT.match(line)))
-    sample = [line for line, _ in zip(filled, range(10 * SAMPLE))]
+    sample = [*islice(filled, 10 * SAMPLE)]
     sample = sample[:: len(sample) // 32 + 1][::-1]  # Titles come first, and so lose a tie.
     rows = [(s, split(line, s)) for line in sample if (s := separator_of(line))]
     if not rows:

@@ -95,15 +95,17 @@ def _rows(lines: list[str], layout: Layout, axes: list[int], others: list[int]) 
     kinds = dict.fromkeys(range(layout.width), "U1") | dict.fromkeys(others, "O") | dict.fromkeys(axes, "f8")
     record, left = np.dtype([(str(i), kind) for i, kind in kinds.items()]), iter(lines)
     marks: set[str] = set()
-    empty: list[bool] = []
+    empty: list[bool] = []  # For the coordinates of this row so far.
 
     def number(cell: str) -> float:
         marks.update(mark for mark in ",." if mark in cell)
         if len(marks) > 1:
             raise ValueError("write numbers with one decimal mark and no thousands separator")
         empty.append(not cell.strip())
-        if len(empty) % 3 == 0 and 0 < sum(empty[-3:]) < 3:  # Only all three make a missing point.
-            raise ValueError("expected a number, but a cell is empty; is the file truncated?")
+        if len(empty) == 3:
+            if any(empty) and not all(empty):  # Only all three make a missing point.
+                raise ValueError("expected a number, but a cell is empty; is the file truncated?")
+            empty.clear()
         return _number(cell)
 
     try:

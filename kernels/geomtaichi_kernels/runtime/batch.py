@@ -96,12 +96,18 @@ def span(task: Any, rows: Any, size: Any) -> tuple[Any, Any, Any]:
 
 
 @ti.func
-def slot(table: Static, item: Int, column: Static):
-    """In a kernel: the lookup in `slot_table`."""
-    result = item
+def look_up(table: Static, row: Int, column: Int, default: Int):
+    """In a kernel: an entry of a table of integers that may have been left out."""
+    result = default
     if table.shape[0] > 0:
-        result = table[item, column]
+        result = table[row, column]
     return result
+
+
+@inline
+def slot(table: Any, item: Any, column: int) -> Any:
+    """In a kernel: the lookup in `slot_table`."""
+    return look_up(table, item, column, item)
 
 
 @ti.func

@@ -71,7 +71,7 @@ def _position(context: Any, node: Any) -> str:
     return f'File "{context.file}", line {node.lineno + context.lineno_offset}:\n'
 
 
-# Taichi's front end runs even for a cached kernel. Nearly half of its time would go on quoting each
+# Taichi's front end runs even for a cached kernel. Up to a third of its time would go on quoting each
 # expression's source, in case of an error, and on finding a function's source again for each call.
 QUICKER_TRACING = [] if FORK else [
     (ti.lang.ast.ASTTransformerContext, "get_pos_info", _position),

@@ -86,15 +86,6 @@ def sort_on_device(backend: Backend, tree: Tree, queries: Tensor, batch: tuple[i
     return codes.argsort().int()
 
 
-@ti.func
-def sorted_row(order: Static, item: Int, row: Int):
-    """The row that a GPU thread takes in place of its own."""
-    taken = row
-    if order.shape[0] > 0:
-        taken = order[item, row]
-    return taken
-
-
 @inline
 class Ordered(Bundle):
     """A task's queries in the k-d order of `records`, as a `Queue` gives them."""

@@ -170,10 +170,8 @@ def search_parts(
     for task in range(count_tasks(hits, 1)):
         item, row, _end = span(task, hits.shape[1], 1)
         count = tops.shape[1] * hits.shape[2]
-        best, end = (
-            Candidates(many, real().huge, hits.shape[2], best_rows, task, False, LANES),
-            (task + 1) * count,
-        )
+        best = Candidates(many, real().huge, hits.shape[2], best_rows, task, False, LANES)
+        end = (task + 1) * count
         for tile in range((count + LANES - 1) // LANES):
             first = task * count + tile * LANES
             offer(best, _candidates(distances, first, end, INF), _candidates(ids, first, end, NO_ID))

@@ -13,11 +13,11 @@ from torch import Tensor
 from geomtaichi_kernels.lanes import Bundle, inline, minimum
 from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import grain
+from geomtaichi_kernels.runtime.batch import grain, look_up
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import LIMIT, SECOND
 from geomtaichi_kernels.search.candidates import candidate_rows
-from geomtaichi_kernels.search.queues import Ordered, Queue, sort_on_device, sorted_row
+from geomtaichi_kernels.search.queues import Ordered, Queue, sort_on_device
 from geomtaichi_kernels.search.walk import STACK_ROWS, walk
 from geomtaichi_kernels.tree.build import in_order
 from geomtaichi_kernels.tree.layout import COUNT, Tree
@@ -125,7 +125,7 @@ class OnDevice:
     @staticmethod
     @inline
     def queue(kind: Any, task: Bundle, begin: Any, end: Any) -> Any:
-        row = sorted_row(task.order, task.item, begin)
+        row = look_up(task.order, task.item, begin, begin)
         return Queue(False, task, row, row + 1)
 
 

@@ -17,7 +17,7 @@ CHUNK = 1024  # Rows in a CPU task. Sums are taken chunk by chunk, so it must no
 
 
 def gpu_threads(backend: Backend, items: int) -> int:
-    """The tasks in each loop on a GPU: 512 for each multiprocessor, and at least one for each batch item.
+    """The tasks in each loop on a GPU: some hundreds for each multiprocessor, and one or more for each item.
 
     The number is compiled in, as a loop whose range is not would need one more launch to set it.
     """
