@@ -4,7 +4,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-warn-conflicts
-CORE_TESTS := $(patsubst %,tests/test_%.py,faces neighbors signed index wrapping terms surfaces rays intersections)
+CORE_TESTS := $(patsubst %,tests/%.py,test_index autograd/test_wrapping autograd/test_terms surfaces/test_surfaces) \
+	$(patsubst %,tests/ops/test_%.py,faces neighbors signed rays intersections)
 OLDEST := $(shell sed -n '/^dependencies/,/^]/p' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+"' | grep -v torch | sed 's/>=/==/')
 export TI_SKIP_VERSION_CHECK := ON
 
@@ -67,7 +68,7 @@ check-wheel: $(VENV)/.dev
 
 # The core of the suite at the lower bounds of pyproject.toml.
 check-oldest:
-	$(call core_tests,3.10,pytorch-cpu=2.6,$(OLDEST),tests/test_io*.py)
+	$(call core_tests,3.10,pytorch-cpu=2.6,$(OLDEST),tests/io)
 
 # The same on Python 3.14, where the kernels compile with Taichi's fork.
 check-3.14:

@@ -8,10 +8,10 @@ import torch
 
 import emulator
 from geomtaichi_kernels.runtime import backend, pool
+from tests.support.devices import NO_GPU
 
-USABLE_CORES, pool.cores = pool.cores, lambda: 1024  # So that tests can have more threads than cores.
+pool.cores = lambda: 1024  # So that tests can have more threads than cores.
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 # With a GPU, a process has to stay on one back end for the CPU's shape to be tested: see the Makefile.
 PLACES = ["cpu", "cpu-gpu-shape", pytest.param("cuda", marks=[NO_GPU, pytest.mark.cuda])]
 if emulator.running():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import geomtaichi as gt
-import scenes
+from tests.support import scenes
 
 KINDS = {
     "mesh": (lambda x: gt.MeshIndex(x, scenes.box()[1], frozen=True), "verts", gt.MeshIndex.signed_distance),

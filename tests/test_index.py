@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import geomtaichi as gt
-import scenes
 from geomtaichi_kernels.runtime.launch import launches
+from tests.support import scenes
 
 
 def equal(a, b):

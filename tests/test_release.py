@@ -6,7 +6,6 @@ import pickletools
 from pathlib import Path
 
 import pytest
-
 import release
 
 DATA = Path(__file__).parent / "data"

@@ -1,0 +1,9 @@
+"""What this machine has."""
+
+import pytest
+import torch
+
+from geomtaichi_kernels.runtime import pool
+
+USABLE_CORES = pool.cores
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

@@ -1,0 +1,156 @@
+"""remesh."""
+
+import pytest
+import torch
+import trimesh
+from torch.nn.functional import pad
+from torch.testing import assert_close
+
+import geomtaichi as gt
+from geomtaichi_kernels.runtime import backend
+from tests.support.mesh_checks import edge_uses, euler, is_closed_manifold, least_angles, volume
+
+
+def tensors(mesh):
+    return torch.tensor(mesh.vertices), torch.tensor(mesh.faces)
+
+
+def lengths(verts, faces):
+    return verts[gt.mesh_edges(faces)].diff(dim=1).norm(dim=-1)[:, 0]
+
+
+def edges_used(verts, faces, times):
+    return verts[torch.tensor([edge for edge, count in edge_uses(faces).items() if count == times])]
+
+
+def area(verts, faces):
+    return trimesh.Trimesh(verts, faces, process=False).area
+
+
+@pytest.mark.parametrize("edge", [0.02, 0.04])
+def test_even_faces_on_the_old_surface(edge):
+    verts, faces = gt.samples.dolphin()
+    new = gt.remesh(verts, faces, edge)
+    angles = least_angles(new.verts, new.faces)
+    assert (
+        is_closed_manifold(new.faces) and euler(new.faces) == 2 and len(new.faces.unique()) == len(new.verts)
+    )
+    assert angles.mean() > 49 and (angles < 30).float().mean() < 0.005
+    assert lengths(new.verts, new.faces).mean() == pytest.approx(edge, rel=0.1)
+    assert volume(new.verts, new.faces) == pytest.approx(volume(verts, faces), rel=0.04)
+    assert_close(new.verts, (verts[faces[new.face]] * new.barycentric[..., None]).sum(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_result_is_the_same_for_any_order_of_threads(device, dtype, on_cuda, monkeypatch):
+    verts, faces = gt.ico_sphere(2, dtype=dtype, device=device)
+    verts = verts * verts.new_tensor([1, 2, 0.5]) + 0.02 * torch.randn_like(verts)
+    first = gt.remesh(verts, faces[8:], 0.3)
+    monkeypatch.setattr(backend, "forced_variant", None)
+    again = gt.remesh(verts, faces[8:], 0.3)
+    assert torch.equal(first.faces, again.faces) and euler(first.faces) == euler(faces[8:])
+    assert least_angles(*first[:2]).mean() > 45
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_noise_keeps_its_topology_at_any_length(seed):
+    torch.manual_seed(seed)
+    field = pad(torch.randint(-1, 2, (6, 6, 6)).float(), (1,) * 6, value=1)
+    verts, faces = gt.isosurface(field)
+    new = gt.remesh(verts, faces, 0.3 * 2**seed)
+    assert is_closed_manifold(new.faces) and euler(new.faces) == euler(faces)
+
+
+def test_creases_and_corners_stay():
+    verts, faces = tensors(trimesh.creation.box([1, 2, 3]))
+    new = gt.remesh(verts, faces, 0.17, crease_angle=30)
+    assert volume(*new[:2]) == pytest.approx(6, abs=1e-12) and area(*new[:2]) == pytest.approx(22, abs=1e-12)
+    assert volume(*gt.remesh(verts, faces, 0.17)[:2]) < 5.99
+
+
+def test_slivers_and_a_fan():
+    verts, faces = tensors(trimesh.creation.cylinder(1, 6, sections=300))
+    new = gt.remesh(verts, faces, 0.25, crease_angle=45)
+    assert is_closed_manifold(new.faces) and least_angles(*new[:2]).mean() > 49
+    assert volume(*new[:2]) == pytest.approx(volume(verts, faces), rel=0.015)
+
+
+def test_borders_and_a_branching_edge_stay():
+    """Three squares on one hinge."""
+    verts = torch.tensor([[x, y, z] for x, y in [(0, 0), (1, 0), (0, 1), (-1, 0)] for z in (0, 1)]).double()
+    faces = torch.tensor([face for i in (2, 4, 6) for face in ([0, i, i + 1], [0, i + 1, 1])])
+    verts, faces = gt.remesh(*gt.remesh(verts, faces, 0.05)[:2], 0.2)[:2]
+    assert area(verts, faces) == pytest.approx(3, abs=1e-12) and euler(faces) == 1
+    for times, total in (1, 9), (3, 1):
+        assert edges_used(verts, faces, times).diff(dim=1).norm(dim=-1).sum() == pytest.approx(total)
+
+
+def test_two_shapes_that_share_a_vertex_keep_it():
+    verts, faces = gt.ico_sphere(2, dtype=torch.float64)
+    other = (faces + len(verts)).flip(1).where(faces.flip(1) != 0, 0)
+    new = gt.remesh(torch.cat([verts, 2 * verts[0] - verts]), torch.cat([faces, other]), 0.5)
+    assert euler(new.faces) == 3 and (new.verts - verts[0]).norm(dim=1).min() < 1e-12
+
+
+def test_a_soup_with_every_flaw_comes_out_closed():
+    verts, faces = gt.ico_sphere(2)
+    soup = torch.cat([verts[faces].flatten(0, 1), torch.full((1, 3), torch.nan)])
+    faces = torch.arange(960).view(-1, 3)
+    faces = torch.cat([torch.tensor([[-1, -1, -1], [0, 0, 1]]), faces, faces[5:6]])
+    new = gt.remesh(soup, faces, 0.2)
+    assert is_closed_manifold(new.faces) and euler(new.faces) == 2 and new.face.min() >= 2
+
+
+def test_one_huge_face_among_fine_ones_is_split():
+    verts, faces = gt.ico_sphere(4)
+    verts = torch.cat([verts * 0.1, 1 + 2 * torch.eye(3)])
+    new = gt.remesh(verts, torch.cat([faces, torch.tensor([[2562, 2563, 2564]])]), 0.03, steps=1)
+    assert lengths(*new[:2]).max() < 0.06
+
+
+def test_the_length_may_vary():
+    verts, faces = gt.ico_sphere(3)
+    new = gt.remesh(verts, faces, 0.12 + 0.08 * verts[:, 0])
+    wanted = 0.12 + 0.08 * new.verts[gt.mesh_edges(new.faces)].mean(1)[:, 0]
+    ratio = lengths(*new[:2]) / wanted
+    # Botsch and Kobbelt leave an edge alone between 4/5 and 4/3 of its length.
+    assert all(4 / 5 < ratio[part].mean() < 4 / 3 for part in (wanted < 0.06, wanted > 0.18))
+    assert ratio.min() > 0.5 and ratio.max() < 1.6
+
+
+@pytest.mark.parametrize("scale", [2.0**-90, 2.0**90])
+def test_any_scale(scale):
+    verts, faces = gt.ico_sphere(2)
+    scaled, plain = (gt.remesh(verts * s, faces, 0.2 * s) for s in (scale, 1))
+    assert torch.equal(scaled.faces, plain.faces) and torch.equal(scaled.verts, plain.verts * scale)
+
+
+def test_new_vertices_move_with_their_faces():
+    verts, faces = gt.ico_sphere(1, dtype=torch.float64)
+    new = gt.remesh(verts, faces, 0.4)
+    expected = torch.func.jacrev(lambda v: (v[faces[new.face]] * new.barycentric[..., None]).sum(1))(verts)
+    for jacobian in torch.func.jacrev, torch.func.jacfwd:
+        assert_close(jacobian(lambda v: gt.remesh(v, faces, 0.4).verts)(verts), expected)
+    mapped = torch.vmap(lambda v: gt.remesh(v, faces, 0.4))(torch.stack([verts, 2 * verts]))
+    assert torch.equal(mapped.faces[0, : len(new.faces)], new.faces) and mapped.faces[0, -1, 0] == -1
+
+
+def test_nothing_gives_nothing():
+    assert [len(part) for part in gt.remesh(torch.zeros(3, 3), torch.tensor([[0, 0, 1]]), 1.0)] == [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("edge", "options", "message"),
+    [
+        (1e-6, {}, "too short for this mesh"),
+        (1e-30, {}, "too short for this mesh"),
+        (0, {}, "positive and finite"),
+        (torch.nan, {}, "positive and finite"),
+        (torch.ones(5), {}, r"edge_length must have shape \(12\)"),
+        (1, {"steps": 0}, "steps must be at least 1"),
+        (1, {"crease_angle": 200}, "crease_angle must lie in"),
+    ],
+)
+def test_bad_arguments(edge, options, message):
+    with pytest.raises(ValueError, match=message):
+        gt.remesh(*gt.ico_sphere(0), edge, **options)

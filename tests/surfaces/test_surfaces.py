@@ -1,0 +1,177 @@
+"""isosurface, subdivide, weld and orient_normals."""
+
+import pytest
+import torch
+import trimesh
+from torch.nn.functional import pad
+from torch.testing import assert_close
+
+import geomtaichi as gt
+from geomtaichi.compat.pytorch3d.ops.marching_cubes import marching_cubes
+from geomtaichi.graphs import components, first_equal
+from tests.support.mesh_checks import euler, is_closed_manifold, volume
+
+
+def distances(*sizes, dtype=torch.float64):
+    nodes = torch.cartesian_prod(*(torch.linspace(-1, 1, size, dtype=dtype) for size in sizes)).view(
+        *sizes, 3
+    )
+    return nodes.norm(dim=-1), nodes
+
+
+@pytest.mark.parametrize("shape", [(12, 13, 70), (7, 9, 30), (6, 5, 31), (1, 1, 1)])
+@pytest.mark.parametrize("kind", ["noise", "at the level"])
+def test_an_isosurface_is_closed_and_manifold(device, shape, kind):
+    field = torch.randn(shape) if kind == "noise" else torch.randint(-1, 2, shape).float()
+    field[0, 0, 0] = -1
+    field = pad(field, (1,) * 6, value=1)
+    verts, faces = gt.isosurface(field)
+    low = field < 0
+    assert len(verts) == len(faces.unique()) == sum(low.diff(dim=axis).sum() for axis in range(3))
+    assert is_closed_manifold(faces) and volume(verts, faces) > 0
+    at = (verts / (torch.tensor(field.shape) - 1) * 2 - 1).flip(1).view(1, 1, 1, -1, 3)
+    assert torch.nn.functional.grid_sample(field[None, None], at, align_corners=True).abs().max() < 1e-4
+
+
+def test_the_genus_and_the_volume_of_a_ring(device):
+    _, nodes = distances(40, 44, 36)
+    field = torch.hypot(nodes[..., :2].norm(dim=-1) - 0.6, nodes[..., 2])
+    verts, faces = gt.isosurface(field, level=0.25, bounds=([-1, -1, -1], [1, 1, 1]))
+    assert euler(faces) == 0
+    assert volume(verts, faces) == pytest.approx(2 * torch.pi**2 * 0.6 * 0.25**2, rel=0.015)
+
+
+@pytest.mark.parametrize("missing", [torch.nan, torch.inf])
+def test_nodes_with_no_value_leave_a_hole_and_no_nan(device, missing):
+    field = distances(14, 14, 40)[0] - 0.7
+    whole = gt.isosurface(field)
+    field[:, :, 20:] = missing
+    verts, faces = gt.isosurface(field.requires_grad_())
+    kept = whole.verts[whole.faces][(whole.verts[whole.faces][..., 2] <= 19).all(1)]
+    assert torch.equal(verts[faces], kept) and len(verts) == len(faces.unique())
+    assert torch.autograd.grad(verts.sum(), field)[0].isfinite().all()
+
+
+def test_a_batch_of_isosurfaces_is_padded(device):
+    field, levels = distances(9, 10, 11)[0], torch.tensor([0.5, -1, 0.9])
+    verts, faces = gt.isosurface(field, level=levels)
+    assert_same = lambda a, b: assert_close(a, b, rtol=0, atol=0)  # noqa: E731
+    assert_same(tuple(torch.vmap(lambda level: gt.isosurface(field, level=level))(levels)), (verts, faces))
+    for item, level in enumerate(levels):
+        alone = gt.isosurface(field, level=level)
+        assert_same(verts[item], pad(alone.verts, (0, 0, 0, verts.shape[1] - len(alone.verts))))
+        assert_same(faces[item], pad(alone.faces, (0, 0, 0, faces.shape[1] - len(alone.faces)), value=-1))
+
+
+@pytest.mark.parametrize("scale", [2.0**-100, 2.0**100])
+def test_the_scale_of_a_field_changes_nothing(scale):
+    field = torch.randn(6, 7, 8)
+    assert torch.equal(gt.isosurface(field * scale).verts, gt.isosurface(field).verts)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((4, 1, 4), {}, "at least 2 nodes"),
+        ((4, 4), {}, "field must have shape"),
+        ((4, 4, 4), {"bounds": (1, -1)}, "bounds must be finite, and rise"),
+        ((4, 4, 4), {"bounds": (0, 1, 2)}, "bounds must have shape"),
+        ((4, 4, 4), {"level": torch.nan}, "level must be finite"),
+        ((4, 4, 4), {"offsets": torch.zeros(4, 4, 4)}, "offsets must have shape"),
+    ],
+)
+def test_bad_grids(shape, options, message):
+    with pytest.raises(ValueError, match=message):
+        gt.isosurface(torch.randn(shape), **options)
+
+
+def test_pytorch3ds_axes_and_winding():
+    volumes = torch.ones(2, 2, 3, 5)
+    volumes[0, 0, 0, 0] = 0
+    verts, faces = marching_cubes(volumes)
+    assert verts[1] == faces[1] == []
+    assert_close(verts[0].sum(0) + 3, torch.tensor([0.25, 0.5, 1]))
+    assert (gt.face_normals(verts[0], faces[0]) > 0).all()
+
+
+def test_midpoints_keep_the_shape(device):
+    verts, faces = gt.ico_sphere(1, dtype=torch.float64, device=device)
+    finer = gt.subdivide(verts, faces)
+    assert_close(finer.verts, torch.cat([verts, verts[gt.mesh_edges(faces)].mean(1)]))
+    assert_close(gt.face_normals(*finer), gt.face_normals(verts, faces).repeat_interleave(4, 0))
+    assert is_closed_manifold(finer.faces)
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["closed", "open"])
+def test_loop_agrees_with_trimesh(first):
+    verts, faces = gt.ico_sphere(1, dtype=torch.float64)
+    verts, faces = verts + 0.1 * torch.randn_like(verts), faces[first:]
+    theirs = torch.tensor(trimesh.remesh.subdivide_loop(verts.numpy(), faces.numpy())[0])
+    assert gt.chamfer_loss(gt.subdivide(verts, faces, method="loop").verts, theirs) < 1e-28
+
+
+@pytest.mark.parametrize("method", ["midpoint", "loop"])
+def test_subdividing_a_ragged_batch(method):
+    verts, faces = gt.ico_sphere(0)
+    few = torch.cat([faces[:5], torch.tensor([[3, 3, 4]])])
+    both = gt.subdivide(verts, torch.stack([faces, pad(few, (0, 0, 0, 14), value=-1)]), method=method)
+    alone = gt.subdivide(verts, few, method=method)
+    assert_close(both.verts[1], pad(alone.verts, (0, 0, 0, 42 - len(alone.verts))))
+    assert torch.equal(both.faces[1], pad(alone.faces, (0, 0, 0, 56), value=-1)) and alone.faces.min() == 0
+
+
+def test_weld(device):
+    nan = torch.nan
+    verts = torch.tensor(
+        [[1, 2, 3], [0.0, 0, 0], [nan, 0, 0], [1, 2, 3], [-0.0, 0, 0], [nan, 0, 0], [1, 2, 4]]
+    )
+    welded = gt.weld(verts.requires_grad_(), torch.tensor([[3, 4, 6], [-1, -1, -1], [0, 3, 5]]))
+    assert welded.index.tolist() == [0, 1, 2, 0, 1, 3, 4]
+    assert welded.faces.tolist() == [[0, 1, 4], [-1, -1, -1], [0, 0, 3]]
+    assert_close(welded.verts[welded.index], verts, rtol=0, atol=0, equal_nan=True)
+    assert torch.autograd.grad(welded.verts[0, 0], verts)[0][:, 0].tolist() == [0.5, 0, 0, 0.5, 0, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.float64])
+def test_first_equal_against_all_pairs(dtype):
+    rows = torch.randint(-5, 6, (1500, 3)).to(dtype)
+    assert torch.equal(first_equal(rows), (rows[:, None] == rows).all(2).byte().argmax(1))
+
+
+def test_components_keep_parity():
+    side, links = torch.rand(300) < 0.5, torch.randint(300, (280, 2))
+    lowest, opposed = components(links, 300, side[links[:, 0]] != side[links[:, 1]])
+    assert torch.equal(opposed, side != side[lowest]) and (lowest[links].diff() == 0).all()
+
+
+def shapes():
+    verts, faces = gt.ico_sphere(3)
+    _, nodes = distances(40, 40, 40, dtype=torch.float32)
+    ring = gt.isosurface(torch.hypot(nodes[..., :2].norm(dim=-1) - 0.6, nodes[..., 2]), level=0.2)
+    return {
+        "dolphin": gt.samples.dolphin(),
+        "ring": ring,
+        "thin lens": (verts * torch.tensor([1, 1, 0.12]), faces),
+        "holed": (verts, faces[verts[faces[:, 0], 0] < 0.7]),
+        "two pieces": (torch.cat([verts, verts / 2 + 5]), torch.cat([faces, faces + len(verts)])),
+    }
+
+
+@pytest.mark.parametrize("name", ["dolphin", "ring", "thin lens", "holed", "two pieces"])
+def test_normals_come_out_outwards(name):
+    mesh = shapes()[name]
+    drawn = gt.sample_surface(*mesh, 12_000)
+    normals = gt.estimate_normals(drawn.points) * torch.randn(12_000, 1).sign()
+    oriented = gt.orient_normals(drawn.points, normals)
+    assert torch.equal(oriented.abs(), normals.abs())
+    assert ((oriented * gt.face_normals(*mesh)[drawn.face]).sum(1) < 0).float().mean() < 0.01
+
+
+def test_orienting_leaves_padding_alone_and_a_plane_as_most_of_it_is(device):
+    points = pad(torch.rand(2, 300, 2), (0, 1), value=7)
+    side = torch.tensor([1.0, -1])[:, None, None]
+    normals = torch.tensor([0, 0, 1.0]) * side * torch.where(torch.arange(300) < 100, -1, 1)[:, None]
+    points[0, 0], normals[1, 1] = torch.nan, 0
+    expected = normals.abs() * side
+    expected[0, 0] = normals[0, 0]
+    assert torch.equal(gt.orient_normals(points, normals), expected)
