@@ -131,7 +131,7 @@ def rigid_times(mesh):
     start, normals = th.SE3.exp_map(torch.full((1, 6), 0.02)).tensor, gt.estimate_normals(cloud)
     for own in None, gt.estimate_normals(scan):
         cost = RigidCloudCost(
-            th.SE3(name="pose"), scan, gt.PointIndex(cloud), normals=normals, point_normals=own
+            th.SE3(name="pose"), scan, gt.PointIndex(cloud), target_normals=normals, point_normals=own
         )
         yield median(partial(layer_for([cost], SparseSolver, STEPS), {"pose": start}), 9) / STEPS
 
@@ -151,7 +151,7 @@ def figure_times():
         return gt.point_face_distance(scan, figure(*(v.tensor for v in optim_vars)), figure.faces)
 
     layers = [
-        layer_for([ScanMeshCost(variables, figure.faces, scan, model=figure)], SparseSolver, 20),
+        layer_for([ScanMeshCost(MeshModel(figure, variables), figure.faces, scan)], SparseSolver, 20),
         layer_for([ForwardAutoDiffCost(variables, error, len(scan))], th.CholeskyDenseSolver, 20),
     ]
     times = [[once(lambda layer=layer: layer(start, {"damping": 0.1})) for layer in layers] for _ in range(4)]

@@ -20,7 +20,6 @@ from geomtaichi.losses.collisions import collision_loss, self_collision_loss
 from geomtaichi.losses.matching import Matching, emd_loss, match_points
 from geomtaichi.losses.scores import Comparison, compare, volume_iou
 from geomtaichi.mesh import MeshTopology, face_normals, mesh_edges, vertex_normals
-from geomtaichi.naming import publish as _publish
 from geomtaichi.ops import (
     ClosestPoint,
     DistanceJacobian,
@@ -51,13 +50,15 @@ from geomtaichi.ops import (
 )
 from geomtaichi.sampling import SurfaceSamples, sample_surface
 from geomtaichi.shapes import Mesh, ico_sphere
+from geomtaichi.status import Status
+from geomtaichi.stored import publish as _publish
 from geomtaichi.surfaces.isosurfaces import isosurface
 from geomtaichi.surfaces.orientation import orient_normals
 from geomtaichi.surfaces.remeshing import Remeshed, remesh
 from geomtaichi.surfaces.subdivision import subdivide
 from geomtaichi.surfaces.welding import Welded, weld
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ClosestPoint",
@@ -75,6 +76,7 @@ __all__ = [
     "RayHit",
     "Registration",
     "Remeshed",
+    "Status",
     "SurfaceSamples",
     "Voxels",
     "Welded",

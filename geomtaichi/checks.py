@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
@@ -12,9 +12,24 @@ from geomtaichi_kernels.runtime.launch import LIMIT, check_size
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
+class MeshLike(Protocol):
+    """A `Mesh`, a `MeshIndex`, or a result such as `Remeshed` or `MeshFit`."""
+
+    @property
+    def verts(self) -> Tensor: ...
+
+    @property
+    def faces(self) -> Tensor: ...
+
+
+def has_mesh(value: Any) -> TypeGuard[MeshLike]:
+    return hasattr(value, "verts") and hasattr(value, "faces")
+
+
 def _advice(value: Any) -> str:
-    if hasattr(value, "verts") and hasattr(value, "faces"):
-        return ". Pass the mesh's parts: mesh.verts and mesh.faces, or *mesh for both"
+    if has_mesh(value):
+        both = ", or *mesh for both" if isinstance(value, tuple) and len(value) == 2 else ""
+        return f". Pass the mesh's parts: mesh.verts and mesh.faces{both}"
     if hasattr(value, "vertices") or hasattr(value, "verts_padded") or hasattr(value, "vertex"):
         return ". Write verts, faces = geomtaichi.as_mesh(mesh), and pass those"
     if hasattr(value, "__array__") or isinstance(value, list | tuple):
@@ -43,6 +58,12 @@ def check_shape(name: str, value: Any, *axes: int | str, batched: bool = True) -
     if not torch.compiler.is_compiling() and value.numel() > LIMIT:
         stored = [size if stride else 1 for size, stride in zip(shape[:-2], value.stride())]
         check_size((*stored, *shape[-2:]))  # An expanded batch axis is read, not copied.
+
+
+def check_result(shape: tuple[int, ...]) -> None:
+    """Refuse a result that would be too large to index, before anything is allocated for it."""
+    if not torch.compiler.is_compiling():
+        check_size(shape)
 
 
 def check_count(name: str, value: Any, least: int = 0) -> int:

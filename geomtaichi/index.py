@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_shape
-from geomtaichi.families.trees import keep_tree
+from geomtaichi.checks import as_floats, check_shape, has_mesh
+from geomtaichi.families.trees import keep_tree, unwatched
 from geomtaichi.holding import Holder
 from geomtaichi.internals import is_wrapped
 from geomtaichi.ops.alignment import align, optional_long
@@ -17,6 +17,7 @@ from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
 from geomtaichi.ops.mesh_distance import MeshDistance, distance_between
 from geomtaichi.ops.neighbors import Neighbors, check_cloud, find_neighbors
 from geomtaichi.ops.rays import RayHit, cast_rays, seen_from
+from geomtaichi.stored import stamped, upgraded
 
 _Self = TypeVar("_Self", bound="_Index")
 
@@ -24,16 +25,18 @@ _Self = TypeVar("_Self", bound="_Index")
 class _Index(Holder):
     """Holds the user's own tensors, so results are differentiable in them and follow changes to them.
 
-    A frozen index holds clones that nobody else can write to, and so need not look for changes.
+    A frozen index holds copies. Until torch has had those, it need not look for changes.
     """
 
     _names: tuple[str, str]  # of the coordinates and the cells
     _built: tuple[Any, Any, tuple[Tensor, ...]]  # those two, and their tree
-    _frozen: bool
+    _source: Tensor | None  # The learnable tensor that a frozen index has copied, which gets its gradients.
 
     @property
     def _coordinates(self) -> Tensor:
-        return self._held(self._names[0])
+        held, source = self._held(self._names[0]), self._source
+        # Joined anew for each query: a graph that was kept would not survive a conversion of the model.
+        return held if source is None else held + (source - source.detach()).nan_to_num().to(held)
 
     @property
     def _cells(self) -> Any:
@@ -43,78 +46,81 @@ class _Index(Holder):
     def _kept(self) -> tuple[Tensor, ...]:
         """Nothing while `functional_call` has put other tensors in their place."""
         coordinates, cells, tree = self._built
-        return tree if coordinates is self._coordinates and cells is self._cells else ()
+        if coordinates is not self._held(self._names[0]) or cells is not self._cells:
+            return ()
+        return tree if self._borrows or self._exposed else unwatched(tree)
 
     def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
     def _shielded(self, tensor: Any) -> Any:
         """For a tensor that passes between the user and the index."""
-        return tensor.clone() if self._frozen and isinstance(tensor, Tensor) else tensor
+        return tensor.clone() if not self._borrows and isinstance(tensor, Tensor) else tensor
 
-    def _another(self: _Self, coordinates: Tensor, cells: Any) -> _Self:
-        index = type(self).__new__(type(self))
-        return index._start(self._frozen)._set(coordinates, cells)
-
-    def _start(self: _Self, frozen: bool) -> _Self:
+    def _start(self: _Self, coordinates: Tensor, cells: Any, frozen: bool) -> _Self:
         self._begin()
-        self._frozen = bool(frozen)
+        self._borrows = not frozen
+        return self._take(coordinates, self._shielded(cells))
+
+    def _take(self: _Self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...] = ()) -> _Self:
+        """Follow the user's `coordinates`."""
+        learnable = not self._borrows and coordinates.is_leaf and coordinates.requires_grad
+        self._set(self._shielded(coordinates.detach() if learnable else coordinates), cells, old)
+        self.__dict__["_source"] = coordinates if learnable else None  # It is no parameter of ours.
         return self
+
+    def _set(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...] = ()) -> None:
+        self._built = coordinates, cells, self._tree(coordinates, cells, old)
+        self._hold(self._names[0], coordinates)
+        self._hold(self._names[1], cells)
 
     def _follow(self) -> None:
         self._built = None, None, ()
         with suppress(ValueError):  # On the meta device, or not yet loaded. A query will say so.
-            self._set(self._coordinates, self._cells)
+            self._set(self._held(self._names[0]), self._cells)
 
-    def _set(self: _Self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...] = ()) -> _Self:
-        self._built = coordinates, cells, self._tree(coordinates, cells, old)
-        self._hold(self._names[0], coordinates)
-        self._hold(self._names[1], cells)
-        return self
-
-    def _refit(self: _Self, name: str, coordinates: Tensor | None) -> _Self:
+    def _refit(self: _Self, coordinates: Tensor | None) -> _Self:
+        held = self._held(self._names[0])
         if coordinates is not None:
-            check_shape(name, coordinates, *self._coordinates.shape, batched=False)
-        coordinates = self._coordinates if coordinates is None else self._shielded(coordinates)
+            check_shape(self._names[0], coordinates, *held.shape, batched=False)
         # A tree made inside a torch.func transform cannot be read once that has ended.
         wrapped = not torch.compiler.is_compiling() and any(map(is_wrapped, self._kept))
-        reusable = coordinates.device == self.device and not wrapped
-        return self._set(coordinates, self._cells, self._kept if reusable else ())
+        old = () if wrapped or (coordinates is not None and coordinates.device != held.device) else self._kept
+        if coordinates is not None:
+            return self._take(coordinates, self._cells, old)
+        self._set(held, self._cells, old)
+        return self
 
     @property
     def device(self) -> torch.device:
         """That of the coordinates."""
-        return self._coordinates.device
+        return self._held(self._names[0]).device
 
     @property
     def dtype(self) -> torch.dtype:
         """That of the coordinates."""
-        return self._coordinates.dtype
-
-    def to(self: _Self, *args: Any, **kwargs: Any) -> _Self:  # type: ignore[override]
-        """An index on another device or in another precision. Arguments are as for `Tensor.to`."""
-        coordinates = self._coordinates.to(*args, **kwargs)
-        if coordinates is self._coordinates:
-            return self
-        cells = None if self._cells is None else self._cells.to(coordinates.device)
-        return self._another(coordinates, cells)
+        return self._held(self._names[0]).dtype
 
     def __copy__(self: _Self) -> _Self:
-        return self._another(self._coordinates, self._cells)
+        other = type(self).__new__(type(self))
+        other._start(self._held(self._names[0]), self._cells, not self._borrows)
+        other.__dict__["_source"] = self._source
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only the user's data is stored: the tree's layout depends on the back end and the release."""
-        coordinates = self._coordinates
+        coordinates = self._held(self._names[0])
         if not coordinates.is_leaf:  # A graph cannot be copied.
             coordinates = coordinates.detach().requires_grad_()
-        return {"version": 1, "coordinates": coordinates, "cells": self._cells, "frozen": self._frozen}
+        frozen = not self._borrows
+        return stamped(
+            {"coordinates": coordinates, "cells": self._cells, "frozen": frozen, "source": self._source}
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != 1:
-            raise ValueError(
-                f"this index was stored in format {state['version']}; upgrade geomtaichi to open it"
-            )
-        self._start(state.get("frozen", False))._set(state["coordinates"], state["cells"])
+        state = upgraded(self, state)
+        self._start(state["coordinates"], state["cells"], state["frozen"])
+        if state["source"] is not None:
+            self.__dict__["_source"] = state["source"]
 
 
 class MeshIndex(_Index):
@@ -122,20 +128,20 @@ class MeshIndex(_Index):
 
     The methods give the same results as the functions that they are named after. If `verts` is changed
     in place the next query rebuilds the tree; `refit` is the cheaper way to follow small moves. A `frozen`
-    index keeps the mesh as it is now, until a `refit`, and saves each query the search for changes.
+    index keeps the mesh as it is now, until a `refit`, and outside a model saves each query the search for
+    changes.
     """
 
     _names = "verts", "faces"
 
     def __init__(self, verts: Tensor, faces: Tensor, *, frozen: bool = False) -> None:
-        self._start(frozen)
         long_faces(verts, faces)
-        self._set(self._shielded(verts), self._shielded(faces))
+        self._start(verts, faces, frozen)
 
     def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         faces = long_faces(coordinates, cells)
         verts, faces = align(verts=as_floats(verts=coordinates)[0], faces=faces)
-        return keep_tree(verts, faces=faces, old=old, watch=not self._frozen)
+        return keep_tree(verts, faces=faces, old=old)
 
     def _find(self, points: Tensor, signed: bool = False) -> FaceHits:
         return find_faces(points, self._coordinates, self._cells, signed, self._kept)
@@ -156,7 +162,7 @@ class MeshIndex(_Index):
         The order of the faces is kept. Results stay exact, but searches slow down if the mesh has
         been torn or shuffled; build a new index then.
         """
-        return self._refit("verts", verts)
+        return self._refit(verts)
 
     def closest_point(self, points: Tensor) -> ClosestPoint:
         """`closest_point` for `points` (..., P, 3)."""
@@ -224,19 +230,14 @@ class PointIndex(_Index):
     _names = "points", "lengths"
 
     def __init__(self, points: Tensor, *, lengths: Tensor | None = None, frozen: bool = False) -> None:
-        self._start(frozen)
         check_cloud(points)
-        self._set(self._shielded(points), self._shielded(lengths))
+        self._start(points, lengths, frozen)
 
     def _tree(self, coordinates: Tensor, cells: Any, old: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         check_cloud(coordinates)
         (points,) = as_floats(points=coordinates)
         points, lengths = align(points=points, lengths=optional_long("lengths", cells, points))
-        return (
-            ()
-            if points.shape[-1] > 3
-            else keep_tree(points, lengths=lengths, old=old, watch=not self._frozen)
-        )
+        return () if points.shape[-1] > 3 else keep_tree(points, lengths=lengths, old=old)
 
     @property
     def points(self) -> Tensor:
@@ -250,7 +251,7 @@ class PointIndex(_Index):
 
     def refit(self, points: Tensor | None = None) -> "PointIndex":
         """Follow `points`, or the present ones after a change in place, as `MeshIndex.refit` does."""
-        return self._refit("points", points)
+        return self._refit(points)
 
     def knn(
         self,
@@ -267,3 +268,24 @@ class PointIndex(_Index):
 
     def __repr__(self) -> str:
         return f"PointIndex(points={tuple(self._coordinates.shape)})"
+
+
+def as_mesh_index(name: str, mesh: Any) -> MeshIndex:
+    """The index itself, or one that follows the `verts` and `faces` of a `Mesh` or of a result."""
+    if isinstance(mesh, MeshIndex):
+        return mesh
+    if not has_mesh(mesh):
+        raise TypeError(
+            f"{name} must be a geomtaichi.MeshIndex, a Mesh or a result with verts and faces; "
+            f"got {type(mesh).__name__}"
+        )
+    return MeshIndex(mesh.verts, mesh.faces)
+
+
+def parts_of(shape: Any) -> tuple[Any, Tensor | None, Tensor | None]:
+    """The coordinates, faces and lengths of an index, a `MeshLike`, a pair of verts and faces, or a cloud."""
+    if isinstance(shape, PointIndex):
+        return shape.points, None, shape.lengths
+    if has_mesh(shape):
+        return shape.verts, shape.faces, None
+    return (*shape, None) if isinstance(shape, tuple) and len(shape) == 2 else (shape, None, None)

@@ -41,18 +41,10 @@ has_kernel = _private("_C._dispatch_has_kernel_for_dispatch_key", lambda name, k
 
 forward_mode = _private("autograd.forward_ad._set_fwd_grad_enabled")
 tree_map = _private("utils._pytree.tree_map")
-_tree_leaves = _private("utils._pytree.tree_leaves", list)
-_register_node = _private("utils._pytree.register_pytree_node", lambda *arguments: None)
 
 
 def dual_level_open() -> bool:
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
-
-
-def register_named_tuple(kind: Any) -> None:
-    """Before 2.8, torch does not see a named tuple in a subclass of one, so vmap could not return it."""
-    if len(_tree_leaves(kind(*kind._fields))) == 1:
-        _register_node(kind, lambda fields: (list(fields), None), lambda fields, _: kind(*fields))
 
 
 def run_while_tracing(function: Any) -> Any:

@@ -1,18 +1,8 @@
-"""How objects name themselves: the module paths that pickles hold, and short reprs."""
+"""Short reprs for results."""
 
-import sys
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-
-
-def publish(module: str, names: Iterable[str]) -> None:
-    """Make `module` the home of these classes of it, so that their pickles survive a move of the code."""
-    for name in names:
-        value = getattr(sys.modules[module], name)
-        if isinstance(value, type):
-            value.__module__ = module
 
 
 def brief(result: Any) -> str:

@@ -9,8 +9,8 @@ from torch import Tensor
 from geomtaichi.checks import check_choice
 from geomtaichi.figure import Figure
 from geomtaichi.io import load_mesh, load_points
-from geomtaichi.naming import publish
 from geomtaichi.shapes import Mesh, check_dtype
+from geomtaichi.stored import publish
 
 __all__ = ["Figure", "dolphin", "dolphin_scan", "dolphin_scan_pose", "path"]
 publish(__name__, ["Figure"])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_count
+from geomtaichi.checks import batch_shape, check_count, check_result
 from geomtaichi.families.mesh_terms import BLEND, ROOT_AREA
 from geomtaichi.families.samples import draw, pick_places, running_odds
 from geomtaichi.mesh.normals import checked_mesh
@@ -45,6 +45,7 @@ def sample_surface(
     verts, faces = checked_mesh(verts, faces)
     if faces.shape[-2] == 0:
         raise ValueError(f"faces must hold at least one face to sample, got shape {tuple(faces.shape)}")
+    check_result((*batch_shape(verts=verts.shape[:-2], faces=faces.shape[:-2]), count, 3))
     # In float32, 24 random bits could not reach every face of a large mesh.
     odds = face_odds(verts.double(), faces)
     options: dict[str, Any] = {"dtype": odds.dtype, "device": odds.device}

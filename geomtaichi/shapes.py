@@ -35,6 +35,10 @@ class Mesh(NamedTuple):
         verts = self.verts.to(*args, **kwargs)
         return Mesh(verts, self.faces.to(verts.device, non_blocking=kwargs.get("non_blocking", False)))
 
+    def detach(self) -> "Mesh":
+        """The same mesh, cut from its graph."""
+        return Mesh(self.verts.detach(), self.faces)
+
     def __repr__(self) -> str:
         return brief(self)
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from geomtaichi.checks import check_choice, check_shape
+from geomtaichi.checks import MeshLike, check_choice, check_shape
+from geomtaichi.index import parts_of
 from geomtaichi.ranges import checked_cells
-from geomtaichi.shapes import Mesh
 
 _COLORS = "#87b3e0", "#e6661a", "#66b380", "#b380cc", "#d9bf59", "#999999"
 
 
 def view(
-    *shapes: Mesh | Tensor,
+    *shapes: MeshLike | Tensor,
     values: Sequence[Tensor | None] | Tensor | None = None,
     names: Sequence[str] | None = None,
     title: str | None = None,
@@ -45,7 +45,7 @@ def view(
         raise ValueError(f"values and names must have an entry for each of the {len(shapes)} shapes")
     figure = go.Figure()
     for place, (shape, own, name) in enumerate(zip(shapes, values, names)):
-        verts, faces = shape if isinstance(shape, tuple) else (shape, None)
+        verts, faces, _ = parts_of(shape)
         check_shape(f"shapes[{place}]", verts, "N", 3, batched=False)
         rows, color = _array(verts), _COLORS[place % len(_COLORS)]
         common = dict(zip("xyz", rows.T), name=html.escape(name, quote=False), showlegend=len(shapes) > 1)

@@ -135,20 +135,14 @@ def test_copies_are_independent(clone, device):
     assert equal((mesh.distance(points), cloud.knn(points).index), expected)
 
 
-def test_the_stored_form_of_version_one_opens():
-    verts, faces = scenes.box()
-    index = gt.MeshIndex.__new__(gt.MeshIndex)
-    index.__setstate__({"version": 1, "coordinates": verts, "cells": faces})
-    assert index.distance(torch.tensor([[1.0, 1, 5]])).item() == 3
-
-
 def test_to_and_mixed_precision(device):
     verts, faces = scenes.sphere()
     points, mesh = torch.randn(20, 3).double(), gt.MeshIndex(verts.requires_grad_(), faces)
     expected = gt.point_face_distance(points, verts.double(), faces)
     gradient = torch.autograd.grad(expected.sum(), verts)
-    assert mesh.to(device) is mesh and mesh.to(torch.float64).dtype == torch.float64
-    for index in mesh, mesh.to(torch.float64):
+    for dtype in torch.float32, torch.float64:
+        index = mesh.to(device, dtype)
+        assert index is mesh and index.dtype == dtype
         assert torch.equal(index.distance(points), expected)
         torch.testing.assert_close(torch.autograd.grad(index.distance(points).sum(), verts), gradient)
     assert mesh.to("cpu").faces.device.type == "cpu"
@@ -175,3 +169,36 @@ def test_a_shallow_copy_keeps_the_graph(device):
     verts = torch.randn(5, 3, requires_grad=True)
     distance = copy.copy(gt.PointIndex(verts * 2)).knn(torch.zeros(1, 3)).distance
     torch.testing.assert_close(torch.autograd.grad(distance.sum(), verts)[0].norm(), torch.tensor(2.0))
+
+
+KINDS = {
+    "mesh": (lambda x: gt.MeshIndex(x, scenes.box()[1], frozen=True), "verts", gt.MeshIndex.signed_distance),
+    "cloud": (lambda x: gt.PointIndex(x, frozen=True), "points", lambda index, p: index.knn(p).distance),
+}
+
+
+PLAIN = {
+    "mesh": lambda p, x: gt.signed_distance(p, x, scenes.box()[1]),
+    "cloud": lambda p, x: gt.knn(p, x).distance,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_frozen_index_follows_only_a_refit(kind, device):
+    (make, name, query), points, verts = KINDS[kind], torch.randn(30, 3) + 1, scenes.box()[0]
+    index, expected = make(verts), PLAIN[kind](points, verts)
+    verts += 1
+    for same in index, copy.copy(index), pickle.loads(pickle.dumps(index)), copy.copy(index).double():
+        getattr(same, name).mul_(3)
+        torch.testing.assert_close(query(same, points).float(), expected)
+    index, expected = index.refit(verts), PLAIN[kind](points, verts)
+    verts += 1
+    assert torch.equal(query(index.refit(), points), expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_frozen_index_is_differentiable_in_the_original(kind):
+    (make, _, query), points, verts = KINDS[kind], torch.randn(30, 3) + 1, scenes.box()[0].requires_grad_()
+    index, expected = make(verts), torch.autograd.grad(PLAIN[kind](points, verts).sum(), verts)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(query(index, points).sum(), verts), expected)

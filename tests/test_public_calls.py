@@ -7,6 +7,7 @@ import torch
 
 import geomtaichi as gt
 from geomtaichi.compat.pytorch3d import loss, ops
+from geomtaichi.compat.pytorch3d.structures import Meshes
 from geomtaichi_kernels.runtime import backend
 from tests.support.calls import CALLS, scene, with_backward
 from tests.support.recording import recorded
@@ -65,3 +66,10 @@ def test_a_refused_op_is_noticed():
     with recorded() as recording:
         torch.ones(3).cumsum(0).median(0), torch.ones(3).long().cumsum(0)
     assert recording.refused == {"cumsum.default", "median.dim"}
+
+
+def test_reprs_are_short_and_say_something():
+    verts, faces = mesh = gt.ico_sphere(2)
+    fit, pose = gt.fit_mesh(*mesh, 2 * verts, faces, steps=3), gt.register(verts, *mesh)
+    for thing in mesh, fit, pose, gt.MeshTopology(faces, 162), Meshes([verts], [faces]):
+        assert "162" in repr(thing) and len(repr(thing)) < 600

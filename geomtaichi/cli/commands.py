@@ -17,10 +17,12 @@ from geomtaichi.checks import check_count
 from geomtaichi.cli.inputs import Shape, check_options, read_inputs
 from geomtaichi.cli.outputs import draw, save
 from geomtaichi.fitting.inputs import check_positive
+from geomtaichi.fitting.rigid.result import explained
 from geomtaichi.fitting.shape import sample_evenly
 from geomtaichi.io.transform import load_transform
 from geomtaichi.losses.scores import OneWay, one_way, scores
 from geomtaichi.shapes import ico_sphere
+from geomtaichi.status import Status
 
 Report = dict[str, Any]
 
@@ -61,7 +63,7 @@ def fit(options: Namespace) -> Report:
     if not result.converged:
         warnings.warn(f"the fit did not converge: {result.message}", stacklevel=1)
     report = {key: getattr(result, key) for key in ("error", "relative_error", "folded_edges", "converged")}
-    return report | {"steps": len(result.history)}
+    return report | {"status": result.status.name.lower(), "steps": len(result.history)}
 
 
 def register(options: Namespace) -> Report:
@@ -89,12 +91,13 @@ def register(options: Namespace) -> Report:
         draw(options, moved, target, "registered")
         save(options, contents, moved, result.transform)
     if not result.converged:
-        reason = result.message.replace('starts="features"', "--starts features")
+        reason = explained(Status(int(result.status)), "--starts features")
         warnings.warn(f"the pose did not converge: {reason}", stacklevel=1)
     return {
         "error": float(result.error),
         "inlier_share": float(result.inliers.double().mean()),
         "converged": bool(result.converged),
+        "status": Status(int(result.status)).name.lower(),
         "transform": result.transform.tolist(),
     }
 

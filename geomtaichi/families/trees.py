@@ -41,3 +41,8 @@ def keep_tree(
     Unless it is to `watch` them, nothing may write to these tensors afterwards.
     """
     return _keep((watch,), verts, faces, lengths, *old)
+
+
+def unwatched(tree: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Without the copies against which a search looks for changes."""
+    return tree[: Kept._fields.index("verts")]

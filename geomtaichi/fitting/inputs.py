@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_shape
-from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.checks import check_shape, has_mesh
+from geomtaichi.index import PointIndex, parts_of
 from geomtaichi.internals import transforms_active
 from geomtaichi.ranges import checked_cells, checked_lengths
 
@@ -38,13 +38,11 @@ def finite_rows(name: str, points: Tensor, used: Tensor | None = None) -> Tensor
 def unpacked(
     name: str, target: Any, faces_name: str, faces: Tensor | None, lengths: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The checked vertices, faces and lengths of a `target` that may be an index."""
-    if isinstance(target, MeshIndex | PointIndex) and (faces is not None or lengths is not None):
-        raise ValueError(f"an index has its own faces or lengths: give {name} alone")
-    if isinstance(target, MeshIndex):
-        target, faces = target.verts, target.faces
-    elif isinstance(target, PointIndex):
-        target, lengths = target.points, target.lengths
+    """The checked vertices, faces and lengths of a `target` that may be an index or a `MeshLike`."""
+    if has_mesh(target) or isinstance(target, PointIndex):
+        if faces is not None or lengths is not None:
+            raise ValueError(f"a {type(target).__name__} has its own faces or lengths: give {name} alone")
+        target, faces, lengths = parts_of(target)
     if faces is not None and lengths is not None:
         raise ValueError("target_lengths is for clouds; pad the faces of a mesh with rows of -1")
     check_shape(name, target, "V", 3)

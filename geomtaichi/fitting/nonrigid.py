@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from geomtaichi.checks import as_floats, as_long, check_choice, check_count, check_shape
+from geomtaichi.checks import MeshLike, as_floats, as_long, check_choice, check_count, check_shape
 from geomtaichi.fitting.descent import AT_REST, descend
 from geomtaichi.fitting.frame import mesh_frame
 from geomtaichi.fitting.guard import Guard
@@ -20,11 +20,12 @@ from geomtaichi.fitting.placing import place, turn
 from geomtaichi.fitting.quality import distorted, folded_edges, gaps, mean_gap, missed
 from geomtaichi.fitting.schedules import BEND, DISPLACE, GROW, REMESH, on_levels, remeshing
 from geomtaichi.graphs import first_equal, numbered
-from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.index import PointIndex
 from geomtaichi.naming import brief
 from geomtaichi.ops import self_intersections
 from geomtaichi.ranges import checked_cells
 from geomtaichi.robust import PENALTIES
+from geomtaichi.status import Status
 from geomtaichi.surfaces.isotropic import FACE_AREA, check_faces
 from geomtaichi.vectors import area_vectors
 
@@ -58,9 +59,10 @@ class MeshFit(NamedTuple):
         relative_error: the same over the diagonal of the target's bounding box.
         folded_edges: how many edges have faces that meet at under 30 degrees. A few are natural on a thin
             fin.
-        converged: whether the mesh came to rest, and on the target.
-        message: "converged", or why not.
+        converged: whether `status` is `Status.CONVERGED`: the mesh came to rest, and on the target.
+        message: "converged", or the `status` in words.
         history: a `FitStep` for each step.
+        status: a `Status`.
     """
 
     verts: Tensor
@@ -71,6 +73,7 @@ class MeshFit(NamedTuple):
     converged: bool
     message: str
     history: tuple[FitStep, ...]
+    status: Status
 
     @property
     def self_intersections(self) -> int:
@@ -84,7 +87,7 @@ class MeshFit(NamedTuple):
 def fit_mesh(
     verts: Tensor,
     faces: Tensor,
-    target_verts: Tensor | MeshIndex | PointIndex,
+    target_verts: Tensor | MeshLike | PointIndex,
     target_faces: Tensor | None = None,
     *,
     regularizer: str = "laplacian",
@@ -103,9 +106,10 @@ def fit_mesh(
 ) -> MeshFit:
     """Deform `verts` (V, 3), `faces` (F, 3) onto a mesh, or onto a cloud if `target_faces` is None.
 
-    The target may also be a `MeshIndex` or a `PointIndex`. Equal vertices move as one, and those that no
-    face uses stay put. Lengths are in the target's units. A coordinate that is not finite raises
-    `ValueError`. The result has no gradient, and the function raises under a `torch.func` transform.
+    The target may also be a `Mesh`, a result that has `verts` and `faces`, or an index. Equal vertices move
+    as one, and those that no face uses stay put. Lengths are in the target's units. A coordinate that is not
+    finite raises `ValueError`. The result has no gradient, and the function raises under a `torch.func`
+    transform.
 
     Args:
         regularizer: "laplacian" grows a plain shape, such as a sphere, into the target. "arap" bends a
@@ -200,7 +204,7 @@ def fit_mesh(
             )
 
         history: list[FitStep] = []
-        message = None
+        faults: dict[Status, str | None] = {}
         for step in descend(goal, recipe, levels, stages, guarded):
             history.append(
                 FitStep(len(history), step.stiffness, step.distance * radius, step.movement * radius)
@@ -210,29 +214,35 @@ def fit_mesh(
             if callback is not None and callback(
                 history[-1], finished(finest(levels, step.level, step.verts))
             ):
-                message = "stopped by the callback"
+                faults[Status.STOPPED] = "stopped by the callback"
                 break
 
         fitted = finest(levels, step.level, step.verts)
         if edge_length:
             faces = cells = step.faces
             if guarded and not step.checked:
-                message = message or "the mesh crosses itself; its topology may differ from the target's"
+                faults[Status.SELF_INTERSECTING] = (
+                    "the mesh crosses itself; its topology may differ from the target's"
+                )
         elif guarded and not step.checked:
             fitted = start if (untangled := guard.untangle(fitted)) is None else untangled
         found = gaps(fitted, cells, target, direction, overlap=1 if whole else 0.2)
         error, diagonal = mean_gap(found), target.diagonal()
-        if not message and (message := missed(found, diagonal, clutter=scale is not None)) and recipe is GROW:
-            message += "; for long limbs, give an edge_length"
-        if not message and recipe in (BEND, DISPLACE):
-            message = distorted(fitted, levels[0])
-        if not message and doubtful:
-            message = "the template was turned far, to a place that it fitted only roughly; try landmarks"
-        if not message and step.movement >= AT_REST:
-            message = "the mesh was still moving at the last step; try more steps"
+        if far := missed(found, diagonal, clutter=scale is not None):
+            faults[Status.POOR_FIT] = far + "; for long limbs, give an edge_length" * (recipe is GROW)
+        if recipe in (BEND, DISPLACE):
+            faults[Status.DISTORTED] = distorted(fitted, levels[0])
+        if doubtful:
+            faults[Status.AMBIGUOUS] = (
+                "the template was turned far, to a place that it fitted only roughly; try landmarks"
+            )
+        if step.movement >= AT_REST:
+            faults[Status.STILL_MOVING] = "the mesh was still moving at the last step; try more steps"
+        status = next((fault for fault in faults if faults[fault]), Status.CONVERGED)
         return MeshFit(
             finished(fitted), faces, error * radius, error / diagonal,
-            folded_edges(fitted, cells), message is None, message or "converged", tuple(history),
+            folded_edges(fitted, cells), status is Status.CONVERGED, faults.get(status) or "converged",
+            tuple(history), status,
         )  # fmt: skip
 
 

@@ -8,7 +8,7 @@ from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.shape import Shape, sample_evenly
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.mesh.normals import face_normals
-from geomtaichi.mesh.topology import MeshTopology
+from geomtaichi.mesh.topology import topology_of
 from geomtaichi.rows import sum_corners
 from geomtaichi.solve.surface import Surface
 
@@ -79,7 +79,7 @@ def distorted(verts: Tensor, level: Level) -> str | None:
 
 def folded_edges(verts: Tensor, faces: Tensor) -> int:
     """The number of edges whose two faces meet at under 30 degrees, whichever way they are wound."""
-    topology = MeshTopology(faces, len(verts))
+    topology = topology_of(faces, len(verts))
     along = (faces.roll(1, -1) - faces.roll(-1, -1)).sign()[..., None] * face_normals(verts, faces)[:, None]
     counted = torch.cat([along, torch.ones_like(along[..., :1])], -1)
     sums = sum_corners(counted, topology.face_edges, len(topology.edges))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.checks import check_result
 from geomtaichi.families.trees import keep_tree
 from geomtaichi.fitting.frame import frame_of, mesh_frame, spread_evenly
 from geomtaichi.fitting.inputs import finite_rows
@@ -29,6 +30,7 @@ class Match(NamedTuple):
 
 def sample_evenly(verts: Tensor, faces: Tensor, count: int) -> SurfaceSamples:
     """Like `sample_surface`, but repeatable, and each face gets its share to within about one point."""
+    check_result((count, 3))
     generator = torch.Generator(verts.device).manual_seed(0)
     u, v = torch.rand(2, count, generator=generator, dtype=torch.float64, device=verts.device)
     return place_on_faces(verts, faces, spread_evenly(face_odds(verts, faces), count), u, v)

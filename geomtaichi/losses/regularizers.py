@@ -34,7 +34,9 @@ def edge_loss(
         verts, target_length = as_floats(verts=verts, target_length=target_length)
         batch_shape(verts=verts.shape[:-2], faces=edges.shape[:-2], target_length=target_length.shape[:-1])
         if target_length.ndim and target_length.shape[-1] != 1:
-            if topology is not faces:  # Its edges are padded, as no shape may depend on their values.
+            if not isinstance(
+                faces, MeshTopology
+            ):  # Its edges are padded, as no shape may depend on their values.
                 spare = target_length.shape[-1] - (edges[..., 0] >= 0).sum(-1)
                 message = (
                     "target_length must have shape (..., E), with a length for each of mesh_edges(faces)"

@@ -1,19 +1,19 @@
 """The scores that reconstruction papers report."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_count, check_shape
+from geomtaichi.checks import MeshLike, as_floats, check_count, check_result, check_shape
+from geomtaichi.index import PointIndex, parts_of
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.ops import contains, knn
 from geomtaichi.ops.crossings import two_meshes
 from geomtaichi.ops.faces import find_faces
 from geomtaichi.rows import take_corners, take_rows
 from geomtaichi.sampling import SurfaceSamples, sample_surface
-from geomtaichi.shapes import Mesh
 from geomtaichi.vectors import divide
 
 Shape = tuple[Tensor, Tensor | None]  # A mesh, or a cloud with no faces.
@@ -86,24 +86,29 @@ def scores(there: OneWay, back: OneWay, thresholds: Sequence[float] | Tensor | f
     )
 
 
-def _shape(name: str, shape: Tensor | Mesh) -> Shape:
-    verts, faces = shape if isinstance(shape, tuple) and len(shape) == 2 else (shape, None)
+def _shape(name: str, shape: Any) -> Shape:
+    verts, faces, lengths = parts_of(shape)
     check_shape(name, verts, "N", 3)
+    if lengths is not None:
+        if lengths.numel() != 1:
+            raise ValueError(f"{name} is a batch of padded clouds; compare them one by one")
+        verts = verts[..., : int(lengths), :]
     if not verts.shape[-2]:
         raise ValueError(f"{name} is empty: there is nothing to compare")
     return as_floats(**{name: verts})[0], faces
 
 
 def compare(
-    a: Tensor | Mesh,
-    b: Tensor | Mesh,
+    a: Tensor | MeshLike | PointIndex,
+    b: Tensor | MeshLike | PointIndex,
     *,
     thresholds: Sequence[float] | Tensor | float = (),
     samples: int = 100_000,
     generator: torch.Generator | None = None,
 ) -> Comparison:
-    """Score a reconstruction `a` against the truth `b`. Each is a cloud (..., N, 3) or a `Mesh`.
+    """Score a reconstruction `a` against the truth `b`.
 
+    Each is a cloud (..., N, 3), a `Mesh`, an index, or a result that has `verts` and `faces`.
     A cloud is measured from all its points, and a mesh from `samples` random points, uniform by area.
     Distances to a mesh are exact. They are Euclidean and in the shapes' own units, as the `thresholds` are.
     """
@@ -114,10 +119,10 @@ def compare(
 
 
 def volume_iou(
-    verts_a: Tensor,
-    faces_a: Tensor,
-    verts_b: Tensor,
-    faces_b: Tensor,
+    verts_a: Tensor | MeshLike,
+    faces_a: Tensor | MeshLike,
+    verts_b: Tensor | None = None,
+    faces_b: Tensor | None = None,
     *,
     samples: int = 100_000,
     generator: torch.Generator | None = None,
@@ -125,9 +130,14 @@ def volume_iou(
     """The volume inside both meshes over that inside either (...), by `contains` at `samples` random points
     of the box round both. It is NaN if no point is inside either, and has no derivative.
 
-    Vertices are (..., V, 3) and faces (F, 3) or (..., F, 3).
+    Call it with two meshes, as for `compare`, or with their vertices (..., V, 3) and faces (F, 3) or
+    (..., F, 3).
     """
-    meshes = [x.detach() for x in two_meshes(verts_a, faces_a, verts_b, faces_b)]
+    given = [x for x in (verts_a, faces_a, verts_b, faces_b) if x is not None]
+    parts = [part for x in given for part in parts_of(x)[:2] if part is not None]
+    if len(parts) != 4:
+        raise TypeError("volume_iou takes two meshes, or the vertices and faces of each")
+    meshes = [x.detach() for x in two_meshes(*parts)]
     boxes = []
     for verts, faces in meshes[:2], meshes[2:]:
         corners, real = take_corners(verts, faces), faces[..., None] >= 0
@@ -135,6 +145,7 @@ def volume_iou(
         boxes.append(torch.nn.functional.pad(both, (0, 0, 0, 1), value=-torch.inf).amax(-2, keepdim=True))
     high, negated = torch.maximum(*boxes).split(3, -1)
     count = check_count("samples", samples, 1)
+    check_result((*high.shape[:-2], count, 3))
     shares = torch.rand(count, 3, generator=generator, dtype=high.dtype, device=high.device)
     points = (-negated).lerp(high, shares)
     first, second = contains(points, meshes[0], meshes[1]), contains(points, meshes[2], meshes[3])

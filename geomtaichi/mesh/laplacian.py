@@ -4,7 +4,7 @@ from torch import Tensor
 
 from geomtaichi.checks import check_choice
 from geomtaichi.families.mesh_terms import COTANGENTS, RING_SUMS, span
-from geomtaichi.mesh.topology import MeshTopology
+from geomtaichi.mesh.topology import Topology
 from geomtaichi.rows import take_corners
 
 
@@ -13,7 +13,7 @@ def edge_vectors(verts: Tensor, edges: Tensor) -> Tensor:
     return span(take_corners(verts, edges))
 
 
-def edge_weights(verts: Tensor, topology: MeshTopology, method: str) -> Tensor | None:
+def edge_weights(verts: Tensor, topology: Topology, method: str) -> Tensor | None:
     """None if "uniform"; if "cotangent", (..., E, 1), summed over the angles opposite each edge."""
     check_choice("method", method, "uniform", "cotangent")
     if method == "uniform":

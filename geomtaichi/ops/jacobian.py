@@ -7,19 +7,11 @@ from torch import Tensor
 
 from geomtaichi.checks import check_choice
 from geomtaichi.families.faces import distance_gradient
-from geomtaichi.internals import register_named_tuple
 from geomtaichi.ops.faces import FaceHits, find_faces
 from geomtaichi.rows import take_rows
 
 
-class _Blocks(NamedTuple):
-    distance: Tensor
-    d_points: Tensor
-    d_corners: Tensor
-    corners: Tensor
-
-
-class DistanceJacobian(_Blocks):
+class DistanceJacobian(NamedTuple):
     """The named tuple from `point_face_jacobian`.
 
     Attributes:
@@ -27,29 +19,31 @@ class DistanceJacobian(_Blocks):
         d_points: (..., P, 3), the gradient of each distance in its own point.
         d_corners: (..., P, 3, 3), its gradient in each corner of the nearest face.
         corners: (..., P, 3) int64, those corners' vertex indices, or -1 without a face.
+        num_verts: () int64, the number V of the mesh's vertices.
     """
 
-    num_verts: int | None = None
+    distance: Tensor
+    d_points: Tensor
+    d_corners: Tensor
+    corners: Tensor
+    num_verts: Tensor
 
     def sparse(self, wrt: str = "verts", *, num_verts: int | None = None) -> Tensor:
         """The whole Jacobian as a coalesced COO tensor, with columns x, y, z for each point or vertex.
 
-        Its shape is (..., P, 3 P) for `wrt="points"` and (..., P, 3 V) for `wrt="verts"`. A result
-        that vmap has rebuilt no longer knows V, and needs `num_verts`.
+        Its shape is (..., P, 3 P) for `wrt="points"` and (..., P, 3 V) for `wrt="verts"`. A larger
+        `num_verts` adds empty columns.
         """
         check_choice("wrt", wrt, "points", "verts")
         rows = self.distance.shape
         if wrt == "points":
-            count: int | None = rows[-1]
+            count = rows[-1]
             owners = torch.arange(rows[-1], device=self.corners.device)[:, None].expand(*rows, 1)
             values = self.d_points[..., None, :]
         else:
-            count, owners, values = (
-                self.num_verts if num_verts is None else num_verts,
-                self.corners,
-                self.d_corners,
-            )
-        if count is None:
+            count = int(self.num_verts.max()) if num_verts is None else num_verts
+            owners, values = self.corners, self.d_corners
+        if count < 0:
             raise ValueError("this result does not know its number of vertices; pass num_verts")
         present = (owners >= 0)[..., None].expand_as(values)
         *row, owner, axis = present.nonzero(as_tuple=True)
@@ -57,9 +51,6 @@ class DistanceJacobian(_Blocks):
         return torch.sparse_coo_tensor(
             indices, values[present], (*rows, 3 * count), device=values.device, check_invariants=True
         ).coalesce()
-
-
-register_named_tuple(DistanceJacobian)
 
 
 def point_face_jacobian(
@@ -78,9 +69,6 @@ def jacobian_at(found: FaceHits) -> DistanceJacobian:
     distance, has_face = closest.distance, found.face[..., None] >= 0
     d_points = distance_gradient(found.hits, found.points.expand(*distance.shape, 3), found.verts)
     d_corners = closest.barycentric.where(has_face, 0)[..., None] * -d_points[..., None, :]
-    result = DistanceJacobian(
-        distance, d_points, d_corners, take_rows(found.faces, found.face).where(has_face, -1)
-    )
-    if not torch.compiler.is_compiling():
-        result.num_verts = found.verts.shape[-2]
-    return result
+    corners = take_rows(found.faces, found.face).where(has_face, -1)
+    count = torch.full((), found.verts.shape[-2], dtype=torch.int64, device=corners.device)
+    return DistanceJacobian(distance, d_points, d_corners, corners, count)

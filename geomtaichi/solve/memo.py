@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from geomtaichi.holding import identical
+
 T = TypeVar("T")
 
 
@@ -14,6 +16,7 @@ class Memo:
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, tuple[Sequence[Any], Any]] = {}
+        self._snapshots: dict[Hashable, Tensor] = {}
 
     def get(self, key: Hashable, inputs: Sequence[Any], make: Callable[[], T]) -> T:
         inputs = (*inputs, torch.is_inference_mode_enabled())  # Autograd refuses what that mode made.
@@ -22,6 +25,13 @@ class Memo:
             self._kept.pop(key, None)  # So that the old result and the new are not in memory at once.
             self._kept[key] = inputs, make()
         return self._kept[key][1]
+
+    def snapshot(self, key: Hashable, tensor: Tensor) -> Tensor:
+        """A copy of a tensor that others may write to: the same copy for as long as the values stay."""
+        copy = self._snapshots.get(key)
+        if copy is None or not identical(copy, tensor):
+            copy = self._snapshots[key] = tensor.clone()
+        return copy
 
 
 def _same(a: Any, b: Any) -> bool:

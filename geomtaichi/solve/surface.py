@@ -12,7 +12,7 @@ from geomtaichi.families.faces import distance_gradient
 from geomtaichi.families.mesh_terms import FACE_NORMAL
 from geomtaichi.graphs import first_equal
 from geomtaichi.index import MeshIndex, PointIndex
-from geomtaichi.mesh.topology import MeshTopology
+from geomtaichi.mesh.topology import topology_of
 from geomtaichi.ops.alignment import align
 from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces
 from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
@@ -70,7 +70,7 @@ class Surface:
         """(F, 3): whether each corner of one mesh is on its border. A seam is none."""
         assert self.faces is not None
         faces = first_equal(self.points)[self.faces]
-        topology = MeshTopology(faces, len(self.points))
+        topology = topology_of(faces, len(self.points))
         ends = topology.edges[topology.face_edges.flatten().bincount() == 1]
         return ends.flatten().bincount(minlength=len(self.points))[faces] > 0
 

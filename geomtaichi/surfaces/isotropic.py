@@ -8,7 +8,7 @@ from torch import Tensor
 from geomtaichi.families.mesh_terms import WINGS
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.laplacian import edge_vectors
-from geomtaichi.mesh.topology import MeshTopology
+from geomtaichi.mesh.topology import topology_of
 from geomtaichi.vectors import unit
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.surfaces import corners as table
@@ -31,7 +31,7 @@ def check_faces(count: float) -> None:
 
 def _features(verts: Tensor, faces: Tensor, crease_angle: float | None) -> tuple[Tensor, Tensor, Tensor]:
     """The sharp edges (S, 2), whether each corner's side is one (F, 3), and each vertex's rank."""
-    topology = MeshTopology(faces, len(verts))
+    topology = topology_of(faces, len(verts))
     edges, sides = topology.edges, topology.face_edges
     upwards = sides[faces.roll(1, 1) > faces.roll(-1, 1)].bincount(minlength=len(edges))
     sharp = (sides.flatten().bincount() != 2) | (upwards != 1)

@@ -13,7 +13,7 @@ from geomtaichi.checks import check_count, check_shape
 from geomtaichi.families.mesh_terms import BLEND
 from geomtaichi.graphs import first_equal, numbered
 from geomtaichi.mesh.normals import checked_mesh
-from geomtaichi.mesh.topology import MeshTopology
+from geomtaichi.mesh.topology import topology_of
 from geomtaichi.rows import take_rows
 from geomtaichi.surfaces.isotropic import FACE_AREA, Remeshing, check_faces
 from geomtaichi.vectors import area_vectors, length, power_of_two
@@ -49,7 +49,7 @@ def _sewn(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
 
     Only vertices on a border are merged: a closed surface that touches itself keeps its topology.
     """
-    topology = MeshTopology(faces[_proper(faces)], len(verts))
+    topology = topology_of(faces[_proper(faces)], len(verts))
     rim = topology.edges[topology.face_edges.flatten().bincount() == 1].unique()
     merged = torch.arange(len(verts), device=verts.device).index_copy(0, rim, rim[first_equal(verts[rim])])
     return merged[faces], _proper(merged[faces])

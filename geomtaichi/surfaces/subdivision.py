@@ -12,14 +12,14 @@ from geomtaichi.checks import check_choice
 from geomtaichi.families.mesh_terms import BLEND
 from geomtaichi.mesh.laplacian import ring_sums
 from geomtaichi.mesh.normals import checked_mesh
-from geomtaichi.mesh.topology import MeshTopology
+from geomtaichi.mesh.topology import topology_of
 from geomtaichi.rows import sum_corners, take_corners
 from geomtaichi.shapes import Mesh, split_in_four
 from geomtaichi_kernels.runtime.batch import empty
 
 
 def _find(_: Any, faces: Tensor, count: int) -> list[Tensor]:
-    topology = MeshTopology(faces, count)
+    topology = topology_of(faces, count)
     return [topology.edges, topology.face_edges]
 
 

@@ -1,6 +1,5 @@
 """Cost functions and a sparse solver for theseus, which has to be installed separately."""
 
-import sys
 import warnings
 
 try:
@@ -21,7 +20,7 @@ if theseus.__version__ not in _TESTED:  # Before the imports below, which would 
         stacklevel=2,
     )
 
-from geomtaichi.naming import publish  # noqa: E402
+from geomtaichi.stored import publish  # noqa: E402
 from geomtaichi.theseus.autodiff import ForwardAutoDiffCost  # noqa: E402
 from geomtaichi.theseus.collisions import CollisionCost, SelfCollisionCost  # noqa: E402
 from geomtaichi.theseus.costs import PointMeshCost  # noqa: E402
@@ -39,7 +38,3 @@ __all__ = [
     "SelfCollisionCost", "SparseSolver",
 ]  # fmt: skip
 publish(__name__, __all__)
-
-# Pickles of format 1 name these modules.
-sys.modules[f"{__name__}._autodiff"] = sys.modules[f"{__name__}.autodiff"]
-sys.modules[f"{__name__}._costs"] = sys.modules[__name__]

@@ -1,6 +1,7 @@
 """An autodiff cost whose work grows with the number of parameters, and not of residuals."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import theseus as th
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.func import jacfwd, jacrev, vjp
 
 from geomtaichi.checks import check_shape
+from geomtaichi.stored import stamped, upgraded
 from geomtaichi.theseus.base import BlockCost
 from geomtaichi.theseus.model import holding, users_function
 from geomtaichi.theseus.variables import as_aux, as_cost_weight
@@ -20,6 +22,8 @@ class ForwardAutoDiffCost(th.AutoDiffCostFunction):
     on the whole batch, whose items must not depend on each other. A tensor in `aux_vars` needs its batch
     axis. `cost_weight` is a th.CostWeight or a number.
     """
+
+    _has_forward_mode = True
 
     def __init__(
         self,
@@ -36,9 +40,14 @@ class ForwardAutoDiffCost(th.AutoDiffCostFunction):
         like = optim_vars[0]
         aux = [as_aux("aux_vars", value, like, *getattr(value, "shape", ())[1:]) for value in aux_vars]
         super().__init__(optim_vars, err_fn, dim, as_cost_weight(cost_weight, like), aux, name)
-        self._differentiate = _forward_mode
 
     __repr__ = BlockCost.__repr__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stamped({key: value for key, value in self.__dict__.items() if key != "_has_forward_mode"})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(upgraded(self, state))
 
     def error(self) -> Tensor:
         with users_function(self.optim_var_at(0).tensor):
@@ -57,10 +66,12 @@ class ForwardAutoDiffCost(th.AutoDiffCostFunction):
 
         zeros = [v.tensor.new_zeros(v.shape[1:]) for v in variables]
         try:
-            jacobians, error = self._differentiate(error_after, zeros)
+            jacobians, error = (_forward_mode if self._has_forward_mode else _reverse_twice)(
+                error_after, zeros
+            )
         except NotImplementedError:  # theseus's own Lie group methods have no forward-mode rule.
             jacobians, error = _reverse_twice(error_after, zeros)
-            self._differentiate = _reverse_twice
+            self._has_forward_mode = False
         batched = (holding(v, v.tensor.double().expand(len(error), *v.shape[1:])) for v in variables)
         return [
             v.project(jacobian.double(), is_sparse=True).to(jacobian.dtype)

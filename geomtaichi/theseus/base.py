@@ -14,8 +14,9 @@ from geomtaichi.checks import batch_shape, check_choice
 from geomtaichi.robust import PENALTIES
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.residuals import Blocks, Part, added
+from geomtaichi.stored import stamped, upgraded
 from geomtaichi.theseus.model import MeshModel, Posed
-from geomtaichi.theseus.variables import Aux, as_aux, as_cost_weight, as_scale, first_of, tensor_of
+from geomtaichi.theseus.variables import Aux, as_aux, as_cells, as_cost_weight, as_scale, first_of, tensor_of
 
 
 class BlockJacobians(UserList[Tensor]):
@@ -41,14 +42,11 @@ class BlockJacobians(UserList[Tensor]):
 class BlockCost(th.AutoDiffCostFunction):
     """R rows of D residuals. A subclass gives them in `_blocks`, and this class does the rest."""
 
-    _rows = 1  # D, under the name that pickles have for it.
     _caches: tuple[str, ...] = ("_memo", "_err_fn", "_posed")  # What a copy and a pickle leave out.
-    _lazy = (
-        False  # Whether the weighted Jacobians are `BlockJacobians`, as they are while a SparseSolver asks.
-    )
+    # Whether the weighted Jacobians are `BlockJacobians`, as they are while a SparseSolver asks.
+    _lazy = False
     _sources: dict[str, list[str]]  # For each key of `optimized`, the attributes that hold its variables.
     to = th.CostFunction.to
-    _weights_size: int | None = None  # If `weights` is not one for each row, see `_row_weights`.
 
     def __init__(
         self,
@@ -57,12 +55,16 @@ class BlockCost(th.AutoDiffCostFunction):
         shape: tuple[int, int],
         *,
         weights: Aux | None = None,
+        weights_size: int | None = None,
         robust: str | None = None,
         scale: Aux | float | None = None,
         cost_weight: th.CostWeight | float | None = None,
         name: str | None = None,
     ) -> None:
-        """The `optimized` and the `given` variables become attributes under their keys. `shape` is (R, D)."""
+        """The `optimized` and the `given` variables become attributes under their keys. `shape` is (R, D).
+
+        With a `weights_size` other than R, a subclass spreads the weights in `_row_weights`.
+        """
         like = first_of(next(iter(optimized.values())))
         th.CostFunction.__init__(self, as_cost_weight(cost_weight, like), name=name)
         check_choice("robust", robust, None, *PENALTIES)
@@ -72,7 +74,7 @@ class BlockCost(th.AutoDiffCostFunction):
                 f"got {'robust' if scale is None else 'scale'} alone"
             )
         (self._count, self._rows), self._robust = shape, robust
-        size = self._weights_size or self._count
+        size = weights_size or self._count
         given = {
             **given,
             "weights": None if weights is None else as_aux("weights", weights, like, size),
@@ -111,6 +113,14 @@ class BlockCost(th.AutoDiffCostFunction):
         """The vertices (B, V, 3) that the vector or the model under `key` gives now."""
         return (
             self._posed[key].verts if key in self._posed else getattr(self, key).tensor.unflatten(1, (-1, 3))
+        )
+
+    def _cells(self, name: str, given: Tensor, count: int) -> Tensor:
+        """The user's indices (N, K) into `count` vertices as they are now: checked, and on the variables'
+        device. It is the same tensor until they change."""
+        copy, device = self._memo.snapshot(name, given), self.optim_var_at(0).device
+        return self._memo.get(
+            name, (copy, count, device), lambda: as_cells(name, copy, "K", count).to(device)
         )
 
     def _variables(self, key: str) -> list[th.Variable]:
@@ -162,7 +172,7 @@ class BlockCost(th.AutoDiffCostFunction):
     def _evaluate(self, linearize: bool, factors: Tensor | None = None) -> Blocks:
         size = self._batch_size()
         self._posed: dict[str, Posed] = {
-            key: model._pose(self._variables(key), size, linearize, (id(self), key))
+            key: model._pose(self._variables(key), size, linearize)
             for key in self._sources
             if isinstance(model := getattr(self, key), MeshModel)
         }
@@ -209,14 +219,10 @@ class BlockCost(th.AutoDiffCostFunction):
         self._err_fn = sys.intern(repr(rest))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in self.__dict__.items() if key not in self._caches}
+        return stamped({key: value for key, value in self.__dict__.items() if key not in self._caches})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if "_penalty" in state:  # Format 1 held the losses' Penalty, or None.
-            self._robust = getattr(self.__dict__.pop("_penalty"), "robust", None)
-        self.__dict__.pop("__module__", None)  # Formats 1 and 2 had this, and no `_sources`.
-        self.__dict__.setdefault("_sources", {key: [key] for key in self._optim_vars_attr_names})
+        self.__dict__.update(upgraded(self, state))
         self._start_afresh()
 
     def _copy_impl(self, new_name: str | None = None) -> "BlockCost":

@@ -90,8 +90,6 @@ class CollisionCost(BlockCost):
     vertex of the first mesh, and then of the second.
     """
 
-    _solid = "auto"
-
     def __init__(
         self,
         verts_a: Verts | Tensor,
@@ -114,14 +112,17 @@ class CollisionCost(BlockCost):
         else:
             given["verts_b"] = as_aux("verts_b", verts_b, verts_a, "V", 3)
             counts = count_of(verts_a), given["verts_b"].shape[1]
-        self._faces = as_cells("faces_a", faces_a, 3, counts[0]), as_cells("faces_b", faces_b, 3, counts[1])
+        as_cells("faces_a", faces_a, 3, counts[0])
+        as_cells("faces_b", faces_b, 3, counts[1])
+        self._faces = faces_a, faces_b
         size, self._margin = 1 + _face_rows(margin, faces_a, verts_a) + sum(counts), float(margin)
         super().__init__(optimized, given, (size, 1), cost_weight=cost_weight, name=name)
 
     def _blocks(self, linearize: bool) -> Blocks:
         moves, verts_a = "verts_b" in self._sources, self._points("verts_a")
         verts_b = self._points("verts_b") if moves else self.verts_b.tensor
-        faces_a, faces_b = (faces.to(verts_a.device) for faces in self._faces)
+        faces_a = self._cells("faces_a", self._faces[0], verts_a.shape[1])
+        faces_b = self._cells("faces_b", self._faces[1], verts_b.shape[1])
         contact = contact_between((verts_a, faces_a, verts_b, faces_b), self._margin, self._solid)
         terms = contact.terms()
         errors = torch.cat(terms, 1)[..., None]
@@ -136,8 +137,6 @@ class SelfCollisionCost(BlockCost):
     """The terms of `self_collision_loss`: one error for all depths and crossing lines, and if there is a
     `margin`, one for each face. `verts` is as for `ScanMeshCost`, and `groups` as for the loss."""
 
-    _groups: Tensor | None = None
-
     def __init__(
         self,
         verts: Verts | Tensor,
@@ -149,14 +148,16 @@ class SelfCollisionCost(BlockCost):
         name: str | None = None,
     ) -> None:
         verts = as_verts("verts", verts)
-        self._faces = as_cells("faces", faces, 3, count_of(verts))
+        as_cells("faces", faces, 3, count_of(verts))
+        self._faces = faces
         self._groups = checked_groups(groups, faces)
         size, self._margin = 1 + _face_rows(margin, faces, verts), float(margin)
         super().__init__({"verts": verts}, {}, (size, 1), cost_weight=cost_weight, name=name)
 
     def _blocks(self, linearize: bool) -> Blocks:
         verts = self._points("verts")
-        contact = contact_within(verts, self._faces.to(verts.device), self._margin, self._groups)
+        faces = self._cells("faces", self._faces, verts.shape[1])
+        contact = contact_within(verts, faces, self._margin, self._groups)
         terms = contact.terms()
         errors = torch.cat(terms, 1)[..., None]
         if not linearize:

@@ -1,7 +1,5 @@
 """Depths measured along rays that stay put, against a mesh that moves."""
 
-from collections.abc import Callable, Sequence
-
 import theseus as th
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from geomtaichi.checks import check_shape
 from geomtaichi.ops import DistanceJacobian, raycast
 from geomtaichi.rows import take_corners, take_rows
 from geomtaichi.solve.residuals import Blocks
-from geomtaichi.theseus.pairs import without_padding
+from geomtaichi.theseus.pairs import zeroed_padding
 from geomtaichi.theseus.scan import ScanMeshCost, distance_blocks
 from geomtaichi.theseus.variables import Aux, Verts, as_aux, tensor_of
 from geomtaichi.vectors import area_vectors, divide, unit
@@ -22,19 +20,18 @@ class DepthCost(ScanMeshCost):
     from `raycast`; one that is not finite is no measurement, and has no error.
 
     A ray that misses, or is off by more than `max_distance`, pulls on nothing and has the error
-    `max_distance`, or zero without one. Silhouettes give no gradient, so start near the answer. `verts`,
-    `model` and the other arguments are as for `ScanMeshCost`.
+    `max_distance`, or zero without one. Silhouettes give no gradient, so start near the answer. `verts` and
+    the other arguments are as for `ScanMeshCost`.
     """
 
     def __init__(
         self,
-        verts: Verts | Tensor | Sequence[th.Variable],
+        verts: Verts | Tensor,
         faces: Tensor,
         origins: Aux,
         directions: Aux,
         depths: Aux,
         *,
-        model: Callable[..., Tensor] | None = None,
         max_distance: float | None = None,
         weights: Aux | None = None,
         robust: str | None = None,
@@ -47,7 +44,7 @@ class DepthCost(ScanMeshCost):
         count = measured.shape[-1]
         origins, directions = _for_each("origins", origins, count), _for_each("directions", directions, count)
         super().__init__(
-            verts, faces, origins, model=model, max_distance=max_distance,
+            verts, faces, origins, max_distance=max_distance,
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
         )  # fmt: skip
         self.directions = as_aux("directions", directions, self.points, count, 3)
@@ -64,9 +61,9 @@ class DepthCost(ScanMeshCost):
         return finite if self.weights is None else finite & (self.weights.tensor != 0)
 
     def _blocks(self, linearize: bool) -> Blocks:
-        verts, origins = self._points("verts"), without_padding(self.points.tensor, tensor_of(self.weights))
-        self._faces = self._faces.to(verts.device)
-        arguments = origins, self.directions.tensor, self.depths.tensor, self._measured(), verts, self._faces
+        verts, origins = self._points("verts"), zeroed_padding(self.points.tensor, tensor_of(self.weights))
+        faces = self._cells("faces", self._faces, verts.shape[1])
+        arguments = origins, self.directions.tensor, self.depths.tensor, self._measured(), verts, faces
         found = self._search(lambda: _depth_errors(*arguments), arguments, linearize)
         blocks = distance_blocks(found) if linearize else Blocks(found.distance[..., None])
         off = found.distance.abs()
@@ -90,4 +87,5 @@ def _depth_errors(
     normals = unit(area_vectors(take_corners(verts, corners, shared=True)))
     derivatives = divide(normals, (normals * unit(directions.where(used, 0))).sum(-1, keepdim=True))
     d_corners = hit.barycentric.where(used, 0)[..., None] * derivatives[..., None, :]
-    return DistanceJacobian((hit.distance - depths).where(measured, 0), -derivatives, d_corners, corners)
+    errors, count = (hit.distance - depths).where(measured, 0), corners.new_full((), verts.shape[1])
+    return DistanceJacobian(errors, -derivatives, d_corners, corners, count)

@@ -14,7 +14,7 @@ from geomtaichi.rows import take_corners
 from geomtaichi.solve.residuals import Blocks, SparseJacobian
 from geomtaichi.theseus.base import BlockCost
 from geomtaichi.theseus.model import MeshModel, tangent_basis, users_function
-from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of
+from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of, first_of
 from geomtaichi.vectors import matmul
 
 
@@ -52,15 +52,11 @@ class ElementCost(BlockCost):
     ) -> None:
         verts = as_verts("verts", verts)
         check_shape("elements", elements, "R")
-        elements = elements[:, None] if elements.ndim == 1 else elements
-        self._elements, self._fn = as_cells("elements", elements, "K", count_of(verts)), fn
-        real = self._elements[:, :1] >= 0
-        if not real.any():
-            raise ValueError("elements is empty")
-        # Padding is evaluated as a real element and then masked, so that `fn` sees nothing degenerate.
-        own = torch.arange(len(real), device=real.device)
-        self._stand_ins = None if real.all() else own.where(real[:, 0], real.nonzero()[0, 0])
-        of_data, of_shared = _arguments("data", data, verts, len(real)), _arguments("shared", shared, verts)
+        self._elements = elements[:, None] if elements.ndim == 1 else elements
+        self._fn = fn
+        cells = as_cells("elements", self._elements, "K", count_of(verts)).to(first_of(verts).device)
+        of_data = _arguments("data", data, verts, len(cells))
+        of_shared = _arguments("shared", shared, verts)
         self._data, self._shared = list(of_data), list(of_shared)
         optimized = {key: value for key, value in of_shared.items() if isinstance(value, th.Manifold)}
         rest = {key: value for key, value in {**of_data, **of_shared}.items() if key not in optimized}
@@ -68,9 +64,9 @@ class ElementCost(BlockCost):
         given = {key: value for key, value in rest.items() if isinstance(value, th.Variable)}
         with torch.no_grad():
             start = verts.verts() if isinstance(verts, MeshModel) else verts.tensor.unflatten(1, (-1, 3))
-            size = self._mapped(self._errors, start[:1], 1, 1).shape[-1]
+            size = self._mapped(self._errors, start[:1], cells, _stand_ins(cells), 1, 1).shape[-1]
         super().__init__(
-            {"verts": verts, **optimized}, given, (len(real), size),
+            {"verts": verts, **optimized}, given, (len(cells), size),
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
         )  # fmt: skip
 
@@ -83,15 +79,16 @@ class ElementCost(BlockCost):
         return errors.reshape(-1).to(arguments[0].dtype)
 
     def _mapped(
-        self, function: Callable[..., Any], verts: Tensor, batch: int, count: int | None = None
-    ) -> Any:
+        self, function: Callable[..., Any], verts: Tensor, elements: Tensor, stand_ins: Tensor | None,
+        batch: int, count: int | None = None,
+    ) -> Any:  # fmt: skip
         """`function` of `fn`'s arguments, over `batch` items and the first `count` elements."""
         values = (getattr(self, key) for key in self._data + self._shared)
         tensors = [x.tensor if isinstance(x, th.Variable) else x.to(verts.device) for x in values]
         data, shared = tensors[: len(self._data)], tensors[len(self._data) :]
-        by_element = [take_corners(verts, self._elements.to(verts.device)), *data]
-        if self._stand_ins is not None:
-            by_element = [tensor[:, self._stand_ins.to(verts.device)] for tensor in by_element]
+        by_element = [take_corners(verts, elements), *data]
+        if stand_ins is not None:
+            by_element = [tensor[:, stand_ins] for tensor in by_element]
         over_elements = vmap(function, (0,) * len(by_element) + (None,) * len(shared))
         tensors = [*(tensor[:, :count] for tensor in by_element), *shared]
         if batch == 1:
@@ -101,18 +98,20 @@ class ElementCost(BlockCost):
         return vmap(over_elements, (0, *dims))(tensors[0].expand(batch, -1, -1, -1), *others)
 
     def _edges(self) -> Tensor:
-        pairs = torch.stack([self._elements, self._elements.roll(1, 1)], -1)
-        return pairs.flatten(0, 1).to(self.optim_var_at(0).device)
+        elements = self._cells("elements", self._elements, count_of(self.verts, self._batch_size()))
+        return torch.stack([elements, elements.roll(1, 1)], -1).flatten(0, 1)
 
     def _blocks(self, linearize: bool) -> Blocks:
         verts = self._points("verts")
-        elements = self._elements.to(verts.device)
+        elements = self._cells("elements", self._elements, verts.shape[1])
+        stand_ins = self._memo.get("stand-ins", (elements,), lambda: _stand_ins(elements))
+        mesh = verts, elements, stand_ins, self._batch_size()
         if linearize:
             keys = list(self._sources)[1:]
             places = (0, *(1 + len(self._data) + self._shared.index(key) for key in keys))
             # An element has fewer errors than coordinates, as a rule, so reverse mode takes fewer passes.
             differentiate = jacrev(lambda *x: (self._errors(*x),) * 2, places, has_aux=True)
-            (of_corners, *others), errors = self._mapped(differentiate, verts, self._batch_size())
+            (of_corners, *others), errors = self._mapped(differentiate, *mesh)
             dense = (
                 matmul(
                     derivatives.flatten(3),
@@ -122,8 +121,18 @@ class ElementCost(BlockCost):
             )
             blocks = Blocks(errors, (SparseJacobian.at_corners(elements[None], of_corners), *dense))
         else:
-            blocks = Blocks(self._mapped(self._errors, verts, self._batch_size()))
-        return blocks if self._stand_ins is None else blocks.scaled(elements[None, :, :1] >= 0)
+            blocks = Blocks(self._mapped(self._errors, *mesh))
+        return blocks if stand_ins is None else blocks.scaled(elements[None, :, :1] >= 0)
+
+
+def _stand_ins(elements: Tensor) -> Tensor | None:
+    """Padding is evaluated as a real element and then masked, so that `fn` sees nothing degenerate."""
+    real = elements[:, 0] >= 0
+    if not real.any():
+        raise ValueError("elements is empty")
+    return (
+        None if real.all() else torch.arange(len(real), device=real.device).where(real, real.nonzero()[0, 0])
+    )
 
 
 def _arguments(kind: str, values: Sequence[Aux] | Aux, like: Verts, *rows: int) -> dict[str, Any]:

@@ -1,44 +1,48 @@
-"""All that is patched in theseus: the places where it would make a mesh's Jacobian dense and has no setting.
+"""All that is patched in theseus: the places that it has no setting for.
 
-Each patch acts only while an objective that has a `SparseSolver` is linearised, and none changes a result.
+The patches keep a mesh's Jacobian sparse in an objective that has a `SparseSolver`, let costs share a
+`MeshModel`'s evaluation, and keep our Jacobians out of pickles. None changes a result.
 """
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
+from functools import partial, wraps
 from typing import Any
 
 import theseus as th
 import torch
 from theseus import theseus_layer
+from theseus.core.vectorizer import _CostFunctionWrapper
 
 from geomtaichi.solve.regularizers import identity_jacobian
 from geomtaichi.solve.residuals import Blocks
-from geomtaichi.theseus.base import BlockCost, for_theseus, from_theseus
+from geomtaichi.theseus.base import BlockCost, BlockJacobians, for_theseus, from_theseus
+from geomtaichi.theseus.model import sharing_models
 
 SMALL = 1000  # Up to so many unknowns may have dense columns.
 _theseus_dlm_objective = theseus_layer._instantiate_dlm_bwd_objective
+_theseus_update = th.Objective.update_vectorization_if_needed
 
 
 def unwrapped(cost: th.CostFunction) -> th.CostFunction:
     return cost.cost_function if isinstance(cost, th.RobustCostFunction) else cost
 
 
-def adopt(objective: th.Objective, solver: type, **options: Any) -> None:
-    """A vectorised objective asks for Jacobians on its own, whenever it is updated. And the "dlm" backward
-    mode steps on a copy of the objective, with a dense solver that a function of theseus's module makes."""
-    objective._sparse_solver = solver, options
-    objective.update_vectorization_if_needed = partial(_update, objective)
-    theseus_layer._instantiate_dlm_bwd_objective = _dlm_objective
+def _update_vectorization(objective: th.Objective) -> None:
+    """A vectorised objective asks for Jacobians on its own, whenever it is updated."""
+    with sparse_jacobians(objective) if hasattr(objective, "_sparse_solver") else nullcontext():
+        _theseus_update(objective)
 
 
-def _update(objective: th.Objective) -> None:
-    with sparse_jacobians(objective):
-        type(objective).update_vectorization_if_needed(objective)
+def _without_blocks(state: dict[str, Any]) -> dict[str, Any]:
+    """The state of theseus's wrapper round a cost, without our Jacobians in its cache."""
+    ours = isinstance(state["_cached_jacobians"], BlockJacobians)
+    return state | {"_cached_jacobians": None, "_cached_error": None} if ours else state
 
 
 def _dlm_objective(objective: th.Objective) -> tuple[th.Objective, Any]:
+    """The "dlm" backward mode steps on a copy of the objective, and would do so with a dense solver."""
     copied, optimizer = _theseus_dlm_objective(objective)
     if not hasattr(objective, "_sparse_solver"):
         return copied, optimizer
@@ -64,13 +68,13 @@ def _settings(cost: Any) -> Iterator[tuple[Any, str, Any]]:
     if isinstance(inner, BlockCost) and inner._stacks_with() is None:
         yield inner, "_lazy", True
         if getattr(type(cost), method) is th.RobustCostFunction.weighted_jacobians_error:
-            yield cost, method, partial(_robust_blocks, cost)
+            yield cost, method, partial(_robust_weighted, cost)
     mesh = isinstance(cost, theseus_layer._DLMPerturbation) and isinstance(cost.var, th.Vector)
     if mesh and cost.var.dof() % 3 == 0 and cost.var.dof() > SMALL:
         yield cost, method, partial(_perturbation_blocks, cost)
 
 
-def _robust_blocks(cost: th.RobustCostFunction) -> tuple[Any, torch.Tensor]:
+def _robust_weighted(cost: th.RobustCostFunction) -> tuple[Any, torch.Tensor]:
     jacobians, error = cost.cost_function.weighted_jacobians_error()
     blocks = from_theseus(jacobians, error)
     squares = error.square().reshape(-1, 1) if cost.flatten_dims else error.square().sum(1, keepdim=True)
@@ -86,3 +90,12 @@ def _perturbation_blocks(cost: Any) -> tuple[Any, torch.Tensor]:
     return for_theseus(
         Blocks(errors, (derivatives._replace(values=size * derivatives.values),)), [cost.var.dof()]
     )
+
+
+theseus_layer._instantiate_dlm_bwd_objective = _dlm_objective
+th.Objective.update_vectorization_if_needed = sharing_models()(wraps(_theseus_update)(_update_vectorization))
+th.Objective.error = sharing_models()(th.Objective.error)
+th.optimizer.Linearization.linearize = sharing_models()(th.optimizer.Linearization.linearize)
+_wrapper: Any = _CostFunctionWrapper
+_wrapper.__getstate__ = lambda wrapper: _without_blocks(vars(wrapper))
+_wrapper.__setstate__ = lambda wrapper, state: vars(wrapper).update(_without_blocks(state))

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -22,10 +23,23 @@ from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.residuals import Blocks, Factored, Part
 from geomtaichi.solve.sparse import Linked, Sparse
 from geomtaichi.solve.system import System, Term
+from geomtaichi.stored import stamped, upgraded
 from geomtaichi.vectors import matmul
 
 # Entries of the Jacobian that one pass makes. A model's own intermediates are many times that.
 _CHUNK = 2**21
+_shared: ContextVar[dict[Hashable, tuple["Posed", list[Tensor]]] | None] = ContextVar("shared", default=None)
+
+
+@contextmanager
+def sharing_models() -> Iterator[None]:
+    """Round one pass over an objective's costs. Only for that long can nothing change what a model closes
+    over, so that one evaluation may serve them all."""
+    token = _shared.set({})
+    try:
+        yield
+    finally:
+        _shared.reset(token)
 
 
 @contextmanager
@@ -108,11 +122,10 @@ class MeshModel:
     `offsets` is a th.Vector (B, 3 V) that is optimised too. `fn` gets its tensor last, in that shape, and
     each vertex may depend only on its own three numbers. Memory is then linear in the vertices.
 
-    Costs that are given the same model share one evaluation of it, and of its Jacobian.
+    In an objective, costs that are given the same model share one evaluation of it, and of its Jacobian.
     """
 
     _forward_mode = True
-    _last: tuple[list[Any], Posed, set[Hashable]] | None = None
 
     def __init__(
         self,
@@ -140,7 +153,10 @@ class MeshModel:
         return f"MeshModel({getattr(self.fn, '__name__', type(self.fn).__name__)}, {names})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"fn": self.fn, "variables": self.variables, "offsets": self.offsets}
+        return stamped({"fn": self.fn, "variables": self.variables, "offsets": self.offsets})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(upgraded(self, state))
 
     def verts(self) -> Tensor:
         """The vertices (B, V, 3) for the variables' present values, such as a solve has left."""
@@ -186,23 +202,16 @@ class MeshModel:
         check_shape("the result of model", verts, "B", "V", 3, batched=False)
         return verts.to(tensors[0].dtype)
 
-    def _pose(self, variables: Sequence[th.Variable], batch: int, linearize: bool, asker: Hashable) -> Posed:
-        """At `variables`, which stand for the model's own.
-
-        A result serves each `asker` once. One that asks again begins a new round, in which the function may
-        have changed although its arguments have not.
-        """
-        tensors = [variable.tensor for variable in variables]
-        modes = batch, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), linearize
-        state = [*modes, *(0 if x.is_inference() else x._version for x in tensors), *map(id, tensors)]
-        if self._last is None or self._last[0][0] != state or asker in self._last[2]:
-            self._last = None  # So that two Jacobians are not in memory at once.
-            posed = self._linearized(variables, batch) if linearize else Posed(self._call(tensors, batch))
-            if internals.maybe_transformed():
-                return posed
-            self._last = [state, tensors], posed, set()
-        self._last[2].add(asker)
-        return self._last[1]
+    def _pose(self, variables: Sequence[th.Variable], batch: int, linearize: bool) -> Posed:
+        """At `variables`, which stand for the model's own."""
+        tensors, shared = [variable.tensor for variable in variables], _shared.get()
+        key = id(self), batch, linearize, torch.is_grad_enabled(), *map(id, tensors)
+        if shared is not None and key in shared:
+            return shared[key][0]
+        posed = self._linearized(variables, batch) if linearize else Posed(self._call(tensors, batch))
+        if shared is not None and not internals.maybe_transformed():
+            shared[key] = posed, tensors  # While they are held, no others can have their ids.
+        return posed
 
     def _linearized(self, variables: Sequence[th.Variable], batch: int) -> Posed:
         dense = variables if self.offsets is None else variables[:-1]

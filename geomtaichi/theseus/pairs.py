@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi import internals
+from geomtaichi.holding import identical
 from geomtaichi.solve.residuals import Blocks
 from geomtaichi.solve.surface import Pairs, Surface
 from geomtaichi.theseus.base import BlockCost
@@ -22,8 +23,8 @@ class DistanceCost(BlockCost):
 
     _caches = (*BlockCost._caches, "_last")
     _last: tuple[list[Tensor], Any] | None
-    _max_distance: float | None = None
-    _max_angle: float | None = None  # in degrees, between the two normals
+    _max_distance: float | None
+    _max_angle: float | None  # in degrees, between the two normals
 
     def _start_afresh(self) -> None:
         self._last = None
@@ -36,7 +37,7 @@ class DistanceCost(BlockCost):
             if value is not None and not 0 < value <= most:
                 raise ValueError(f"{name} must be above 0 and at most {most}, got {value}")
         if max_angle is not None and not has_normals:
-            raise ValueError("max_angle needs normals for the points")
+            raise ValueError("max_angle needs point_normals")
         self._max_distance = None if max_distance == math.inf else max_distance
         self._max_angle = 90 if has_normals and max_angle is None else max_angle
 
@@ -81,10 +82,9 @@ class DistanceCost(BlockCost):
 
 
 def _same(old: Tensor, new: Tensor) -> bool:
-    mode = torch.is_inference_mode_enabled()
-    return (old.dtype, old.device, old.is_inference()) == (new.dtype, new.device, mode) and old.equal(new)
+    return old.is_inference() == torch.is_inference_mode_enabled() and identical(old, new)
 
 
-def without_padding(points: Tensor, weights: Tensor | None) -> Tensor:
+def zeroed_padding(points: Tensor, weights: Tensor | None) -> Tensor:
     """Rows of weight zero may hold anything, and zero times NaN is NaN."""
     return points if weights is None else points.where(points.isfinite() | (weights[..., None] != 0), 0)

@@ -6,14 +6,14 @@ import theseus as th
 import torch
 from torch import Tensor
 
+from geomtaichi.checks import MeshLike
 from geomtaichi.families.mesh_terms import DIRECTION
-from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.index import MeshIndex, PointIndex, as_mesh_index
 from geomtaichi.rows import take_rows
 from geomtaichi.solve.residuals import Blocks
 from geomtaichi.solve.surface import Surface
 from geomtaichi.theseus.costs import ToIndex
-from geomtaichi.theseus.pairs import without_padding
-from geomtaichi.theseus.target import Index, check_index
+from geomtaichi.theseus.pairs import zeroed_padding
 from geomtaichi.theseus.variables import Aux, as_aux, as_pose, tensor_of
 from geomtaichi.vectors import cross, length
 
@@ -23,15 +23,13 @@ FLATNESS = 1e-3  # A surface's variance along its normal, against 1 within it, a
 class _Rigid(ToIndex):
     """Residuals are measured in the target's own frame, so its tree stays as it is."""
 
-    target_pose: th.Variable | None = None
-
     def __init__(
         self,
         pose: th.SE3,
         target_pose: th.SE3 | Aux | None,
         given: dict[str, th.Variable | None],
         size: int,
-        index: Index,
+        index: MeshIndex | PointIndex,
         target: Aux | None,
         **options: Any,
     ) -> None:
@@ -40,7 +38,9 @@ class _Rigid(ToIndex):
             raise ValueError("pose and target_pose are the same variable, so the scan could not move")
         if isinstance(target_pose, th.SE3):
             optimized["target_pose"] = target_pose
-        elif target_pose is not None:
+        elif target_pose is None:
+            given["target_pose"] = None
+        else:
             matrix = target_pose[..., :3, :] if isinstance(target_pose, Tensor) else target_pose
             given["target_pose"] = as_aux("target_pose", matrix, pose, 3, 4)
         count = given["points"].shape[1]  # type: ignore[union-attr]
@@ -57,7 +57,7 @@ class _Rigid(ToIndex):
             back = self.target_pose.tensor.double()
             pose = back[..., :3].mT @ (pose - torch.nn.functional.pad(back[..., 3:], (3, 0)))
         turn, shift = pose[..., :3], pose[..., 3]
-        scan = without_padding(self.points.tensor, tensor_of(self.weights))
+        scan = zeroed_padding(self.points.tensor, tensor_of(self.weights))
         arms = scan.double() @ turn.mT
         positions = (arms + shift[:, None]).to(scan.dtype)
         errors, derivatives = self._measure(self._surface(positions), positions, turn, linearize)
@@ -124,9 +124,10 @@ class RigidMeshCost(_Rigid):
     Args:
         pose: the th.SE3 to optimise, or a matrix (3 or 4, 4) to start a new one from.
         points: (B, P, 3).
-        mesh_index: one mesh, or a batch of B. The cost follows changes to it.
-        normals: (B, P, 3), of the points. A pair whose normals differ by over `max_angle` degrees, by default
-            90, is dropped.
+        mesh_index: a `MeshIndex`, a `Mesh`, or a result that has `verts` and `faces`: one mesh, or a batch of
+            B. The cost follows changes to it.
+        point_normals: (B, P, 3). A pair whose normals differ by over `max_angle` degrees, by default 90, is
+            dropped.
         max_distance: a pair that is further apart is dropped. Given this, a dropped pair has that distance as
             its constant residual, and otherwise zero.
         weights: (B, P). Each multiplies its point's residual, after the robust loss.
@@ -145,9 +146,9 @@ class RigidMeshCost(_Rigid):
         self,
         pose: th.SE3 | Tensor,
         points: Aux,
-        mesh_index: MeshIndex,
+        mesh_index: MeshLike,
         *,
-        normals: Aux | None = None,
+        point_normals: Aux | None = None,
         max_angle: float | None = None,
         max_distance: float | None = None,
         weights: Aux | None = None,
@@ -158,19 +159,19 @@ class RigidMeshCost(_Rigid):
         cost_weight: th.CostWeight | float | None = None,
         name: str | None = None,
     ) -> None:
-        check_index("mesh_index", mesh_index, MeshIndex)
+        index = as_mesh_index("mesh_index", mesh_index)
         pose = as_pose(pose)
         points = as_aux("points", points, pose, "P", 3)
-        if normals is not None:
-            normals = as_aux("normals", normals, pose, points.shape[1], 3)
-        self._set_limits(max_distance, max_angle, normals is not None)
+        if point_normals is not None:
+            point_normals = as_aux("point_normals", point_normals, pose, points.shape[1], 3)
+        self._set_limits(max_distance, max_angle, point_normals is not None)
         super().__init__(
-            pose, target_pose, {"points": points, "normals": normals}, 1, mesh_index, target,
+            pose, target_pose, {"points": points, "point_normals": point_normals}, 1, index, target,
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
         )  # fmt: skip
 
     def _measure(self, surface: Surface, positions: Tensor, turn: Tensor, linearize: bool) -> Blocks:
-        normals = None if self.normals is None else _turned(self.normals.tensor, turn)
+        normals = None if self.point_normals is None else _turned(self.point_normals.tensor, turn)
         return self._to_mesh(surface, positions, normals, linearize)
 
 
@@ -180,19 +181,17 @@ class RigidCloudCost(_Rigid):
     Normals may have any length and either sign.
 
     Args:
-        normals: (B, N, 3), of the cloud. The cost is then point to plane: it keeps only the part (B, P) of
-            each offset that lies along the neighbour's normal.
-        point_normals: (B, P, 3), of `points`. With `normals` too, the cost is plane to plane, or generalised
-            ICP, and has three residuals (B, 3 P) for each point. Where two normals are parallel, an offset
-            counts fully along them and by 0.03 across them. Where they are 30 degrees apart, it counts by
-            0.12 at most.
+        target_normals: (B, N, 3), of the cloud. The cost is then point to plane: it keeps only the part
+            (B, P) of each offset that lies along the neighbour's normal.
+        point_normals: (B, P, 3), of `points`. With `target_normals` too, the cost is plane to plane, or
+            generalised ICP, and has three residuals (B, 3 P) for each point. Where two normals are parallel,
+            an offset counts fully along them and by 0.03 across them. Where they are 30 degrees apart, it
+            counts by 0.12 at most.
         target_weights: (B, N). Each multiplies the residual of every point that is paired with it.
 
     The other arguments are as for `RigidMeshCost`. Offsets are along the axes of the cloud's own frame.
     """
 
-    point_normals: th.Variable | None = None
-    target_weights: th.Variable | None = None
     _caches = (*_Rigid._caches, "_nearest")
 
     def __init__(
@@ -201,8 +200,8 @@ class RigidCloudCost(_Rigid):
         points: Aux,
         point_index: PointIndex,
         *,
-        normals: Aux | None = None,
         point_normals: Aux | None = None,
+        target_normals: Aux | None = None,
         max_distance: float | None = None,
         weights: Aux | None = None,
         target_weights: Aux | None = None,
@@ -213,36 +212,38 @@ class RigidCloudCost(_Rigid):
         cost_weight: th.CostWeight | float | None = None,
         name: str | None = None,
     ) -> None:
-        check_index("point_index", point_index, PointIndex)
+        if not isinstance(point_index, PointIndex):
+            raise TypeError(f"point_index must be a geomtaichi.PointIndex, got {type(point_index).__name__}")
         pose = as_pose(pose)
         points = as_aux("points", points, pose, "P", 3)
-        if point_normals is not None and normals is None:
-            raise ValueError("point_normals needs the cloud's normals too")
+        if point_normals is not None and target_normals is None:
+            raise ValueError("point_normals needs target_normals too")
         count, given = Surface.of(point_index).points.shape[-2], {"points": points}
         for key, value, *shape in (
-            ("normals", normals, count, 3),
+            ("target_normals", target_normals, count, 3),
             ("point_normals", point_normals, points.shape[1], 3),
             ("target_weights", target_weights, count),
         ):
             given[key] = None if value is None else as_aux(key, value, pose, *shape)
         self._set_limits(max_distance, None, False)
+        size = 1 if target_normals is not None and point_normals is None else 3
         super().__init__(
-            pose, target_pose, given, 1 if normals is not None and point_normals is None else 3, point_index,
-            target, weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
+            pose, target_pose, given, size, point_index, target,
+            weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
         )  # fmt: skip
 
     def _measure(self, surface: Surface, positions: Tensor, turn: Tensor, linearize: bool) -> Blocks:
         pairs = self._pair(surface, positions, linearize)
         offset = pairs.offset
-        if self.normals is None:
+        if self.target_normals is None:
             identity = torch.eye(3, dtype=offset.dtype, device=offset.device)
             blocks = Blocks(offset, (identity.expand(*offset.shape, 3),) * linearize)
         elif self.point_normals is None:
-            theirs = DIRECTION.rows(None, pairs.take(self.normals.tensor))
+            theirs = DIRECTION.rows(None, pairs.take(self.target_normals.tensor))
             blocks = Blocks((offset * theirs).sum(-1, keepdim=True), (theirs[..., None, :],) * linearize)
         else:
-            ours = _turned(without_padding(self.point_normals.tensor, tensor_of(self.weights)), turn)
-            theirs, ours = (DIRECTION.rows(None, x) for x in (pairs.take(self.normals.tensor), ours))
+            ours = _turned(zeroed_padding(self.point_normals.tensor, tensor_of(self.weights)), turn)
+            theirs, ours = (DIRECTION.rows(None, x) for x in (pairs.take(self.target_normals.tensor), ours))
             blocks = _plane_to_plane(offset, theirs, ours, linearize)
         self._nearest = pairs.element
         if self._max_distance is None:

@@ -7,34 +7,39 @@ import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_long, check_choice, check_shape
+from geomtaichi.checks import check_choice, check_shape
 from geomtaichi.mesh.topology import MeshTopology, mesh_edges
 from geomtaichi.rows import take_rows
 from geomtaichi.solve.regularizers import Arap, Laplacian, identity_jacobian
 from geomtaichi.solve.residuals import Blocks
 from geomtaichi.solve.rings import Rings
 from geomtaichi.theseus.base import BlockCost
-from geomtaichi.theseus.pairs import without_padding
+from geomtaichi.theseus.pairs import zeroed_padding
 from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of, tensor_of
 
 T = TypeVar("T")
 
 
 class _OnEdges(BlockCost):
-    def _set_mesh(self, faces: Tensor | MeshTopology, count: int) -> None:
-        faces = faces.faces if isinstance(faces, MeshTopology) else faces
-        self._mesh_edges = mesh_edges(as_cells("faces", faces, 3, count))
+    _faces: Tensor | MeshTopology
+
+    def _vertex_count(self) -> int:
+        raise NotImplementedError
 
     def _edges(self) -> Tensor:
-        return self._mesh_edges.to(self.optim_var_at(0).device)
+        given = self._faces._current().faces if isinstance(self._faces, MeshTopology) else self._faces
+        faces = self._cells("faces", given, self._vertex_count())
+        return self._memo.get("edges", (faces,), lambda: mesh_edges(faces))
 
     def _term(self, kind: Callable[..., T], *options: Any) -> T:
-        verts = self._points("verts")
+        dtype, edges = self._points("verts").dtype, self._edges()
         return self._memo.get(
-            "term",
-            (verts.dtype, verts.device),
-            lambda: kind(Rings(self._edges(), verts.shape[1]), verts.dtype, *options),
+            "term", (dtype, edges), lambda: kind(Rings(edges, self._vertex_count()), dtype, *options)
         )
+
+
+def _checked_faces(faces: Tensor | MeshTopology, count: int) -> Tensor:
+    return as_cells("faces", faces.faces if isinstance(faces, MeshTopology) else faces, 3, count)
 
 
 class LaplacianCost(_OnEdges):
@@ -59,12 +64,16 @@ class LaplacianCost(_OnEdges):
     ) -> None:
         verts = as_verts("verts", verts)
         count = count_of(verts)
-        self._set_mesh(faces, count)
+        _checked_faces(faces, count)
+        self._faces = faces
         rest = None if rest is None else as_aux("rest", rest, verts, count, 3)
         super().__init__(
             {"verts": verts}, {"rest": rest}, (count, 3),
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
         )  # fmt: skip
+
+    def _vertex_count(self) -> int:
+        return self._count
 
     def _blocks(self, linearize: bool) -> Blocks:
         verts = self._points("verts")
@@ -97,13 +106,17 @@ class ArapCost(_OnEdges):
         check_choice("rotations", rotations, "exact", "fixed")
         verts = as_verts("verts", verts)
         count = count_of(verts)
-        self._set_mesh(faces, count)
-        self._exact, self._weights_size = rotations == "exact", count
+        edges = mesh_edges(_checked_faces(faces, count))
+        self._faces = faces
+        self._exact = rotations == "exact"
         super().__init__(
             {"verts": verts}, {"rest": as_aux("rest", rest, verts, count, 3)},
-            (2 * len(self._mesh_edges), 3),
+            (2 * len(edges), 3), weights_size=count,
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
         )  # fmt: skip
+
+    def _vertex_count(self) -> int:
+        return self.rest.shape[1]
 
     def _row_weights(self) -> Tensor | None:
         if self.weights is None:
@@ -111,7 +124,10 @@ class ArapCost(_OnEdges):
         return self.weights.tensor.index_select(1, self._term(Arap, self._exact).rings.tails)
 
     def _blocks(self, linearize: bool) -> Blocks:
-        return self._term(Arap, self._exact)(self._points("verts"), self.rest.tensor, linearize)
+        term = self._term(Arap, self._exact)
+        if len(term.rings.tails) != self._count:
+            raise ValueError("faces has changed its number of edges, and so the cost's size; make a new cost")
+        return term(self._points("verts"), self.rest.tensor, linearize)
 
 
 class LandmarkCost(BlockCost):
@@ -134,10 +150,10 @@ class LandmarkCost(BlockCost):
     ) -> None:
         verts = as_verts("verts", verts)
         check_shape("indices", indices, "L")
-        indices = torch.atleast_2d(as_long("indices", indices, indices.device))
-        check_shape("indices", indices, "B", "L", batched=False)
-        self._indices = as_cells("indices", indices.reshape(-1, 1), 1, count_of(verts)).view(indices.shape)
-        count = indices.shape[1]
+        check_shape("indices", torch.atleast_2d(indices), "B", "L", batched=False)
+        as_cells("indices", indices.reshape(-1, 1), 1, count_of(verts))
+        self._indices = indices
+        count = indices.shape[-1]
         super().__init__(
             {"verts": verts}, {"positions": as_aux("positions", positions, verts, count, 3)}, (count, 3),
             weights=weights, robust=robust, scale=scale, cost_weight=cost_weight, name=name,
@@ -145,19 +161,17 @@ class LandmarkCost(BlockCost):
 
     def _batch_size(self) -> int:
         size = super()._batch_size()
-        if len(self._indices) not in (1, size):
+        if self._indices.shape[:-1] not in ((), (1,), (size,)):
             raise ValueError(f"indices has a batch of {len(self._indices)}, but the variables have {size}")
         return size
 
     def _blocks(self, linearize: bool) -> Blocks:
-        verts, positions = (
-            self._points("verts"),
-            without_padding(self.positions.tensor, tensor_of(self.weights)),
-        )
+        verts = self._points("verts")
+        positions = zeroed_padding(self.positions.tensor, tensor_of(self.weights))
+        indices = self._cells("indices", self._indices.reshape(-1, 1), verts.shape[1])
+        shape = self._indices.shape[:-1].numel(), self._count
         derivatives = self._memo.get(
-            "derivatives",
-            (verts.dtype, verts.device),
-            lambda: identity_jacobian(self._indices.to(verts.device), verts.dtype),
+            "derivatives", (verts.dtype, indices), lambda: identity_jacobian(indices.view(shape), verts.dtype)
         )
         errors = (take_rows(verts, derivatives.columns) - positions).where(
             derivatives.columns[..., None] >= 0, 0

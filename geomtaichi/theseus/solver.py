@@ -1,6 +1,7 @@
 """A linear solver for theseus whose time and memory are linear in the size of a mesh."""
 
 import math
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -13,6 +14,7 @@ from geomtaichi.solve.border import Bordered
 from geomtaichi.solve.hierarchy import levels_for
 from geomtaichi.solve.linear import Levels, Limits, Method, check
 from geomtaichi.solve.system import System
+from geomtaichi.stored import stamped, upgraded
 from geomtaichi.theseus import hooks
 from geomtaichi.theseus.base import BlockCost
 from geomtaichi.theseus.element import ElementCost
@@ -60,12 +62,30 @@ class SparseSolver(th.CholeskyDenseSolver):
             raise ValueError(f"SparseSolver brings its own linearization, but got {linearization_cls}")
         if tolerance is not None and not (isinstance(tolerance, Real) and 0 < float(tolerance) < 1):
             raise ValueError(f"tolerance must be a number between 0 and 1, got {tolerance!r}")
-        self.linearization = BlockLinearization(objective, **(linearization_kwargs or {}))
+        self.objective, self.ordering = objective, (linearization_kwargs or {}).get("ordering")
+        self.ordering = self.linearization.ordering
         self.tolerance, self.max_iterations = tolerance, check_count("max_iterations", max_iterations, 1)
         self.check_singular = check_singular
         self.iterations: list[int] = []
-        options = {"tolerance": tolerance, "max_iterations": max_iterations, "check_singular": check_singular}
-        hooks.adopt(objective, type(self), **options)
+        self._adopt_objective()
+
+    def _adopt_objective(self) -> None:
+        """The mark by which the hooks know it."""
+        options = {name: getattr(self, name) for name in ("tolerance", "max_iterations", "check_singular")}
+        self.objective._sparse_solver = type(self), options
+
+    @cached_property
+    def linearization(self) -> BlockLinearization:
+        """Made at first use, since a pickle that holds a circle may open us before the objective is whole."""
+        self.objective._num_updates_variables = {}  # So that it asks its costs again, now for blocks.
+        return BlockLinearization(self.objective, self.ordering)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stamped({key: value for key, value in self.__dict__.items() if key != "linearization"})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(upgraded(self, state))
+        self._adopt_objective()
 
     def __repr__(self) -> str:
         return f"SparseSolver(unknowns={self.linearization.num_cols}, iterations={self.iterations})"

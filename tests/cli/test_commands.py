@@ -45,7 +45,12 @@ def test_register_and_its_report_as_the_next_start(run):
     assert "converged       yes" in run("register --initial pose.json", SCAN, DOLPHIN)[1]
     Path("turn.txt").write_text("# half a turn\n-1 0 0 0\n0 1 0 0\n0 0 -1 0\n0 0 0 1\n")
     status, out, err = run("register --initial turn.txt", SCAN, DOLPHIN)
-    assert status == 0 and "converged       no" in out and "the target" in err
+    assert (
+        status == 0
+        and "converged       no" in out
+        and "status          converged" not in out
+        and "warning" in err
+    )
     assert "--starts features" in err
     assert "converged       yes" in run("register --initial turn.txt --starts features", SCAN, DOLPHIN)[1]
 

@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
+import trimesh
 
 import geomtaichi as gt
 from tests.support import reference as ref
@@ -209,3 +211,20 @@ def test_a_dense_jacobian_over_the_limit_is_refused(device):
     verts = torch.cat([verts, torch.zeros(400_000, 3)])
     with pytest.raises(ValueError, match=r"2\^31.*chunk_size"):
         torch.func.jacrev(gt.point_face_distance, 1)(torch.randn(2000, 3), verts, faces)
+
+
+@pytest.mark.parametrize(
+    ("thing", "advice"),
+    [
+        (lambda: np.zeros((4, 3)), "torch.as_tensor"),
+        (trimesh.creation.box, "as_mesh"),
+        (gt.ico_sphere, r"\*mesh"),
+        (
+            lambda: torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(5, 3)], layout=torch.jagged),
+            "collate",
+        ),
+    ],
+)
+def test_a_type_error_says_what_to_write(thing, advice):
+    with pytest.raises(TypeError, match=advice):
+        gt.chamfer_loss(thing(), torch.zeros(4, 3))

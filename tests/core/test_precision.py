@@ -57,8 +57,10 @@ def test_costs_and_their_solve():
     )
     robust, moving = {"robust": "cauchy", "scale": 0.3}, {"target_pose": poses[1]}
     costs = [
-        ours.RigidMeshCost(poses[0], points, mesh, normals=points, **moving),
-        ours.RigidCloudCost(poses[0], points, cloud, normals=rest, point_normals=points, **moving, **robust),
+        ours.RigidMeshCost(poses[0], points, mesh, point_normals=points, **moving),
+        ours.RigidCloudCost(
+            poses[0], points, cloud, target_normals=rest, point_normals=points, **moving, **robust
+        ),
         ours.ScanMeshCost(model, faces, points),
         ours.PointMeshCost(model, mesh),
         ours.DepthCost(model, faces, torch.zeros(3), points, torch.ones(40)),

@@ -45,7 +45,7 @@ def test_sphere_to_dolphin(device):
     assert fit.error == pytest.approx(
         fit.relative_error * float((dolphin.verts.amax(0) - dolphin.verts.amin(0)).norm())
     )
-    assert fit.converged and fit.message == "converged" and fit.folded_edges < 10
+    assert fit.converged and fit.status is gt.Status.CONVERGED and fit.folded_edges < 10
     assert fit.verts.device == device and fit.faces is sphere.faces
     assert fit.history[-1].error < fit.history[0].error / 10
     # Were the surface to cross itself, the way out from some faces would lead inside.
@@ -171,9 +171,9 @@ def test_seams_padding_and_unused_vertices(plain):
 def test_failure_is_reported():
     torus = trimesh.creation.torus(1, 0.3)
     fit = gt.fit_mesh(*gt.ico_sphere(3), torch.tensor(torus.vertices), torch.tensor(torus.faces))
-    assert not fit.converged and "far from" in fit.message
+    assert not fit.converged and fit.status is gt.Status.POOR_FIT
     fit = gt.fit_mesh(*gt.ico_sphere(3), *blob(), steps=1)
-    assert not fit.converged and "more steps" in fit.message
+    assert not fit.converged and fit.status is gt.Status.STILL_MOVING
 
 
 def test_callback_and_progress(capsys):
@@ -185,7 +185,7 @@ def test_callback_and_progress(capsys):
 
     fit = gt.fit_mesh(*gt.ico_sphere(2), *blob(), callback=callback, progress=True)
     assert fit.history == tuple(step for step, _ in seen) and torch.equal(fit.verts, seen[-1][1])
-    assert len(seen) == 3 and not fit.converged and "callback" in fit.message
+    assert len(seen) == 3 and not fit.converged and fit.status is gt.Status.STOPPED
     out, err = capsys.readouterr()
     assert out == "" and "8%" in err and "error" in err and err.endswith("\n")
 

@@ -75,7 +75,7 @@ def test_a_remeshed_fit_that_is_stopped_gives_the_mesh_that_the_callback_saw(egg
         callback=lambda step, verts: seen.append(verts) or step.step == 7,
     )
     assert (
-        "callback" in fit.message
+        fit.status is gt.Status.STOPPED
         and torch.equal(fit.verts, seen[-1])
         and fit.faces.max() == len(fit.verts) - 1
     )
@@ -190,7 +190,7 @@ def test_a_template_that_covers_another_shape_has_not_converged(egg):
     verts, faces = egg
     horned = verts * (1 + 2 * (30 * (verts[:, :1] - 1)).exp())
     fit = gt.fit_mesh(verts, faces, horned, faces, regularizer="arap")
-    assert fit.relative_error < 1e-3 and not fit.converged and "stretched" in fit.message
+    assert fit.relative_error < 1e-3 and not fit.converged and fit.status is gt.Status.DISTORTED
 
 
 def test_components():

@@ -3,6 +3,8 @@ import torch
 from torch.func import vmap
 from torch.testing import assert_close
 
+import geomtaichi as gt
+from geomtaichi.compat.pytorch3d import ops, structures
 from geomtaichi.sampling import sample_surface
 from geomtaichi.shapes import ico_sphere
 
@@ -74,3 +76,16 @@ def test_counts_and_empty_meshes():
         sample_surface(VERTS, FACES, -1)
     with pytest.raises(ValueError, match="at least one face"):
         sample_surface(VERTS, FACES[:0], 1)
+
+
+def test_too_many_samples_are_refused_before_they_are_allocated():
+    ball, count = gt.ico_sphere(0), 10**12
+    for call in (
+        lambda: gt.sample_surface(*ball, count),
+        lambda: gt.sample_surface(ball.verts.expand(10**4, -1, -1), ball.faces, 10**8),
+        lambda: gt.compare(ball, ball, samples=count),
+        lambda: gt.volume_iou(ball, ball, samples=count),
+        lambda: ops.sample_points_from_meshes(structures.Meshes([ball.verts], [ball.faces]), count),
+    ):
+        with pytest.raises(ValueError, match="over the limit"):
+            call()

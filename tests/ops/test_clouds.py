@@ -98,3 +98,13 @@ def test_no_voxels():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.randn(5, 3))
+
+
+def test_a_missing_pixel_costs_only_its_own_normal(device):
+    points = gt.ico_sphere(2).verts + 0.01 * torch.randn(162, 3)
+    holed = torch.cat([points[:50], torch.tensor([[torch.nan, 0, 0], [0, torch.inf, 0]]), points[50:]])
+    normals, good = gt.estimate_normals(holed.requires_grad_()), holed.isfinite().all(1)
+    torch.testing.assert_close(normals[good], gt.estimate_normals(points))
+    assert (
+        normals[~good].isnan().all() and torch.autograd.grad(normals[good].sum(), holed)[0].isfinite().all()
+    )

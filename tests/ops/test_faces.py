@@ -179,7 +179,7 @@ def test_jacobian_blocks_equal_jacrev(signed, device):
         gt.point_face_jacobian(points, verts, faces, signed=signed),
         gt.MeshIndex(verts, faces).jacobian(points, signed=signed),
     ):
-        _, _, _, corners = found
+        corners = found.corners
         assert torch.equal(corners, faces[gt.closest_point(points, verts, faces).face])
         assert torch.equal(found.distance, distance(points, verts, faces))
         for place, wrt in enumerate(["points", "verts"]):
@@ -193,7 +193,6 @@ def test_sparse_jacobian_without_faces_and_after_vmap(device):
     nothing = gt.point_face_jacobian(points, verts, faces[:0])
     assert nothing.corners.eq(-1).all() and not nothing.sparse().to_dense().any()
     mapped = torch.func.vmap(lambda p: gt.point_face_jacobian(p, verts, faces))(points)
-    with pytest.raises(ValueError, match="num_verts"):
-        mapped.sparse()
     expected = gt.point_face_jacobian(points, verts, faces).sparse().to_dense()
-    assert torch.equal(mapped.sparse(num_verts=8).to_dense(), expected)
+    assert torch.equal(mapped.sparse().to_dense(), expected)
+    assert torch.equal(mapped.sparse(num_verts=9).to_dense(), torch.nn.functional.pad(expected, (0, 3)))

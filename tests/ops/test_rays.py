@@ -168,3 +168,16 @@ def test_first_derivatives_in_each_precision(dtype, device):
         expected = torch.func.jacrev(results(ray_table.raycast), (0, 1, 2))(*(x.double() for x in inputs))
         tolerance = 1e-4 if dtype == torch.float32 else 1e-11
         torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
+def test_each_ray_has_its_own_limits(device):
+    ball, origins = gt.ico_sphere(2), torch.tensor([[-3.0, 0, 0], [-5, 0, 0], [-5, 9, 0], [torch.nan, 0, 0]])
+    direction = torch.tensor([1.0, 0, 0])
+    first = gt.raycast(origins, direction, *ball).distance
+    second = gt.MeshIndex(*ball).raycast(origins, direction, min_distance=first + 1e-4).distance
+    torch.testing.assert_close(second, torch.tensor([4, 6, torch.inf, torch.nan]), equal_nan=True)
+    reach = torch.tensor([[1, 2.5, torch.nan], [3, 1, 9]])
+    hit = gt.raycast(origins[0], direction, *ball, max_distance=reach).face >= 0
+    assert hit.tolist() == [[False, True, False], [True, False, True]]
+    with pytest.raises(ValueError, match="origins and max_distance must have equally many rows"):
+        gt.raycast(origins, direction, *ball, max_distance=reach)

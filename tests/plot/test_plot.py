@@ -8,6 +8,7 @@ import torch
 matplotlib.use("Agg")
 import matplotlib.pyplot as plt
 
+import geomtaichi as gt
 from geomtaichi import plot
 from geomtaichi.shapes import ico_sphere
 
@@ -115,3 +116,12 @@ def test_save(tmp_path):
     with pytest.raises(ValueError, match="txt"):
         plot.save(tmp_path / "a.txt")
     assert (tmp_path / "a.txt").read_text() == "keep"
+
+
+def test_a_view_of_a_mesh_and_a_cloud():
+    pytest.importorskip("plotly")
+    verts, faces = gt.ico_sphere(1)
+    padded = gt.Mesh(verts.requires_grad_(), torch.cat([faces, faces[:2] * 0 - 1]))
+    mesh, cloud = gt.plot.view(padded, 2 * verts, values=verts[:, 0], names=["a<b>", "scan"]).data
+    assert np.array_equal(mesh.k, faces[:, 2]) and np.array_equal(mesh.intensity, verts[:, 0].detach())
+    assert mesh.name == "a&lt;b&gt;" and np.array_equal(cloud.z, 2 * verts[:, 2].detach())

@@ -1,8 +1,6 @@
 """`register` on what scanners give: the benchmark's scenes, its verdicts, and its options."""
 
-import copy
 import importlib.util
-import pickle
 import sys
 from itertools import islice
 
@@ -12,6 +10,7 @@ from torch.testing import assert_close
 
 import geomtaichi as gt
 from geomtaichi.fitting.rigid import solver
+from geomtaichi.fitting.rigid.poses import join
 from tests.support import ROOT
 
 spec = importlib.util.spec_from_file_location("scan_scenes", ROOT / "benchmarks/scan_scenes.py")
@@ -45,7 +44,7 @@ def rock_samples(count=1500):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_pose_is_kept_or_found(scenes, kind, degrees, shift, starts):
     result, off = run(scenes[kind], pose(degrees, shift), starts=starts)
-    assert off < scenes[kind].limit and result.converged and result.message == "converged"
+    assert off < scenes[kind].limit and result.converged and result.status == gt.Status.CONVERGED
 
 
 @pytest.mark.parametrize("scale", [None, 0.002, 0.5])
@@ -53,7 +52,7 @@ def test_the_pose_is_kept_or_found(scenes, kind, degrees, shift, starts):
 def test_at_any_scale_the_verdict_tells_a_right_pose_from_a_wrong_one(scenes, kind, scale):
     for away in pose(150, 0.2), pose(3, 0.01):
         result, off = run(scenes[kind], away, scale=scale)
-        assert result.converged == (result.message == "converged") == (off < scenes[kind].limit)
+        assert result.converged == (result.status == gt.Status.CONVERGED) == (off < scenes[kind].limit)
     # So wide a scale gives weight to the points that a small overlap leaves without a partner.
     assert result.converged or kind == "another shape" or (kind, scale) == ("overlap 30%", 0.5)
 
@@ -75,13 +74,15 @@ def test_what_can_slide_stays_and_says_so(shape, noise):
 
     scan = sample()
     result = gt.register(scan, sample())
-    assert not result.converged and "could slide" in result.message
+    assert not result.converged and result.status == gt.Status.UNCONSTRAINED
     assert (result.points - scan).norm(dim=1).mean() < 0.005
 
 
-def test_a_room_turned_half_way_round_is_noticed(scenes):
+def test_a_room_turned_half_way_round_is_turned_back_or_noticed(scenes):
     result, off = run(scenes["lidar rings"], pose(180, 0, torch.eye(3)[2]))
-    assert off > 0.5 and not result.converged
+    assert result.status == (
+        gt.Status.CONVERGED if off < scenes["lidar rings"].limit else gt.Status.AMBIGUOUS
+    )
 
 
 @pytest.mark.parametrize("starts", ["features", 24])
@@ -162,17 +163,13 @@ def test_features_in_a_batch_and_with_a_scaling(device):
     assert result.converged.all() and (result.points - points).norm(dim=-1).max() < 0.005
 
 
-def test_the_message_survives_pickling_and_names_items():
+def test_the_status_goes_with_each_item_of_a_batch():
     mesh, points = rock_samples()
     result = gt.register(torch.stack([points, torch.rand_like(points)]), *mesh)
-    assert result.converged.tolist() == [True, False] and result.message.startswith("item 1: ")
-    assert len(result) == 6 and "the target" in result.message
-    assert pickle.loads(pickle.dumps(result)).message == copy.deepcopy(result).message == result.message
-    assert gt.Registration(*(part.clone() for part in result)).message == result.message
-    assert "item 1: " + gt.Registration(*(part[1] for part in result)).message == result.message
-    released = pickle.loads((ROOT / "tests/data/dde128a/Registration.pickle").read_bytes())
-    assert released.message == "converged"
-    assert released._replace(converged=torch.tensor(False)).message == "the pose did not converge"
+    assert result.converged.tolist() == (result.status == gt.Status.CONVERGED).tolist() == [True, False]
+    first, second = (gt.Registration(*(part[item].clone() for part in result)) for item in range(2))
+    assert first.message == "converged" and result.message == f"item 1: {second.message}"
+    assert not result.transform[:, 3].signbit().any()
 
 
 @pytest.mark.parametrize(
@@ -189,24 +186,44 @@ def test_bad_options(options, message):
         gt.register(torch.randn(9, 3), torch.randn(9, 3), **options)
 
 
-def test_two_shapes_that_only_touch_are_not_called_converged():
-    """Scans of a machined part that share a fifth: a corner of one block fits a corner of another."""
-    scene = list(scan_scenes.scenes(2, 2))[16]
-    torch.manual_seed(16)
-    result, off = run(scene, pose(120, 1.0), starts="features")
-    assert scene.kind == "overlap 20%" and off > scene.limit, (
-        "this scene no longer gives a wrong pose to judge"
-    )
-    assert not result.converged and "another pose may fit" in result.message
+# The seed, rounds and number of a scene, and a wrong pose in which it fits.
+WRONG = {
+    "corners that touch": (
+        2,
+        2,
+        16,
+        [[0.593, -0.035, 0.805, 0.01], [-0.76, -0.355, 0.544, -0.516], [0.267, -0.934, -0.237, 0.057]],
+    ),
+    "faces of a block": (
+        5,
+        8,
+        24,
+        [[-0.606, 0.121, -0.786, -0.627], [0.123, -0.962, -0.243, -0.052], [-0.786, -0.244, 0.568, -0.322]],
+    ),
+    "a turned room": (5, 8, 58, [[0.0, -1.0, -0.0, -0.0], [1.0, 0.0, -0.0, 0.0], [0.0, -0.0, 1.0, 0.0]]),
+    "another turned room": (
+        5,
+        8,
+        106,
+        [[1.0, 0.0, -0.0, -0.0], [0.0, -0.0, 1.0, -0.524], [0.0, -1.0, -0.0, 0.524]],
+    ),
+}
 
 
-@pytest.mark.parametrize(("number", "starts"), [(24, "features"), (58, 1), (106, 1)])
-def test_a_pose_that_another_matches_is_not_called_converged(number, starts):
-    """Blocks whose faces fit each other, and rooms that fit themselves when turned."""
-    scene = next(islice(scan_scenes.scenes(5, 8), number, None))
-    torch.manual_seed(number)
-    result, off = run(scene, pose(120, 0.2 if starts == 1 else 1.0), starts=starts)
-    assert result.converged == (off < scene.limit)
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_pose_that_fits_is_ambiguous(name, monkeypatch):
+    """The search is held at that pose, so the verdict is tested however good the search is."""
+    seed, rounds, number, wrong = WRONG[name]
+    scene, search = next(islice(scan_scenes.scenes(seed, rounds), number, None)), solver.search
+
+    def in_place(problem, initial, starts, steps):
+        ours, theirs = problem.scan.frame, problem.target.frame
+        here = join(torch.eye(3).double() * ours.radius / theirs.radius, theirs.enter(ours.center))
+        return search(problem, here[None], 1, steps)
+
+    monkeypatch.setattr(solver, "search", in_place)
+    result, off = run(scene, torch.tensor([*wrong, [0, 0, 0, 1]]), initial=pose(120, 1.0))
+    assert off > 10 * scene.limit and result.status == gt.Status.AMBIGUOUS
 
 
 @pytest.mark.parametrize(("degrees", "shift", "starts"), [(10, 0.05, 1), (120, 1.0, "features")])

@@ -63,7 +63,7 @@ def cost_for(kind, pose, points, index, **options):
     if kind == "free":
         return PointMeshCost(moved(pose.tensor, points), index, **options)
     if kind == "plane":  # Any directions will do as normals.
-        options.setdefault("normals", index.points.detach().roll(1, -1) + 0.5)
+        options.setdefault("target_normals", index.points.detach().roll(1, -1) + 0.5)
     return (RigidMeshCost if kind == "mesh" else RigidCloudCost)(pose, points, index, **options)
 
 
@@ -115,7 +115,7 @@ def test_errors_match_brute_force_and_jacobians_match_autodiff(kind, robust):
     positions = moved(pose.tensor, points)
     distance, nearest = (x[..., 0] for x in reference.knn(positions, verts, 1))
     if kind == "plane":
-        normals = torch.nn.functional.normalize(cost.normals[0][nearest], dim=-1)
+        normals = torch.nn.functional.normalize(cost.target_normals[0][nearest], dim=-1)
         distance = reference.dot(positions - verts[nearest], normals)
     elif kind != "point":
         distance = reference.point_face(positions, verts, faces).sqrt()
@@ -227,7 +227,7 @@ def test_one_search_for_each_linearization_and_one_tree_for_each_precision(kind,
     calls.clear()
     for _ in range(3):
         assert cost.jacobians()[1].dtype == F64
-    assert calls == ["keep", "find", "find", "find"]
+    assert sorted(calls) == ["find", "find", "find", "keep"]
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "forward", "wrapped"])
@@ -292,7 +292,7 @@ class Problem:
             "target": verts[None],
         }
         if kind == "plane":
-            self.inputs["normals"] = torch.randn(1, len(verts), 3, dtype=F64)
+            self.inputs["target_normals"] = torch.randn(1, len(verts), 3, dtype=F64)
         pose = some_pose(size=0.01)
         pose.name, self.start, self.probe = "pose", pose.tensor, torch.randn(2, 3, 4, dtype=F64)
         variables = {name: th.Variable(tensor, name=name) for name, tensor in self.inputs.items()}
@@ -445,7 +445,7 @@ def test_an_empty_cloud_is_not_mistaken_for_the_origin():
 def test_the_scan_lands_on_the_dolphin_despite_outliers(kind):
     (verts, faces), scan = gt.samples.dolphin(), gt.samples.dolphin_scan()[::5]
     scan = torch.cat([scan, torch.rand(300, 3) * 2 - 1])
-    options = {"normals": gt.vertex_normals(verts, faces)} if kind == "plane" else {}
+    options = {"target_normals": gt.vertex_normals(verts, faces)} if kind == "plane" else {}
     cost = cost_for(kind, th.SE3(), scan, index_for(kind, verts, faces), robust="welsch", scale=1, **options)
     layer = layer_of(cost, steps=8, optimizer=th.LevenbergMarquardt)
     with torch.no_grad():
@@ -471,7 +471,7 @@ def test_the_scan_lands_on_the_dolphin_despite_outliers(kind):
         ({"robust": "huber", "scale": 0}, "scale must be positive"),
         ({"target": torch.ones(7, 3)}, "target must have shape"),
         ({"cost_weight": "1"}, "cost_weight must be"),
-        ({"mesh_index": gt.ico_sphere(0)}, "mesh_index must be a geomtaichi.MeshIndex"),
+        ({"mesh_index": torch.ones(5, 3)}, "mesh_index must be a geomtaichi.MeshIndex"),
         ({"batch": (2,)}, "batch of 2, so pose must"),
         ({"batch": (1, 1)}, "at most one batch axis"),
     ],

@@ -9,7 +9,7 @@ from tests.support import ray_table
 
 th = pytest.importorskip("theseus")
 
-from geomtaichi.theseus import DepthCost, LaplacianCost, SparseSolver  # noqa: E402
+from geomtaichi.theseus import DepthCost, LaplacianCost, MeshModel, SparseSolver  # noqa: E402
 from tests.support.costs import check_against_autodiff, layer_of, moved  # noqa: E402
 
 
@@ -40,8 +40,8 @@ def test_jacobians_match_autodiff(posed, options):
     verts, faces, eye, directions, depths = scene()
     start = verts + 0.02 * torch.randn(2, *verts.shape, dtype=verts.dtype)
     if posed:
-        start = [th.SE3.exp_map(0.1 * torch.randn(2, 6, dtype=verts.dtype))]
-        options = {**options, "model": lambda pose: moved(pose, verts)}
+        pose = th.SE3.exp_map(0.1 * torch.randn(2, 6, dtype=verts.dtype))
+        start = MeshModel(lambda pose: moved(pose, verts), [pose])
     check_against_autodiff(DepthCost(start, faces, eye, directions, depths, **options))
 
 
@@ -56,7 +56,7 @@ def test_rows_of_weight_zero_may_hold_anything():
 def test_a_pose_is_recovered(device):
     verts, faces, eye, directions, depths = scene(20)
     pose = th.SE3(tensor=th.SE3.exp_map(verts.new_tensor([[0.05, -0.04, 0.1, 0.05, 0.04, -0.08]])).tensor)
-    cost = DepthCost([pose], faces, eye, directions, depths, model=lambda pose: moved(pose, verts))
+    cost = DepthCost(MeshModel(lambda pose: moved(pose, verts), [pose]), faces, eye, directions, depths)
     solution, _ = layer_of([cost], th.CholeskyDenseSolver, steps=10)({})
     torch.testing.assert_close(solution[pose.name][0], torch.eye(3, 4).double())
 

@@ -23,7 +23,7 @@ def test_plane_to_plane_is_the_mahalanobis_distance(device):
     (points, own, cloud, normals), ours, theirs = clouds(), pose(), pose()
     weights, others = torch.rand(2, 30, dtype=F64), torch.rand(2, 50, dtype=F64)
     cost = RigidCloudCost(
-        ours, points, gt.PointIndex(cloud), normals=normals, point_normals=own, weights=weights,
+        ours, points, gt.PointIndex(cloud), target_normals=normals, point_normals=own, weights=weights,
         target_weights=others, target_pose=theirs,
     )  # fmt: skip
     here, there = moved(ours.tensor, points), moved(theirs.tensor, cloud)
@@ -45,8 +45,8 @@ def test_jacobians_in_both_poses(kind):
     if kind == "mesh":
         cost = RigidMeshCost(pose(), points, gt.MeshIndex(*gt.ico_sphere(1)), **options)
     else:
-        given = {"points": {}, "plane": {"normals": normals}}.get(
-            kind, {"normals": normals, "point_normals": own}
+        given = {"points": {}, "plane": {"target_normals": normals}}.get(
+            kind, {"target_normals": normals, "point_normals": own}
         )
         cost = RigidCloudCost(
             pose(), points, gt.PointIndex(cloud), target_weights=torch.rand(50), **given, **options
@@ -74,7 +74,7 @@ def test_gradients_through_the_solve_match_finite_differences(solver):
 
     def solved(points, own, cloud, normals, weights, others):
         cost = RigidCloudCost(
-            th.SE3(tensor=start, name="pose"), points, gt.PointIndex(cloud), normals=normals,
+            th.SE3(tensor=start, name="pose"), points, gt.PointIndex(cloud), target_normals=normals,
             point_normals=own, weights=weights, target_weights=others,
         )  # fmt: skip
         return layer_of([cost], solver, steps=2)()[0]["pose"]
@@ -98,7 +98,7 @@ def test_a_ring_of_scans_is_aligned_with_no_new_tree(monkeypatch):
         index = gt.PointIndex(cloud, frozen=True)
         costs.append(
             RigidCloudCost(
-                poses[i], points, index, normals=normals, point_normals=own, target_pose=poses[i - 1]
+                poses[i], points, index, target_normals=normals, point_normals=own, target_pose=poses[i - 1]
             )
         )
     monkeypatch.setattr(reuse, "keep", lambda *_: pytest.fail("a tree was built"))

@@ -21,6 +21,7 @@ from geomtaichi.theseus import (  # noqa: E402
     ElementCost,
     LandmarkCost,
     LaplacianCost,
+    MeshModel,
     PointMeshCost,
     RigidCloudCost,
     RigidMeshCost,
@@ -423,7 +424,7 @@ def test_a_models_jacobian_matches_autodiff(lie_methods, device):
     scene = Scene()
     variables, model = posed(scene.rest, lie_methods)
     options = {"robust": "welsch", "scale": 0.3, "weights": torch.rand(60)}
-    check_against_autodiff(ScanMeshCost(variables, scene.faces, scene.scan, model=model, **options))
+    check_against_autodiff(ScanMeshCost(MeshModel(model, variables), scene.faces, scene.scan, **options))
 
 
 @pytest.mark.parametrize("mode", ["unroll", "implicit", "dlm"])
@@ -438,7 +439,7 @@ def test_a_model_is_fitted_as_with_autodiff(mode):
             verts = model(*(variable.tensor for variable in (*optim_vars, aux_vars[1])))
             return gt.point_face_distance(aux_vars[0].tensor, verts, scene.faces)
 
-        cost = ScanMeshCost([*variables, offset], scene.faces, scan, model=model)
+        cost = ScanMeshCost(MeshModel(model, [*variables, offset]), scene.faces, scan)
         if solver is not SparseSolver:
             one = th.ScaleCostWeight(torch.ones(1, dtype=F64))
             cost = th.AutoDiffCostFunction(variables, error, 60, one, [scan, offset])
@@ -455,7 +456,7 @@ def test_pairs_are_dropped_by_angle_and_by_distance(kind):
     points, mesh = (
         (scene.scan, (verts, scene.faces)) if kind == "scan" else (verts, (scene.target, scene.index.faces))
     )
-    options, pose = {"normals": normals}, th.SE3.exp_map(torch.full((2, 6), 0.2, dtype=F64))
+    options, pose = {"point_normals": normals}, th.SE3.exp_map(torch.full((2, 6), 0.2, dtype=F64))
     if kind == "faces":
         options, normals = {"faces": scene.faces}, gt.vertex_normals(verts, scene.faces)
     if kind == "rigid":
@@ -556,10 +557,13 @@ def test_copy_to_pickle_and_inference_mode(kind):
     [
         (lambda s: ScanMeshCost(th.SE3(), s.faces, s.scan), "verts must be a th.Point3"),
         (lambda s: ScanMeshCost(s.verts, s.faces + 1, s.scan), r"faces must lie in \[0, 41\]"),
-        (lambda s: ScanMeshCost(s.verts, s.faces, s.scan, max_angle=30), "max_angle needs normals"),
+        (lambda s: ScanMeshCost(s.verts, s.faces, s.scan, max_angle=30), "max_angle needs point_normals"),
         (lambda s: ScanMeshCost(s.verts, s.faces, s.scan, max_distance=-1), "max_distance must be above 0"),
-        (lambda s: ScanMeshCost(s.rest, s.faces, s.scan, model=abs), "list of theseus variables"),
-        (lambda s: ScanMeshCost([s.verts], s.faces, s.scan, model=abs), "result of model must have shape"),
+        (lambda s: ScanMeshCost(MeshModel(abs, s.rest), s.faces, s.scan), "list of theseus variables"),
+        (
+            lambda s: ScanMeshCost(MeshModel(abs, [s.verts]), s.faces, s.scan),
+            "result of model must have shape",
+        ),
         (lambda s: LaplacianCost(s.verts, s.faces, s.rest[1:]), "rest must have shape"),
         (lambda s: ArapCost(s.verts, s.faces, s.rest, rotations="free"), "rotations must be one of"),
         (lambda s: LandmarkCost(s.verts, torch.tensor([42]), s.rest[:1]), "indices must lie in"),

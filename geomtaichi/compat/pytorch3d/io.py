@@ -2,9 +2,10 @@
 
 import io
 import os
+import typing
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +13,11 @@ from torch import Tensor
 from geomtaichi.compat.pytorch3d.structures import Meshes
 from geomtaichi.io import save_mesh
 from geomtaichi.io.load import load_geometry
+from geomtaichi.stored import publish
 
 __all__ = ["load_obj", "load_objs_as_meshes", "save_obj"]
 
-File = str | os.PathLike[str] | IO[Any]
+File = str | os.PathLike[str] | typing.IO[Any]  # The bare name would pass for pytorch3d's class `IO`.
 
 
 class Faces(NamedTuple):
@@ -107,3 +109,6 @@ def save_obj(
     if decimal_places is not None:
         verts = verts.double().round(decimals=decimal_places)
     save_mesh(f, verts, faces if len(faces) else None)
+
+
+publish(__name__, ["Faces", "Properties"])

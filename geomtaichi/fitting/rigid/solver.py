@@ -7,15 +7,17 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, batch_shape, check_count, check_shape
+from geomtaichi.checks import MeshLike, as_floats, batch_shape, check_count, check_shape
 from geomtaichi.fitting.inputs import check_positive, finite_rows, solving, unpacked
 from geomtaichi.fitting.patches import describe
 from geomtaichi.fitting.rigid.descent import Problem, descend
 from geomtaichi.fitting.rigid.poses import Freedom, checked_initial, join, moved, size_of
-from geomtaichi.fitting.rigid.result import Registration, last_row
+from geomtaichi.fitting.rigid.result import Registration
 from geomtaichi.fitting.rigid.search import MANY, SAMPLE, ambiguous, search
 from geomtaichi.fitting.shape import Shape
+from geomtaichi.holding import identical
 from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.status import Status
 from geomtaichi_kernels.clouds.residuals import LENIENCE, ROUNDING, gaps_of
 
 # For each index that has been a target: its data as it was, and the surfaces made from that.
@@ -24,7 +26,7 @@ _kept: WeakKeyDictionary[Any, tuple[list[Tensor], dict[tuple[int, ...], Shape]]]
 
 def register(
     points: Tensor,
-    verts: Tensor | MeshIndex | PointIndex,
+    verts: Tensor | MeshLike | PointIndex,
     faces: Tensor | None = None,
     *,
     initial: Tensor | None = None,
@@ -40,9 +42,10 @@ def register(
     """Move the scan `points` (..., P, 3) onto a mesh, or onto the cloud `verts` if `faces` is None.
 
     `verts` is (..., V, 3) and `faces` (F, 3) or (..., F, 3); leading dimensions broadcast. `verts` may also
-    be a `MeshIndex` or a `PointIndex`, which is prepared only once. The two may overlap only in part, and
-    may hold outliers. Repeated points count once. A coordinate that is not finite raises `ValueError`, unless
-    it is padding. The result has no gradient, and the function raises under a `torch.func` transform.
+    be a `Mesh`, a result that has `verts` and `faces`, or an index, which is prepared only once. The two may
+    overlap only in part, and may hold outliers. Repeated points count once. A coordinate that is not finite
+    raises `ValueError`, unless it is padding. The result has no gradient, and the function raises under a
+    `torch.func` transform.
 
     Args:
         initial: (..., 4, 4), the transform to start from; by default the identity. A rounded one is made
@@ -90,9 +93,9 @@ def register(
                 surfaces[key] = Shape("verts", cloud, None if faces is None else _item(faces, 2, item))
             given = _item(points, 2, item), _item(weights, 1, item), surfaces[key], _item(start, 2, item)
             results.append(_registered(*given, initial is not None, free, scale, starts, steps))
-        sizes = [(4, 4), (size, 3), (size,), (size,), (), ()]
-        types = [dtype] * 3 + [torch.bool, dtype, torch.bool]
-        parts = [torch.stack(part) for part in zip(*results)] or [points.new_empty(0)] * 6
+        sizes = [(4, 4), (size, 3), (size,), (size,), (), (), ()]
+        types = [dtype] * 3 + [torch.bool, dtype, torch.bool, torch.int64]
+        parts = [torch.stack(part) for part in zip(*results)] or [points.new_empty(0)] * len(sizes)
         return Registration(
             *(part.view((*batch, *shape)).to(kind) for part, shape, kind in zip(parts, sizes, types))
         )
@@ -115,11 +118,9 @@ def _surfaces(index: Any, verts: Tensor, cells: Tensor | None) -> dict[tuple[int
     """Where to keep the targets. An index keeps its own until its data changes."""
     if index is None:
         return {}
-    data = [part.detach().nan_to_num() for part in (verts, cells) if part is not None]
-    if index not in _kept or not all(
-        a.dtype == b.dtype and a.equal(b) for a, b in zip(data, _kept[index][0])
-    ):
-        _kept[index] = data, {}
+    data = [part.detach() for part in (verts, cells) if part is not None]
+    if index not in _kept or not all(map(identical, data, _kept[index][0])):
+        _kept[index] = [part.clone() for part in data], {}
     return _kept[index][1]
 
 
@@ -153,14 +154,15 @@ def _registered(
     found = search(problem, start, starts, steps)
     state, evidence, _ = found
     doubted = evidence.accepted and ambiguous(problem, found, start, guessed, starts)
-    passed = [
-        evidence.enough,
-        evidence.fits,
-        evidence.constrained,
-        evidence.agrees,
-        bool(state.settled),
-        not doubted,
-    ]
+    passed = {
+        Status.LOW_OVERLAP: evidence.enough,
+        Status.POOR_FIT: evidence.fits,
+        Status.UNCONSTRAINED: evidence.constrained,
+        Status.UNSUPPORTED: evidence.agrees,
+        Status.STILL_MOVING: bool(state.settled),
+        Status.AMBIGUOUS: not doubted,
+    }
+    status = next((fault for fault in passed if not passed[fault]), Status.CONVERGED)
 
     # Every point gets a distance, and those that count take a last step.
     points, counted = points.double(), torch.zeros_like(weights).index_put_((used[scan.rows],), scan.weights)
@@ -179,7 +181,8 @@ def _registered(
     linear = state.poses[0, :, :3] * (theirs.radius / ours.radius)
     pose = join(linear, theirs.leave(state.poses[0, :, 3]) - linear @ ours.center)
     error = (distance.where(once, 0).square().sum() / once.sum()).sqrt()
-    transform = torch.cat([pose, last_row([bool(flag) for flag in passed], pose)])
+    transform = torch.cat([pose, pose.new_tensor([[0, 0, 0, 1]])])
+    number = used.new_full((), status)
     return Registration(
-        transform, moved(pose, points), distance, inliers, error, once.new_full((), all(passed))
+        transform, moved(pose, points), distance, inliers, error, number == Status.CONVERGED, number
     )

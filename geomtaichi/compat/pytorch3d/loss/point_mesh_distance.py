@@ -12,10 +12,11 @@ from torch import Tensor
 
 from geomtaichi import ops
 from geomtaichi.compat.pytorch3d.loss.packed import unpack
-from geomtaichi.compat.pytorch3d.structures.meshes import padded_mesh, verts_and_topology
+from geomtaichi.compat.pytorch3d.structures.meshes import padded_mesh
 from geomtaichi.compat.pytorch3d.structures.pointclouds import padded_cloud
 from geomtaichi.losses.distances import without_padding
 from geomtaichi.losses.reductions import mean_by, reduce_batch
+from geomtaichi.mesh.topology import checked_topology
 
 Distance = Callable[..., Tensor]
 
@@ -45,7 +46,7 @@ def point_mesh_face_distance(meshes: Any, pcls: Any, min_triangle_area: float = 
 
 def point_mesh_edge_distance(meshes: Any, pcls: Any) -> Tensor:
     """The mean squared distance from points to edges plus that from edges to points, over the batch."""
-    verts, topology = verts_and_topology(meshes)
+    verts, topology = checked_topology(*padded_mesh(meshes))
     return _both_ways(ops.point_edge_distance, ops.edge_point_distance, verts, topology.edges, pcls)
 
 

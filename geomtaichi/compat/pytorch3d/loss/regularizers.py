@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.checks import check_choice
-from geomtaichi.compat.pytorch3d.structures.meshes import verts_and_topology
+from geomtaichi.compat.pytorch3d.structures.meshes import padded_mesh
 from geomtaichi.families.mesh_terms import RING_OFFSET, ROOT_AREA, SIZE
 from geomtaichi.losses import edge_loss, normal_consistency_loss
 from geomtaichi.losses.reductions import reduce_batch
@@ -18,7 +18,7 @@ from geomtaichi.vectors import divide
 
 def mesh_edge_loss(meshes: Any, target_length: float = 0.0) -> Tensor:
     """The mean over edges of (length - target_length)^2."""
-    return edge_loss(*verts_and_topology(meshes), target_length=target_length)
+    return edge_loss(*padded_mesh(meshes), target_length=target_length)
 
 
 def mesh_laplacian_smoothing(meshes: Any, method: str = "uniform") -> Tensor:
@@ -27,7 +27,7 @@ def mesh_laplacian_smoothing(meshes: Any, method: str = "uniform") -> Tensor:
     The weights are constants for the gradient.
     """
     check_choice("method", method, "uniform", "cot", "cotcurv")
-    verts, topology = checked_topology(*verts_and_topology(meshes))
+    verts, topology = checked_topology(*padded_mesh(meshes))
     fixed, faces, count = verts.detach(), topology.faces, verts.shape[1]
     weights = edge_weights(fixed, topology, "uniform" if method == "uniform" else "cotangent")
     sums = ring_sums(verts, topology.edges, weights)
@@ -44,4 +44,4 @@ def mesh_laplacian_smoothing(meshes: Any, method: str = "uniform") -> Tensor:
 
 def mesh_normal_consistency(meshes: Any) -> Tensor:
     """The mean of 1 - cos(bend) over pairs of faces that share an edge."""
-    return normal_consistency_loss(*verts_and_topology(meshes))
+    return normal_consistency_loss(*padded_mesh(meshes))

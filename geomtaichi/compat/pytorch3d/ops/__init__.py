@@ -13,7 +13,7 @@ from geomtaichi.compat.pytorch3d.ops.normals import (
     estimate_pointcloud_normals,
 )
 from geomtaichi.compat.pytorch3d.ops.sampling import sample_farthest_points, sample_points_from_meshes
-from geomtaichi.naming import publish
+from geomtaichi.stored import publish
 
 __all__ = [
     "ICPSolution",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_count, check_shape
+from geomtaichi.checks import check_count, check_result, check_shape
 from geomtaichi.compat.pytorch3d.structures.meshes import padded_mesh
 from geomtaichi.families.samples import pick_faces, running_odds
 from geomtaichi.internals import transforms_active
@@ -69,6 +69,7 @@ def sample_points_from_meshes(
     if return_textures and meshes.textures is None:
         raise ValueError("Meshes do not contain textures.")
     shape = (verts.shape[0], check_count("num_samples", num_samples, 1))
+    check_result((*shape, 3))
     odds = face_odds(verts, faces)
     # The generator is used exactly as pytorch3d uses it, so that a seed gives the same points. But skipping
     # empty meshes cannot be traced, and on CUDA `multinomial` takes a float cumsum.

@@ -2,8 +2,7 @@
 
 from geomtaichi.compat.pytorch3d.structures.meshes import Meshes, join_meshes_as_batch
 from geomtaichi.compat.pytorch3d.structures.pointclouds import Pointclouds
-from geomtaichi.compat.pytorch3d.structures.ragged import Ragged as Ragged
-from geomtaichi.naming import publish
+from geomtaichi.stored import publish
 
 __all__ = ["Meshes", "Pointclouds", "join_meshes_as_batch"]
-publish(__name__, [*__all__, "Ragged"])  # The structures hold their rows in it.
+publish(__name__, __all__)

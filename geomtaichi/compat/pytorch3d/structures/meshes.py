@@ -1,16 +1,14 @@
 """A batch of triangle meshes."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from geomtaichi.compat.pytorch3d.structures.pointclouds import Rows
 from geomtaichi.compat.pytorch3d.structures.ragged import Batch, Ragged, first_rows
-from geomtaichi.internals import maybe_transformed, maybe_watched
-from geomtaichi.mesh import MeshTopology, face_normals, vertex_normals
+from geomtaichi.mesh import face_normals, vertex_normals
+from geomtaichi.mesh.topology import Topology, remembered_topology
 from geomtaichi.ranges import require
 from geomtaichi.vectors import area_vectors, length
 
@@ -37,14 +35,11 @@ class Meshes(Batch):
         if not self._coords.even:  # Otherwise every function checks this for itself.
             inside = self._faces < self.num_verts_per_mesh()[:, None, None]
             self._faces = require(self._faces, inside, "faces must index the vertices of their own mesh")
-        # Shared with the copies that only move vertices, so a fit finds the edges once.
-        self._topologies: dict[torch.device, MeshTopology] = {}
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Meshes":
-        other = copy.copy(self)
+        other = self._copy()
         other._coords, other._faces = self._coords.map(change), change(self._faces)
         other._normals = self._normals and self._normals.map(change)
-        other._topologies = dict(self._topologies)
         return other
 
     def _select(self, items: Sequence[int]) -> "Meshes":
@@ -52,16 +47,8 @@ class Meshes(Batch):
         chosen: list[Any] = [rows and [rows[n] for n in items] for rows in lists]
         return Meshes(chosen[0], chosen[1], verts_normals=chosen[2])
 
-    def _topology(self) -> MeshTopology:
-        known = self._topologies.get(self.device)
-        count = self._coords.shape[1]
-        if torch.compiler.is_compiling() or maybe_transformed() or maybe_watched():
-            # Tensors made inside a transform must not outlive it, and a tracer cannot read their values.
-            return known or MeshTopology(self._faces, count, compact=False)
-        if known is None or not torch.equal(known.faces, self._faces):
-            with torch.inference_mode(False):
-                known = self._topologies[self.device] = MeshTopology(self._faces, count)
-        return known
+    def _topology(self) -> Topology:
+        return remembered_topology(self._faces, self._coords.shape[1])
 
     def _real_faces(self) -> Tensor:
         return self._faces[..., 0] >= 0
@@ -176,17 +163,17 @@ class Meshes(Batch):
         return self
 
     def offset_verts(self, vert_offsets_packed: Tensor) -> "Meshes":
-        return copy.copy(self).offset_verts_(vert_offsets_packed)
+        return self._copy().offset_verts_(vert_offsets_packed)
 
     def scale_verts_(self, scale: float | Tensor) -> "Meshes":
         self._coords = self._coords.scaled(scale)
         return self
 
     def scale_verts(self, scale: float | Tensor) -> "Meshes":
-        return copy.copy(self).scale_verts_(scale)
+        return self._copy().scale_verts_(scale)
 
     def update_padded(self, new_verts_padded: Tensor) -> "Meshes":
-        other = copy.copy(self)
+        other = self._copy()
         other._coords = Ragged("new_verts_padded", new_verts_padded, 3, self._coords)
         other._normals = None
         return other
@@ -207,11 +194,3 @@ def padded_mesh(meshes: Any) -> tuple[Tensor, Tensor]:
     if not hasattr(meshes, "faces_padded"):
         raise TypeError(f"meshes must be a Meshes, got {type(meshes).__name__}")
     return meshes.verts_padded(), meshes.faces_padded().long()
-
-
-def verts_and_topology(meshes: Any) -> tuple[Tensor, MeshTopology]:
-    """The padded vertices and the topology of our `Meshes` or pytorch3d's."""
-    verts, faces = padded_mesh(meshes)
-    if isinstance(meshes, Meshes):
-        return verts, meshes._topology()
-    return verts, MeshTopology(faces, verts.shape[1], compact=False)

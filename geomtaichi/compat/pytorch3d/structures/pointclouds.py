@@ -1,6 +1,5 @@
 """A batch of point clouds."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ class Pointclouds(Batch):
         return None if rows is None else Ragged(name, rows, width, self._coords)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Pointclouds":
-        other = copy.copy(self)
+        other = self._copy()
         other._coords = self._coords.map(change)
         other._normals = self._normals and self._normals.map(change)
         other._features = self._features and self._features.map(change)
@@ -93,14 +92,14 @@ class Pointclouds(Batch):
         return self
 
     def offset(self, offsets_packed: Tensor) -> "Pointclouds":
-        return copy.copy(self).offset_(offsets_packed)
+        return self._copy().offset_(offsets_packed)
 
     def scale_(self, scale: float | Tensor) -> "Pointclouds":
         self._coords = self._coords.scaled(scale)
         return self
 
     def scale(self, scale: float | Tensor) -> "Pointclouds":
-        return copy.copy(self).scale_(scale)
+        return self._copy().scale_(scale)
 
     def estimate_normals(
         self, neighborhood_size: int = 50, disambiguate_directions: bool = True, assign_to_self: bool = False
@@ -118,7 +117,7 @@ class Pointclouds(Batch):
         new_normals_padded: Tensor | None = None,
         new_features_padded: Tensor | None = None,
     ) -> "Pointclouds":
-        other = copy.copy(self)
+        other = self._copy()
         other._coords = Ragged("new_points_padded", new_points_padded, 3, self._coords)
         other._normals = self._extra("new_normals_padded", new_normals_padded, 3) or self._normals
         other._features = self._extra("new_features_padded", new_features_padded, "C") or self._features

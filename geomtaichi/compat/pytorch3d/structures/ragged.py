@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from geomtaichi.checks import check_count, check_shape
 from geomtaichi.rows import leading_rows
+from geomtaichi.stored import stamped, upgraded
 
 B = TypeVar("B", bound="Batch")
 
@@ -139,6 +140,21 @@ class Batch:
     def _select(self: B, items: Sequence[int]) -> B:
         """A new batch of these items."""
         raise NotImplementedError
+
+    def _copy(self: B) -> B:
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__)
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stamped({name: vars(x) if isinstance(x, Ragged) else x for name, x in vars(self).items()})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(upgraded(self, state))
+        for name in "_coords", "_normals", "_features":
+            if (fields := getattr(self, name, None)) is not None:
+                setattr(self, name, object.__new__(Ragged))
+                vars(getattr(self, name)).update(fields)
 
     @property
     def device(self) -> torch.device:
