@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
-from geomtaichi.checks import as_long, check_shape, has_mesh
+from geomtaichi.core.checks import as_long, check_shape, has_mesh
 from geomtaichi.shapes import Mesh
 
 _CLOUD_COLUMNS = range(

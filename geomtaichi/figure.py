@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from geomtaichi.core.vectors import matmul
 from geomtaichi.ops import point_edge_distance
 from geomtaichi.shapes import ico_sphere
-from geomtaichi.vectors import matmul
 
 # Each bone's parent, the joint that it turns about, its far end, and its radius. z is up; it faces -y.
 BONES = [

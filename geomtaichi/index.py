@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_shape, has_mesh
-from geomtaichi.families.trees import keep_tree, unwatched
-from geomtaichi.holding import Holder
-from geomtaichi.internals import is_wrapped
+from geomtaichi.autograd.functions.trees import keep_tree, unwatched
+from geomtaichi.core.checks import as_floats, check_shape, has_mesh
+from geomtaichi.core.modules import Holder
+from geomtaichi.core.torch_internals import is_wrapped
 from geomtaichi.ops.alignment import align, optional_long
 from geomtaichi.ops.crossings import MAX_PAIRS, pairs_between, pairs_within
 from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces, long_faces, points_inside, winding_at

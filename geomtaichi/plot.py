@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from geomtaichi.checks import check_choice, check_shape
+from geomtaichi.core.checks import check_choice, check_shape
+from geomtaichi.core.value_checks import checked_cells
 from geomtaichi.io.atomic import write_atomically
-from geomtaichi.ranges import checked_cells
 from geomtaichi.viewer import view
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_choice
+from geomtaichi.core.checks import check_choice
 from geomtaichi.figure import Figure
 from geomtaichi.io import load_mesh, load_points
 from geomtaichi.shapes import Mesh, check_dtype

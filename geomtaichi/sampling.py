@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import batch_shape, check_count, check_result
-from geomtaichi.families.mesh_terms import BLEND, ROOT_AREA
-from geomtaichi.families.samples import draw, pick_places, running_odds
+from geomtaichi.autograd.functions.mesh_terms import BLEND, ROOT_AREA
+from geomtaichi.autograd.functions.samples import draw, pick_places, running_odds
+from geomtaichi.core.checks import batch_shape, check_count, check_result
 from geomtaichi.mesh.normals import checked_mesh
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_choice, check_count
-from geomtaichi.naming import brief
+from geomtaichi.core.checks import check_choice, check_count
+from geomtaichi.core.reprs import brief
 
 _PHI = (1 + 5**0.5) / 2
 # fmt: off

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from geomtaichi.checks import MeshLike, check_choice, check_shape
+from geomtaichi.core.checks import MeshLike, check_choice, check_shape
+from geomtaichi.core.value_checks import checked_cells
 from geomtaichi.index import parts_of
-from geomtaichi.ranges import checked_cells
 
 _COLORS = "#87b3e0", "#e6661a", "#66b380", "#b380cc", "#d9bf59", "#999999"
 

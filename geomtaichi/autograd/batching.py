@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi import internals
-from geomtaichi.internals import is_legacy_batched
+from geomtaichi.core import torch_internals
+from geomtaichi.core.torch_internals import is_legacy_batched
 
 
 def apply(function: Any, settings: Any, *tensors: Any) -> tuple[Tensor, ...]:
@@ -21,11 +21,11 @@ def apply(function: Any, settings: Any, *tensors: Any) -> tuple[Tensor, ...]:
             if is_legacy_batched(tensor):
                 return _apply_legacy(function, settings, tensors)
             recorded = recorded or tensor.requires_grad
-    if internals.maybe_transformed():
+    if torch_internals.maybe_transformed():
         return function.apply(settings, *tensors)
     # A tensor can outlive the transform that wrapped it, as those saved by torch.func.vjp do.
-    tensors = tuple([t if t is None else internals.unwrap_if_dead(t) for t in tensors])
-    if internals.dual_level_open() or (recorded and torch.is_grad_enabled()):
+    tensors = tuple([t if t is None else torch_internals.unwrap_if_dead(t) for t in tensors])
+    if torch_internals.dual_level_open() or (recorded and torch.is_grad_enabled()):
         # Function.apply would first bind default arguments, which is slower than a small launch.
         return super(torch.autograd.Function, function).apply(settings, *tensors)
     return function.forward(settings, *tensors)
@@ -48,8 +48,10 @@ def vmap_rule(function: Any, size: int, dims: tuple[int | None, ...], settings: 
 def _apply_legacy(function: Any, settings: Any, tensors: tuple[Any, ...]) -> tuple[Tensor, ...]:
     """`torch.autograd.functional` vectorises with an older vmap, which ignores Function.vmap."""
     dims = [0 if t is not None and is_legacy_batched(t) else None for t in tensors]
-    plain = [t if dim is None else internals.remove_batch_dim(t, 1, 1, 0) for t, dim in zip(tensors, dims)]
+    plain = [
+        t if dim is None else torch_internals.remove_batch_dim(t, 1, 1, 0) for t, dim in zip(tensors, dims)
+    ]
     if any(t is not None and is_legacy_batched(t) for t in plain):
         raise NotImplementedError("vectorize=True cannot be nested around geomtaichi; use torch.func instead")
     results, _ = vmap_rule(function, len(plain[dims.index(0)]), (None, *dims), settings, *plain)
-    return tuple(internals.add_batch_dim(result, 0, 1) for result in results)
+    return tuple(torch_internals.add_batch_dim(result, 0, 1) for result in results)

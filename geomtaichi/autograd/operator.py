@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi import internals
-from geomtaichi.tracing import define
+from geomtaichi.core import torch_internals
+from geomtaichi.core.tracing import define
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.batch import leading
 from geomtaichi_kernels.runtime.launch import LIMIT, check_size
@@ -62,7 +62,7 @@ class Operator:
             )
 
     def __call__(self, options: Sequence[Any], *tensors: Any) -> tuple[Tensor, ...]:
-        watched = internals.maybe_watched() or torch.jit.is_tracing()
+        watched = torch_internals.maybe_watched() or torch.jit.is_tracing()
         if watched or not _ORDINARY.issuperset(map(type, tensors)) or tensors[0].is_meta:
             return tuple(self.traceable(tensors, options))
         return tuple(self.run(tensors, options))  # The dispatcher costs as much as a small kernel.
@@ -78,7 +78,7 @@ def _compact(tensor: Tensor, rank: int, written_back: bool) -> Tensor:
         check_size(tensor.shape)
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
-    if internals.is_zero_tensor(tensor) or written_back:
+    if torch_internals.is_zero_tensor(tensor) or written_back:
         # A zero tangent has no memory. A host array is written back after a launch on the GPU.
         return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
     return tensor.contiguous()

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from geomtaichi import internals
 from geomtaichi.autograd.batching import apply, vmap_rule
 from geomtaichi.autograd.operator import ALL, Operator
-from geomtaichi.ranges import checked_cells, checked_lengths
-from geomtaichi.tracing import graph_leaf
+from geomtaichi.core import torch_internals
+from geomtaichi.core.tracing import graph_leaf
+from geomtaichi.core.value_checks import checked_cells, checked_lengths
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.launch import LIMIT
 from geomtaichi_kernels.search.probe import Inputs, Probe
@@ -51,7 +51,7 @@ def constant(
 
     def entry(options: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
         # Under torch.compile, a tensor can carry a tangent while no dual level seems to be open.
-        dual = internals.dual_level_open() or internals.maybe_transformed()
+        dual = torch_internals.dual_level_open() or torch_internals.maybe_transformed()
         constants = [t.detach() if t is not None and (dual or t.requires_grad) else t for t in tensors]
         return apply(Constant, partial(operator, options), *constants)
 

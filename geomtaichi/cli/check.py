@@ -8,7 +8,7 @@ from torch import Tensor
 
 from geomtaichi import plot
 from geomtaichi.cli.inputs import check_options
-from geomtaichi.graphs import first_equal
+from geomtaichi.core.connectivity import first_equal
 from geomtaichi.io.load import load_geometry
 from geomtaichi.ops import self_intersections
 

@@ -13,9 +13,9 @@ import torch
 from tqdm import tqdm
 
 from geomtaichi import fitting
-from geomtaichi.checks import check_count
 from geomtaichi.cli.inputs import Shape, check_options, read_inputs
 from geomtaichi.cli.outputs import draw, save
+from geomtaichi.core.checks import check_count
 from geomtaichi.fitting.inputs import check_positive
 from geomtaichi.fitting.rigid.result import explained
 from geomtaichi.fitting.shape import sample_evenly

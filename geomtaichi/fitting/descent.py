@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.core.vectors import divide
 from geomtaichi.fitting.guard import Guard
 from geomtaichi.fitting.levels import Level, levels_of, refine
 from geomtaichi.fitting.pairs import BothWays, DataTerm, Expansion, Goal
@@ -16,7 +17,6 @@ from geomtaichi.solve.loop import iterate
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.system import System, Term
 from geomtaichi.surfaces.remeshing import remesh
-from geomtaichi.vectors import divide
 
 AT_REST = 1e-3  # The mean move across the surface, in target radii, under which a fit has settled.
 _STILL = 1e-6  # After a smaller one, the stiffness falls faster: a template that fits already ends soon.

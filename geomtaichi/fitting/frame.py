@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.core.vectors import area_vectors
 from geomtaichi.fitting.inputs import finite_rows
-from geomtaichi.vectors import area_vectors
 
 _PICKS = 2048
 _GOLDEN = (5**0.5 - 1) / 2

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_shape, has_mesh
+from geomtaichi.core.checks import check_shape, has_mesh
+from geomtaichi.core.torch_internals import transforms_active
+from geomtaichi.core.value_checks import checked_cells, checked_lengths
 from geomtaichi.index import PointIndex, parts_of
-from geomtaichi.internals import transforms_active
-from geomtaichi.ranges import checked_cells, checked_lengths
 
 
 @contextmanager

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from geomtaichi.checks import MeshLike, as_floats, as_long, check_choice, check_count, check_shape
+from geomtaichi.core.checks import MeshLike, as_floats, as_long, check_choice, check_count, check_shape
+from geomtaichi.core.connectivity import first_equal, numbered
+from geomtaichi.core.reprs import brief
+from geomtaichi.core.robust import PENALTIES
+from geomtaichi.core.value_checks import checked_cells
+from geomtaichi.core.vectors import area_vectors
 from geomtaichi.fitting.descent import AT_REST, descend
 from geomtaichi.fitting.frame import mesh_frame
 from geomtaichi.fitting.guard import Guard
@@ -19,15 +24,10 @@ from geomtaichi.fitting.pieces import stray_faces, trimmed
 from geomtaichi.fitting.placing import place, turn
 from geomtaichi.fitting.quality import distorted, folded_edges, gaps, mean_gap, missed
 from geomtaichi.fitting.schedules import BEND, DISPLACE, GROW, REMESH, on_levels, remeshing
-from geomtaichi.graphs import first_equal, numbered
 from geomtaichi.index import PointIndex
-from geomtaichi.naming import brief
 from geomtaichi.ops import self_intersections
-from geomtaichi.ranges import checked_cells
-from geomtaichi.robust import PENALTIES
 from geomtaichi.status import Status
 from geomtaichi.surfaces.isotropic import FACE_AREA, check_faces
-from geomtaichi.vectors import area_vectors
 
 # How far from the rest, in target radii, a small piece of the target is stray. Shadows cut up a partial scan.
 _GAPS = {"both": 0.02, "target_to_mesh": 0.3, "mesh_to_target": math.inf}

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from geomtaichi.core.gathers import sum_corners
+from geomtaichi.core.robust import robust_weight
+from geomtaichi.core.vectors import area_vectors, divide
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.schedules import Stage, between
 from geomtaichi.fitting.shape import Match, Shape
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.laplacian import edge_vectors
-from geomtaichi.robust import robust_weight
-from geomtaichi.rows import sum_corners
 from geomtaichi.solve.surface import Pairs, Surface
-from geomtaichi.vectors import area_vectors, divide
 
 # A pair's point-to-point weight, against 1 for point-to-plane.
 _VERTEX_TANGENTIAL, _SAMPLE_TANGENTIAL = 0.03, 0.1

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from geomtaichi.families.rotations import best_rotation
+from geomtaichi.autograd.functions.rotations import best_rotation
 from geomtaichi.fitting.frame import Frame
 from geomtaichi.fitting.quality import gaps, mean_gap
 from geomtaichi.fitting.rigid import register

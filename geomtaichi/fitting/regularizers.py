@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from geomtaichi.families.rotations import vertex_rotations
+from geomtaichi.autograd.functions.rotations import vertex_rotations
+from geomtaichi.core.vectors import divide
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.slivers import Slivers
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.solve.regularizers import Laplacian, difference_jacobian
 from geomtaichi.solve.residuals import Blocks
-from geomtaichi.vectors import divide
 
 _MEMBRANE = 0.03  # The weight of the squared edges, against 1 for bending.
 _LAST_TAUT = 0.3  # The pull on a bridge in the last stage, against 1 before. More of it makes thin faces.

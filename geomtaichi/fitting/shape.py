@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_result
-from geomtaichi.families.trees import keep_tree
+from geomtaichi.autograd.functions.trees import keep_tree
+from geomtaichi.core.checks import check_result
+from geomtaichi.core.connectivity import first_equal, numbered
 from geomtaichi.fitting.frame import frame_of, mesh_frame, spread_evenly
 from geomtaichi.fitting.inputs import finite_rows
 from geomtaichi.fitting.patches import Patches, describe
-from geomtaichi.graphs import first_equal, numbered
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces

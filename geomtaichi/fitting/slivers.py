@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from geomtaichi.core.vectors import divide
 from geomtaichi.fitting.levels import Level
 from geomtaichi.solve.residuals import Blocks, SparseJacobian
-from geomtaichi.vectors import divide
 
 _SINE = 0.24  # A face is thin if its least angle has a smaller sine: 14 degrees.
 

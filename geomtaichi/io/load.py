@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_choice
+from geomtaichi.core.checks import check_choice
 from geomtaichi.io.columns import checked_columns
 from geomtaichi.io.formats import format_of
 from geomtaichi.io.geometry import Columns, Geometry, Request

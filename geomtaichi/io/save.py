@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_shape
+from geomtaichi.core.checks import as_floats, check_shape
+from geomtaichi.core.value_checks import checked_cells
 from geomtaichi.io.atomic import write_atomically
 from geomtaichi.io.attributes import in_words, move_corners_to_vertices
 from geomtaichi.io.formats import format_of
 from geomtaichi.io.geometry import NO_FACES, Geometry
-from geomtaichi.ranges import checked_cells
 
 
 def save_mesh(path: str | os.PathLike[str], verts: Tensor, faces: Tensor | None = None) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from geomtaichi.graphs import first_equal, numbered
+from geomtaichi.core.connectivity import first_equal, numbered
 from geomtaichi.io.geometry import Geometry, Request
 from geomtaichi.io.precision import fits_float32
 from geomtaichi.io.text import as_text, blocks, is_wide

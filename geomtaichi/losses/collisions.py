@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_shape
+from geomtaichi.core.checks import check_shape
+from geomtaichi.core.gathers import take_corners
+from geomtaichi.core.reductions import reduce_batch
 from geomtaichi.losses.contact import Contact, checked_groups, contact_between, contact_within
-from geomtaichi.losses.reductions import reduce_batch
 from geomtaichi.ops import point_distance
-from geomtaichi.rows import take_corners
 
 # The weights of buried faces' perimeters. Without that term, free vertices crumple round a deep crossing.
 TENSION, SELF_TENSION = 0.5, 0.1

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from geomtaichi.checks import check_choice, check_shape
-from geomtaichi.families.gaps import find_facing_face, find_features, find_near_face, gap_values
-from geomtaichi.families.paired import paired_distance
-from geomtaichi.families.pairs import find_crossings, find_self_crossings
+from geomtaichi.autograd.functions.gaps import find_facing_face, find_features, find_near_face, gap_values
+from geomtaichi.autograd.functions.paired import paired_distance
+from geomtaichi.autograd.functions.pairs import find_crossings, find_self_crossings
+from geomtaichi.core.checks import check_choice, check_shape
+from geomtaichi.core.gathers import sum_corners, take_corners, take_rows
 from geomtaichi.losses.solids import enclosure, pass_through, rounding
 from geomtaichi.mesh.normals import vertex_normals
 from geomtaichi.ops import raycast, winding_number
@@ -18,7 +19,6 @@ from geomtaichi.ops.alignment import as_limit
 from geomtaichi.ops.crossings import MAX_PAIRS, one_mesh, two_meshes
 from geomtaichi.ops.faces import FaceHits, find_faces
 from geomtaichi.ops.mesh_distance import corners_in, spoil
-from geomtaichi.rows import sum_corners, take_corners, take_rows
 
 SOLIDS = "auto", "a", "b", "both", "neither"
 # The openness up to which a mesh has an inside. To be inside itself it must be all but closed, or a sleeve's

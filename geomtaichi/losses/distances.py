@@ -5,16 +5,16 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, batch_shape, check_choice, check_shape
-from geomtaichi.families.distance_terms import FROM_FACE, TO_FACE, TO_POINT
-from geomtaichi.families.terms import Term
+from geomtaichi.autograd.functions.distance_terms import FROM_FACE, TO_FACE, TO_POINT
+from geomtaichi.autograd.functions.terms import Term
+from geomtaichi.core.checks import as_floats, batch_shape, check_choice, check_shape
+from geomtaichi.core.gathers import leading_rows, take_corners, take_rows
+from geomtaichi.core.reductions import reduce_batch
+from geomtaichi.core.value_checks import checked_lengths, require
 from geomtaichi.losses.penalty import Penalty
-from geomtaichi.losses.reductions import reduce_batch
 from geomtaichi.mesh.normals import checked_mesh
 from geomtaichi.ops.faces import find_faces, find_from_faces
 from geomtaichi.ops.neighbors import NeighborHits, find_neighbors, nearest_both_ways
-from geomtaichi.ranges import checked_lengths, require
-from geomtaichi.rows import leading_rows, take_corners, take_rows
 from geomtaichi_kernels.hits import PADDING
 
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_shape
-from geomtaichi.families.matching import find_matching
-from geomtaichi.losses.reductions import reduce_batch
+from geomtaichi.autograd.functions.matching import find_matching
+from geomtaichi.core.checks import as_floats, check_shape
+from geomtaichi.core.gathers import leading_rows, take_rows
+from geomtaichi.core.reductions import reduce_batch
+from geomtaichi.core.value_checks import checked_lengths
 from geomtaichi.ops import point_distance
 from geomtaichi.ops.alignment import align, as_limit
 from geomtaichi.ops.mesh_distance import spoil
-from geomtaichi.ranges import checked_lengths
-from geomtaichi.rows import leading_rows, take_rows
 
 
 class Matching(NamedTuple):

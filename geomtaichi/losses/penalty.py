@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import batch_shape, check_choice
-from geomtaichi.losses.reductions import mean_by, weigh
-from geomtaichi.robust import PENALTIES
-from geomtaichi.rows import set_aside
+from geomtaichi.core.checks import batch_shape, check_choice
+from geomtaichi.core.gathers import set_aside
+from geomtaichi.core.reductions import mean_by, weigh
+from geomtaichi.core.robust import PENALTIES
 
 # s^2 rho((d / s)^2) for d far above s, without the squares of d and d / s.
 _TAILS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

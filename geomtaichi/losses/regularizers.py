@@ -7,13 +7,13 @@ each mesh. `reduction` then takes the "mean" or "sum" over the leading dimension
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, batch_shape, check_shape
-from geomtaichi.families.mesh_terms import BEND, EDGE_ERROR, RING_OFFSET, WINGS
-from geomtaichi.families.rotations import STRAIN, vertex_rotations
-from geomtaichi.losses.reductions import mean_by, reduce_batch
+from geomtaichi.autograd.functions.mesh_terms import BEND, EDGE_ERROR, RING_OFFSET, WINGS
+from geomtaichi.autograd.functions.rotations import STRAIN, vertex_rotations
+from geomtaichi.core.checks import as_floats, batch_shape, check_shape
+from geomtaichi.core.reductions import mean_by, reduce_batch
+from geomtaichi.core.value_checks import require
 from geomtaichi.mesh.laplacian import edge_weights, ring_sums
 from geomtaichi.mesh.topology import MeshTopology, checked_topology
-from geomtaichi.ranges import require
 
 
 def edge_loss(

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import MeshLike, as_floats, check_count, check_result, check_shape
+from geomtaichi.core.checks import MeshLike, as_floats, check_count, check_result, check_shape
+from geomtaichi.core.gathers import take_corners, take_rows
+from geomtaichi.core.vectors import divide
 from geomtaichi.index import PointIndex, parts_of
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.ops import contains, knn
 from geomtaichi.ops.crossings import two_meshes
 from geomtaichi.ops.faces import find_faces
-from geomtaichi.rows import take_corners, take_rows
 from geomtaichi.sampling import SurfaceSamples, sample_surface
-from geomtaichi.vectors import divide
 
 Shape = tuple[Tensor, Tensor | None]  # A mesh, or a cloud with no faces.
 

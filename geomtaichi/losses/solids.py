@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from geomtaichi.rows import sum_corners, take_corners, take_rows
-from geomtaichi.vectors import area_vectors, cross, divide, unit
+from geomtaichi.core.gathers import sum_corners, take_corners, take_rows
+from geomtaichi.core.vectors import area_vectors, cross, divide, unit
 
 
 def enclosure(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:

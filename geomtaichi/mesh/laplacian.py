@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from geomtaichi.checks import check_choice
-from geomtaichi.families.mesh_terms import COTANGENTS, RING_SUMS, span
+from geomtaichi.autograd.functions.mesh_terms import COTANGENTS, RING_SUMS, span
+from geomtaichi.core.checks import check_choice
+from geomtaichi.core.gathers import take_corners
 from geomtaichi.mesh.topology import Topology
-from geomtaichi.rows import take_corners
 
 
 def edge_vectors(verts: Tensor, edges: Tensor) -> Tensor:

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, batch_shape, check_choice, check_shape
-from geomtaichi.families.mesh_terms import ANGLE_SHARES, AREA_SHARES, DIRECTION, FACE_NORMAL, SIZE
-from geomtaichi.ranges import checked_cells
+from geomtaichi.autograd.functions.mesh_terms import ANGLE_SHARES, AREA_SHARES, DIRECTION, FACE_NORMAL, SIZE
+from geomtaichi.core.checks import as_floats, batch_shape, check_choice, check_shape
+from geomtaichi.core.value_checks import checked_cells
 
 
 def checked_mesh(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:

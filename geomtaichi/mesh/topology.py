@@ -7,12 +7,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from geomtaichi import internals, stored
-from geomtaichi.checks import as_floats, as_long, batch_shape, check_count, check_shape
-from geomtaichi.families.edges import MAX_VERTS, find_edges
-from geomtaichi.holding import Holder, identical
-from geomtaichi.ranges import checked_cells, require
-from geomtaichi.tracing import plain_eager
+from geomtaichi import stored
+from geomtaichi.autograd.functions.edges import MAX_VERTS, find_edges
+from geomtaichi.core import torch_internals
+from geomtaichi.core.checks import as_floats, as_long, batch_shape, check_count, check_shape
+from geomtaichi.core.modules import Holder, identical
+from geomtaichi.core.tracing import plain_eager
+from geomtaichi.core.value_checks import checked_cells, require
 
 
 class Topology(NamedTuple):
@@ -60,7 +61,11 @@ class MeshTopology(Holder):
         faces, (source, found) = self._held("faces"), self._known
         if faces is source and not self._exposed:
             return found
-        hidden = torch.compiler.is_compiling() or internals.maybe_watched() or internals.is_wrapped(faces)
+        hidden = (
+            torch.compiler.is_compiling()
+            or torch_internals.maybe_watched()
+            or torch_internals.is_wrapped(faces)
+        )
         if hidden or faces.is_meta:  # Its values cannot be read here, so the number of edges has to stay.
             count, found = found.edges.shape[-2], topology_of(faces, self.num_verts, compact=False)
             message = "the topology's faces have gained edges; use it once outside this transform"

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi.checks import as_long, batch_shape, check_shape
-from geomtaichi.ranges import require
+from geomtaichi.core.checks import as_long, batch_shape, check_shape
+from geomtaichi.core.value_checks import require
 
 
 def optional_long(name: str, value: Tensor | None, like: Tensor) -> Tensor | None:

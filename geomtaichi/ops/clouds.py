@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_count, check_shape
-from geomtaichi.families.neighbors import find_euclidean
-from geomtaichi.families.normals import plane_normal
-from geomtaichi.families.voxels import number_voxels, rows_for
+from geomtaichi.autograd.functions.neighbors import find_euclidean
+from geomtaichi.autograd.functions.normals import plane_normal
+from geomtaichi.autograd.functions.voxels import number_voxels, rows_for
+from geomtaichi.core.checks import as_floats, check_count, check_shape
+from geomtaichi.core.gathers import leading_rows, sum_corners, take_rows
+from geomtaichi.core.tracing import plain_eager
+from geomtaichi.core.value_checks import checked_lengths
 from geomtaichi.ops.alignment import align
-from geomtaichi.ranges import checked_lengths
-from geomtaichi.rows import leading_rows, sum_corners, take_rows
-from geomtaichi.tracing import plain_eager
 from geomtaichi_kernels.hits import MISSING
 
 

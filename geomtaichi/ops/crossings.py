@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_count, check_shape
-from geomtaichi.families.pairs import find_crossings, find_self_crossings
+from geomtaichi.autograd.functions.pairs import find_crossings, find_self_crossings
+from geomtaichi.core.checks import as_floats, check_count, check_shape
+from geomtaichi.core.value_checks import checked_cells
 from geomtaichi.ops.alignment import align, align_kept
 from geomtaichi.ops.faces import long_faces
-from geomtaichi.ranges import checked_cells
 
 MAX_PAIRS = 1 << 24
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_shape
+from geomtaichi.core.checks import check_shape
+from geomtaichi.core.value_checks import checked_cells
 from geomtaichi.ops.faces import face_point_distance, point_face_distance
-from geomtaichi.ranges import checked_cells
 
 
 def point_edge_distance(points: Tensor, verts: Tensor, edges: Tensor, *, squared: bool = False) -> Tensor:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, as_long, check_shape
-from geomtaichi.families.faces import face_values, find_face, find_from_face, find_signed_face
-from geomtaichi.families.winding import depending_on, find_inside
+from geomtaichi.autograd.functions.faces import face_values, find_face, find_from_face, find_signed_face
+from geomtaichi.autograd.functions.winding import depending_on, find_inside
+from geomtaichi.core.checks import as_floats, as_long, check_shape
+from geomtaichi.core.gathers import take_rows
+from geomtaichi.core.value_checks import checked_cells
 from geomtaichi.ops.alignment import align, align_kept, as_limit, optional_long
-from geomtaichi.ranges import checked_cells
-from geomtaichi.rows import take_rows
 from geomtaichi_kernels.tree.layout import MAX_FACES
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_count
-from geomtaichi.families.farthest import choose_farthest
+from geomtaichi.autograd.functions.farthest import choose_farthest
+from geomtaichi.core.checks import as_floats, check_count
 from geomtaichi.ops.alignment import align, optional_long
 from geomtaichi.ops.neighbors import check_cloud
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_choice
-from geomtaichi.families.faces import distance_gradient
+from geomtaichi.autograd.functions.faces import distance_gradient
+from geomtaichi.core.checks import check_choice
+from geomtaichi.core.gathers import take_rows
 from geomtaichi.ops.faces import FaceHits, find_faces
-from geomtaichi.rows import take_rows
 
 
 class DistanceJacobian(NamedTuple):

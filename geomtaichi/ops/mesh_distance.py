@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.families.gaps import find_closest_pair, find_features, gap_values
+from geomtaichi.autograd.functions.gaps import find_closest_pair, find_features, gap_values
+from geomtaichi.core.gathers import take_corners
 from geomtaichi.ops.alignment import align_kept
 from geomtaichi.ops.crossings import two_meshes
-from geomtaichi.rows import take_corners
 from geomtaichi_kernels.hits import BROKEN
 
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_choice, check_count, check_shape
-from geomtaichi.families.neighbors import (
+from geomtaichi.autograd.functions.neighbors import (
     find_both_ways,
     find_euclidean,
     find_manhattan,
     find_within,
     neighbor_distance,
 )
+from geomtaichi.core.checks import as_floats, check_choice, check_count, check_shape
 from geomtaichi.ops.alignment import align, align_kept, as_limit, optional_long
 
 

@@ -5,15 +5,15 @@ from math import pi
 import torch
 from torch import Tensor
 
+from geomtaichi.autograd.functions.trees import keep_tree
 from geomtaichi.autograd.searches import item_by_item
-from geomtaichi.checks import as_floats
-from geomtaichi.families.trees import keep_tree
-from geomtaichi.graphs import components, first_equal, numbered
+from geomtaichi.core.checks import as_floats
+from geomtaichi.core.connectivity import components, first_equal, numbered
+from geomtaichi.core.value_checks import checked_cells
+from geomtaichi.core.vectors import cross, length, unit
 from geomtaichi.ops.alignment import align
 from geomtaichi.ops.faces import long_faces, winding_at
 from geomtaichi.ops.rays import cast_rays
-from geomtaichi.ranges import checked_cells
-from geomtaichi.vectors import cross, length, unit
 from geomtaichi_kernels.runtime.batch import empty
 
 STEP = 1e-10  # Off a surface, in float64, with the mesh scaled to 1.

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, batch_shape, check_shape
-from geomtaichi.families.paired import paired_distance
+from geomtaichi.autograd.functions.paired import paired_distance
+from geomtaichi.core.checks import as_floats, batch_shape, check_shape
 
 
 def point_distance(x: Tensor, y: Tensor, *, squared: bool = False) -> Tensor:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_shape
-from geomtaichi.families.rays import find_any_face, find_first_face, ray_values
+from geomtaichi.autograd.functions.rays import find_any_face, find_first_face, ray_values
+from geomtaichi.core.checks import as_floats, check_shape
+from geomtaichi.core.value_checks import require
 from geomtaichi.ops.alignment import align, align_kept, as_limit
 from geomtaichi.ops.faces import long_faces
-from geomtaichi.ranges import require
 from geomtaichi_kernels.hits import MISSING
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from geomtaichi.internals import tree_map
+from geomtaichi.core.torch_internals import tree_map
 from geomtaichi.solve.linear import Method, check
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.residuals import Blocks

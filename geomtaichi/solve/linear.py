@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from geomtaichi.autograd.batching import apply, vmap_rule
+from geomtaichi.core.vectors import divide
 from geomtaichi.solve.direct import factorized
 from geomtaichi.solve.sparse import Layout, Linked, Sparse, launching, pushing_forward, slots
-from geomtaichi.vectors import divide
 from geomtaichi_kernels.runtime.batch import leading
 from geomtaichi_kernels.sparse import solve as kernels
 from geomtaichi_kernels.sparse import state

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from geomtaichi.holding import identical
+from geomtaichi.core.modules import identical
 
 T = TypeVar("T")
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from geomtaichi.families.rotations import vertex_rotations
+from geomtaichi.autograd.functions.rotations import vertex_rotations
+from geomtaichi.core.vectors import divide, matmul
 from geomtaichi.mesh.laplacian import ring_sums
 from geomtaichi.solve.residuals import Blocks, Factored, SparseJacobian
 from geomtaichi.solve.rings import Rings
-from geomtaichi.vectors import divide, matmul
 
 
 class Laplacian:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from geomtaichi.robust import PENALTIES
-from geomtaichi.rows import sum_corners
-from geomtaichi.vectors import matmul
+from geomtaichi.core.gathers import sum_corners
+from geomtaichi.core.robust import PENALTIES
+from geomtaichi.core.vectors import matmul
 
 
 class SparseJacobian(NamedTuple):

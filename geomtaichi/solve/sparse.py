@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.functional import pad
 
-from geomtaichi import internals
 from geomtaichi.autograd.batching import apply, vmap_rule
 from geomtaichi.autograd.derivatives import Recording
-from geomtaichi.rows import take_rows
+from geomtaichi.core import torch_internals
+from geomtaichi.core.gathers import take_rows
+from geomtaichi.core.tracing import recording_graph
 from geomtaichi.solve.memo import Memo
-from geomtaichi.tracing import recording_graph
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.batch import leading
 from geomtaichi_kernels.sparse import matrix as kernels
@@ -125,7 +125,7 @@ class Linked(NamedTuple):
 def slots(tensor: Tensor, batch: tuple[int, ...], *, shared: bool = True) -> Tensor:
     """Contiguous, with one batch axis. If `shared`, that has size 1 where all items are the same."""
     rank = len(batch)
-    if internals.is_zero_tensor(tensor):  # A zero tangent has no memory.
+    if torch_internals.is_zero_tensor(tensor):  # A zero tangent has no memory.
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if shared and all(size == 1 or step == 0 for size, step in zip(tensor.shape[:rank], tensor.stride())):
         tensor = tensor[(0,) * rank][None]
@@ -146,7 +146,7 @@ def launching(device: torch.device) -> Iterator[backend.Backend]:
 def pushing_forward(ctx: Any) -> Iterator[Sequence[Any]]:
     """The saved tensors, for a `jvp`. torch turns forward mode off in one, which would make the second
     derivative of jacfwd(jacfwd) a silent zero."""
-    with internals.forward_mode(True):
+    with torch_internals.forward_mode(True):
         yield [forward_ad.unpack_dual(saved).primal for saved in ctx.saved_tensors]
 
 

@@ -7,17 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import batch_shape
-from geomtaichi.families.faces import distance_gradient
-from geomtaichi.families.mesh_terms import FACE_NORMAL
-from geomtaichi.graphs import first_equal
+from geomtaichi.autograd.functions.faces import distance_gradient
+from geomtaichi.autograd.functions.mesh_terms import FACE_NORMAL
+from geomtaichi.core.checks import batch_shape
+from geomtaichi.core.connectivity import first_equal
+from geomtaichi.core.gathers import take_rows
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.mesh.topology import topology_of
 from geomtaichi.ops.alignment import align
 from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces
 from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
 from geomtaichi.ops.neighbors import find_neighbors
-from geomtaichi.rows import take_rows
 
 
 class Found(NamedTuple):

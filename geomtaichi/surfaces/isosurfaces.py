@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from geomtaichi.autograd.functions.mesh_terms import CROSSING
 from geomtaichi.autograd.searches import constant, open_ended
-from geomtaichi.checks import as_floats, check_shape
-from geomtaichi.families.mesh_terms import CROSSING
+from geomtaichi.core.checks import as_floats, check_shape
+from geomtaichi.core.tracing import graph_leaf
+from geomtaichi.core.value_checks import require
 from geomtaichi.ops.alignment import align
-from geomtaichi.ranges import require
 from geomtaichi.shapes import Mesh
-from geomtaichi.tracing import graph_leaf
 from geomtaichi_kernels.surfaces import cubes
 
 

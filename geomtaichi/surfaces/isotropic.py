@@ -5,11 +5,11 @@ from math import cos, radians
 import torch
 from torch import Tensor
 
-from geomtaichi.families.mesh_terms import WINGS
+from geomtaichi.autograd.functions.mesh_terms import WINGS
+from geomtaichi.core.vectors import unit
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.mesh.topology import topology_of
-from geomtaichi.vectors import unit
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.surfaces import corners as table
 from geomtaichi_kernels.surfaces import edits, rings

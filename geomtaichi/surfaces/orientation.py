@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from geomtaichi.autograd.searches import item_by_item
-from geomtaichi.checks import as_floats, check_count, check_shape
-from geomtaichi.graphs import components, numbered
+from geomtaichi.core.checks import as_floats, check_count, check_shape
+from geomtaichi.core.connectivity import components, numbered
+from geomtaichi.core.vectors import divide, power_of_two, unit
 from geomtaichi.ops import knn
 from geomtaichi.ops.alignment import align
-from geomtaichi.vectors import divide, power_of_two, unit
 from geomtaichi_kernels.runtime.batch import empty
 
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.autograd.functions.mesh_terms import BLEND
 from geomtaichi.autograd.searches import item_by_item, open_ended
-from geomtaichi.checks import check_count, check_shape
-from geomtaichi.families.mesh_terms import BLEND
-from geomtaichi.graphs import first_equal, numbered
+from geomtaichi.core.checks import check_count, check_shape
+from geomtaichi.core.connectivity import first_equal, numbered
+from geomtaichi.core.gathers import take_rows
+from geomtaichi.core.vectors import area_vectors, length, power_of_two
 from geomtaichi.mesh.normals import checked_mesh
 from geomtaichi.mesh.topology import topology_of
-from geomtaichi.rows import take_rows
 from geomtaichi.surfaces.isotropic import FACE_AREA, Remeshing, check_faces
-from geomtaichi.vectors import area_vectors, length, power_of_two
 from geomtaichi_kernels.runtime.backend import Backend
 
 

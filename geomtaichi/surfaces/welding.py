@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from geomtaichi.autograd.searches import item_by_item, open_ended
-from geomtaichi.graphs import first_equal, numbered
+from geomtaichi.core.connectivity import first_equal, numbered
+from geomtaichi.core.gathers import take_corners, take_rows
 from geomtaichi.mesh.laplacian import ring_sums
 from geomtaichi.mesh.normals import checked_mesh
-from geomtaichi.rows import take_corners, take_rows
 from geomtaichi_kernels.runtime.batch import empty
 
 

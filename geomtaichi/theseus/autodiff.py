@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.func import jacfwd, jacrev, vjp
 
-from geomtaichi.checks import check_shape
+from geomtaichi.core.checks import check_shape
 from geomtaichi.stored import stamped, upgraded
 from geomtaichi.theseus.base import BlockCost
 from geomtaichi.theseus.model import holding, users_function

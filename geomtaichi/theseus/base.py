@@ -10,8 +10,8 @@ from typing import Any
 import theseus as th
 from torch import Tensor
 
-from geomtaichi.checks import batch_shape, check_choice
-from geomtaichi.robust import PENALTIES
+from geomtaichi.core.checks import batch_shape, check_choice
+from geomtaichi.core.robust import PENALTIES
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.residuals import Blocks, Part, added
 from geomtaichi.stored import stamped, upgraded

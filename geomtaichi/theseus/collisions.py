@@ -7,8 +7,9 @@ import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_choice
-from geomtaichi.families.gaps import gap_gradient
+from geomtaichi.autograd.functions.gaps import gap_gradient
+from geomtaichi.core.checks import check_choice
+from geomtaichi.core.vectors import unit
 from geomtaichi.losses.contact import SOLIDS, Contact, Depths, checked_groups, contact_between, contact_within
 from geomtaichi.ops.alignment import as_limit
 from geomtaichi.ops.jacobian import jacobian_at
@@ -16,7 +17,6 @@ from geomtaichi.solve.residuals import Blocks, SparseJacobian
 from geomtaichi.theseus.base import BlockCost
 from geomtaichi.theseus.model import MeshModel
 from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of, first_of
-from geomtaichi.vectors import unit
 
 # The derivatives (B, N, K, 3) of the rows (N or 1,) in the vertices (B, N, K).
 _Entries = tuple[Tensor, Tensor, Tensor]

@@ -8,9 +8,9 @@ import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi import internals
-from geomtaichi.checks import MeshLike
-from geomtaichi.holding import identical
+from geomtaichi.core import torch_internals
+from geomtaichi.core.checks import MeshLike
+from geomtaichi.core.modules import identical
 from geomtaichi.index import MeshIndex, PointIndex, as_mesh_index
 from geomtaichi.mesh.normals import vertex_normals
 from geomtaichi.solve.residuals import Blocks, SparseJacobian
@@ -50,7 +50,7 @@ class ToIndex(DistanceCost):
         faces, lengths = (None if x is None else x.to(like.device) for x in (own.faces, own.lengths))
         if self.target is None:
             return Surface(points, faces, lengths, own.tree)
-        if internals.maybe_transformed():  # A tree made there cannot be read afterwards.
+        if torch_internals.maybe_transformed():  # A tree made there cannot be read afterwards.
             return Surface(points, faces, lengths)
         if self._spare is None or not identical(self._spare[0], points):
             old = self._spare[1] if self._spare and self._spare[0].shape == points.shape else ()

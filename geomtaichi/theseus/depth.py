@@ -3,14 +3,14 @@
 import theseus as th
 from torch import Tensor
 
-from geomtaichi.checks import check_shape
+from geomtaichi.core.checks import check_shape
+from geomtaichi.core.gathers import take_corners, take_rows
+from geomtaichi.core.vectors import area_vectors, divide, unit
 from geomtaichi.ops import DistanceJacobian, raycast
-from geomtaichi.rows import take_corners, take_rows
 from geomtaichi.solve.residuals import Blocks
 from geomtaichi.theseus.pairs import zeroed_padding
 from geomtaichi.theseus.scan import ScanMeshCost, distance_blocks
 from geomtaichi.theseus.variables import Aux, Verts, as_aux, tensor_of
-from geomtaichi.vectors import area_vectors, divide, unit
 
 
 class DepthCost(ScanMeshCost):

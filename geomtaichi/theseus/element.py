@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.func import jacrev, vmap
 
-from geomtaichi import internals
-from geomtaichi.checks import check_shape
-from geomtaichi.rows import take_corners
+from geomtaichi.core import torch_internals
+from geomtaichi.core.checks import check_shape
+from geomtaichi.core.gathers import take_corners
+from geomtaichi.core.vectors import matmul
 from geomtaichi.solve.residuals import Blocks, SparseJacobian
 from geomtaichi.theseus.base import BlockCost
 from geomtaichi.theseus.model import MeshModel, tangent_basis, users_function
 from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of, first_of
-from geomtaichi.vectors import matmul
 
 
 class ElementCost(BlockCost):
@@ -92,7 +92,7 @@ class ElementCost(BlockCost):
         over_elements = vmap(function, (0,) * len(by_element) + (None,) * len(shared))
         tensors = [*(tensor[:, :count] for tensor in by_element), *shared]
         if batch == 1:
-            return internals.tree_map(lambda x: x[None], over_elements(*(x[0] for x in tensors)))
+            return torch_internals.tree_map(lambda x: x[None], over_elements(*(x[0] for x in tensors)))
         dims = tuple(0 if len(x) > 1 else None for x in tensors[1:])
         others = (x[0] if dim is None else x for x, dim in zip(tensors[1:], dims))
         return vmap(over_elements, (0, *dims))(tensors[0].expand(batch, -1, -1, -1), *others)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from geomtaichi.core.vectors import matmul
 from geomtaichi.solve.border import Bordered
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.residuals import joined
 from geomtaichi.solve.system import System, Term
 from geomtaichi.theseus import hooks
 from geomtaichi.theseus.base import from_theseus
-from geomtaichi.vectors import matmul
 
 _FEW = 30  # With so few unknowns in the mean variable, an objective is a graph of poses or points.
 

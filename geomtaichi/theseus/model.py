@@ -16,15 +16,15 @@ from torch import Tensor
 from torch.func import jvp, vjp, vmap
 from torch.nn.functional import pad
 
-from geomtaichi import internals
-from geomtaichi.checks import batch_shape, check_shape
-from geomtaichi.rows import take_rows
+from geomtaichi.core import torch_internals
+from geomtaichi.core.checks import batch_shape, check_shape
+from geomtaichi.core.gathers import take_rows
+from geomtaichi.core.vectors import matmul
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.residuals import Blocks, Factored, Part
 from geomtaichi.solve.sparse import Linked, Sparse
 from geomtaichi.solve.system import System, Term
 from geomtaichi.stored import stamped, upgraded
-from geomtaichi.vectors import matmul
 
 # Entries of the Jacobian that one pass makes. A model's own intermediates are many times that.
 _CHUNK = 2**21
@@ -209,7 +209,7 @@ class MeshModel:
         if shared is not None and key in shared:
             return shared[key][0]
         posed = self._linearized(variables, batch) if linearize else Posed(self._call(tensors, batch))
-        if shared is not None and not internals.maybe_transformed():
+        if shared is not None and not torch_internals.maybe_transformed():
             shared[key] = posed, tensors  # While they are held, no others can have their ids.
         return posed
 

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from geomtaichi import internals
-from geomtaichi.holding import identical
+from geomtaichi.core import torch_internals
+from geomtaichi.core.modules import identical
+from geomtaichi.core.vectors import unit
 from geomtaichi.solve.residuals import Blocks
 from geomtaichi.solve.surface import Pairs, Surface
 from geomtaichi.theseus.base import BlockCost
-from geomtaichi.vectors import unit
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class DistanceCost(BlockCost):
         search serves both, if its `inputs` still hold the same values and no derivative is wanted."""
         last, self._last = self._last, None
         recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        if recorded or internals.maybe_transformed() or internals.dual_level_open():
+        if recorded or torch_internals.maybe_transformed() or torch_internals.dual_level_open():
             return search()
         if linearize and last is not None and all(map(_same, last[0], inputs)):
             return last[1]

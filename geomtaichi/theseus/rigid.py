@@ -6,16 +6,16 @@ import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import MeshLike
-from geomtaichi.families.mesh_terms import DIRECTION
+from geomtaichi.autograd.functions.mesh_terms import DIRECTION
+from geomtaichi.core.checks import MeshLike
+from geomtaichi.core.gathers import take_rows
+from geomtaichi.core.vectors import cross, length
 from geomtaichi.index import MeshIndex, PointIndex, as_mesh_index
-from geomtaichi.rows import take_rows
 from geomtaichi.solve.residuals import Blocks
 from geomtaichi.solve.surface import Surface
 from geomtaichi.theseus.costs import ToIndex
 from geomtaichi.theseus.pairs import zeroed_padding
 from geomtaichi.theseus.variables import Aux, as_aux, as_pose, tensor_of
-from geomtaichi.vectors import cross, length
 
 FLATNESS = 1e-3  # A surface's variance along its normal, against 1 within it, as in Segal et al.'s paper.
 

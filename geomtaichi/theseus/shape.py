@@ -7,9 +7,9 @@ import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_choice, check_shape
+from geomtaichi.core.checks import check_choice, check_shape
+from geomtaichi.core.gathers import take_rows
 from geomtaichi.mesh.topology import MeshTopology, mesh_edges
-from geomtaichi.rows import take_rows
 from geomtaichi.solve.regularizers import Arap, Laplacian, identity_jacobian
 from geomtaichi.solve.residuals import Blocks
 from geomtaichi.solve.rings import Rings

@@ -9,7 +9,7 @@ import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_count
+from geomtaichi.core.checks import check_count
 from geomtaichi.solve.border import Bordered
 from geomtaichi.solve.hierarchy import levels_for
 from geomtaichi.solve.linear import Levels, Limits, Method, check

@@ -8,8 +8,8 @@ import theseus as th
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_shape
-from geomtaichi.ranges import checked_cells
+from geomtaichi.core.checks import as_floats, check_shape
+from geomtaichi.core.value_checks import checked_cells
 from geomtaichi.theseus.model import MeshModel
 
 Aux: TypeAlias = th.Variable | Tensor

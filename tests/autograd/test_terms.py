@@ -6,7 +6,7 @@ from torch import func
 from torch.testing import assert_close
 
 import geomtaichi as gt
-from geomtaichi.families import edges, terms
+from geomtaichi.autograd.functions import edges, terms
 from geomtaichi_kernels.runtime import launch
 from tests.support.recording import recorded
 

@@ -6,7 +6,7 @@ import trimesh
 from torch.func import jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
-from geomtaichi.families.rotations import best_rotation
+from geomtaichi.autograd.functions.rotations import best_rotation
 from geomtaichi.mesh import MeshTopology, face_normals, mesh_edges, vertex_normals
 from geomtaichi.shapes import ico_sphere
 

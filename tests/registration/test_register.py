@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import geomtaichi as gt
+from geomtaichi.core.robust import PENALTIES, robust_weight
 from geomtaichi.fitting.rigid.descent import Problem
-from geomtaichi.robust import PENALTIES, robust_weight
 
 
 def pose(degrees, shift=0.05, size=1.0):

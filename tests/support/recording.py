@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from geomtaichi import internals
+from geomtaichi.core import torch_internals
 
 # These need a value on the host, if only for the size of their result.
 SYNCING = {
@@ -71,7 +71,7 @@ def recorded():
         return mock.patch.object(torch.Tensor, name, lambda x: recording.ops.update([name]) or method(x))
 
     with (
-        mock.patch.multiple(internals, dispatch_modes=int, maybe_watched=int),
+        mock.patch.multiple(torch_internals, dispatch_modes=int, maybe_watched=int),
         counting("tolist"),
         counting("numpy"),
         recording,

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import geomtaichi as gt
 from geomtaichi.compat.pytorch3d.ops.marching_cubes import marching_cubes
-from geomtaichi.graphs import components, first_equal
+from geomtaichi.core.connectivity import components, first_equal
 from tests.support.mesh_checks import euler, is_closed_manifold, volume
 
 

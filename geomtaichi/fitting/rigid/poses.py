@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_floats, check_shape
+from geomtaichi.core.checks import as_floats, check_shape
 
 
 def join(linear: Tensor, shift: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from geomtaichi.naming import brief
+from geomtaichi.core.reprs import brief
 from geomtaichi.status import Status
 from geomtaichi.stored import old_reasons
 

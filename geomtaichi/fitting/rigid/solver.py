@@ -7,7 +7,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import MeshLike, as_floats, batch_shape, check_count, check_shape
+from geomtaichi.core.checks import MeshLike, as_floats, batch_shape, check_count, check_shape
+from geomtaichi.core.modules import identical
 from geomtaichi.fitting.inputs import check_positive, finite_rows, solving, unpacked
 from geomtaichi.fitting.patches import describe
 from geomtaichi.fitting.rigid.descent import Problem, descend
@@ -15,7 +16,6 @@ from geomtaichi.fitting.rigid.poses import Freedom, checked_initial, join, moved
 from geomtaichi.fitting.rigid.result import Registration
 from geomtaichi.fitting.rigid.search import MANY, SAMPLE, ambiguous, search
 from geomtaichi.fitting.shape import Shape
-from geomtaichi.holding import identical
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.status import Status
 from geomtaichi_kernels.clouds.residuals import LENIENCE, ROUNDING, gaps_of

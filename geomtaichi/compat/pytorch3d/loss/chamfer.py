@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from geomtaichi.checks import check_choice, check_shape
 from geomtaichi.compat.pytorch3d.ops.knn import zero_missing
 from geomtaichi.compat.pytorch3d.structures.pointclouds import padded_cloud
+from geomtaichi.core.checks import check_choice, check_shape
+from geomtaichi.core.gathers import set_aside, take_rows
+from geomtaichi.core.reductions import mean_by, reduce_batch, weigh
+from geomtaichi.core.value_checks import require
 from geomtaichi.losses.distances import chamfer_loss, without_padding
-from geomtaichi.losses.reductions import mean_by, reduce_batch, weigh
 from geomtaichi.ops import knn
 from geomtaichi.ops.neighbors import nearest_both_ways
-from geomtaichi.ranges import require
-from geomtaichi.rows import set_aside, take_rows
 
 
 class _Cloud(NamedTuple):

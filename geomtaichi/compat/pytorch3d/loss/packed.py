@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_long, check_shape
-from geomtaichi.rows import leading_rows, take_rows
+from geomtaichi.core.checks import as_long, check_shape
+from geomtaichi.core.gathers import leading_rows, take_rows
 
 
 class Unpacked(NamedTuple):

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_choice
+from geomtaichi.autograd.functions.mesh_terms import RING_OFFSET, ROOT_AREA, SIZE
 from geomtaichi.compat.pytorch3d.structures.meshes import padded_mesh
-from geomtaichi.families.mesh_terms import RING_OFFSET, ROOT_AREA, SIZE
+from geomtaichi.core.checks import check_choice
+from geomtaichi.core.gathers import sum_corners, take_corners
+from geomtaichi.core.reductions import reduce_batch
+from geomtaichi.core.vectors import divide
 from geomtaichi.losses import edge_loss, normal_consistency_loss
-from geomtaichi.losses.reductions import reduce_batch
 from geomtaichi.mesh.laplacian import edge_weights, ring_sums
 from geomtaichi.mesh.topology import checked_topology
-from geomtaichi.rows import sum_corners, take_corners
-from geomtaichi.vectors import divide
 
 
 def mesh_edge_loss(meshes: Any, target_length: float = 0.0) -> Tensor:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from geomtaichi.checks import as_floats, check_shape
+from geomtaichi.autograd.functions.rotations import best_rotation
 from geomtaichi.compat.pytorch3d.structures.pointclouds import padded_cloud
-from geomtaichi.families.rotations import best_rotation
+from geomtaichi.core.checks import as_floats, check_shape
+from geomtaichi.core.gathers import leading_rows, take_rows
+from geomtaichi.core.value_checks import require
+from geomtaichi.core.vectors import divide, length, matmul
 from geomtaichi.index import PointIndex
-from geomtaichi.ranges import require
-from geomtaichi.rows import leading_rows, take_rows
-from geomtaichi.vectors import divide, length, matmul
 
 
 class SimilarityTransform(NamedTuple):

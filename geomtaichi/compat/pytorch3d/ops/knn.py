@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_long, check_shape
+from geomtaichi.core.checks import as_long, check_shape
+from geomtaichi.core.gathers import leading_rows, take_corners
+from geomtaichi.core.value_checks import checked_lengths, require
 from geomtaichi.losses.distances import without_padding
 from geomtaichi.ops import knn
 from geomtaichi.ops.neighbors import first_within
-from geomtaichi.ranges import checked_lengths, require
-from geomtaichi.rows import leading_rows, take_corners
 
 
 class KNN(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi.checks import check_shape
+from geomtaichi.core.checks import check_shape
 from geomtaichi.surfaces.isosurfaces import isosurface
 
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_count
+from geomtaichi.autograd.functions.normals import plane_normal
 from geomtaichi.compat.pytorch3d.ops.alignment import real_points
-from geomtaichi.families.normals import plane_normal
+from geomtaichi.core.checks import check_count
+from geomtaichi.core.gathers import take_corners
+from geomtaichi.core.value_checks import require
+from geomtaichi.core.vectors import cross, unit
 from geomtaichi.ops.clouds import own_neighbors
-from geomtaichi.ranges import require
-from geomtaichi.rows import take_corners
-from geomtaichi.vectors import cross, unit
 
 
 def _neighborhoods(pointclouds: Any, size: int) -> tuple[Tensor, Tensor]:

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_count, check_result, check_shape
+from geomtaichi.autograd.functions.samples import pick_faces, running_odds
 from geomtaichi.compat.pytorch3d.structures.meshes import padded_mesh
-from geomtaichi.families.samples import pick_faces, running_odds
-from geomtaichi.internals import transforms_active
+from geomtaichi.core.checks import check_count, check_result, check_shape
+from geomtaichi.core.gathers import leading_rows, take_rows
+from geomtaichi.core.torch_internals import transforms_active
+from geomtaichi.core.value_checks import require
 from geomtaichi.mesh import face_normals
 from geomtaichi.mesh.normals import checked_mesh
 from geomtaichi.ops import farthest_points
-from geomtaichi.ranges import require
-from geomtaichi.rows import leading_rows, take_rows
 from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
 
 

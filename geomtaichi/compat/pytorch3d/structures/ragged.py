@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from geomtaichi.checks import check_count, check_shape
-from geomtaichi.rows import leading_rows
+from geomtaichi.core.checks import check_count, check_shape
+from geomtaichi.core.gathers import leading_rows
 from geomtaichi.stored import stamped, upgraded
 
 B = TypeVar("B", bound="Batch")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.autograd.searches import constant, open_ended
-from geomtaichi.tracing import graph_leaf
+from geomtaichi.core.tracing import graph_leaf
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.search.pairs import Crossings, SelfCrossings, list_pairs
 from geomtaichi_kernels.search.probe import Inputs

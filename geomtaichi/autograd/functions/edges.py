@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from geomtaichi.autograd.functions.terms import in_plain_torch
 from geomtaichi.autograd.searches import constant
-from geomtaichi.families.terms import in_plain_torch
-from geomtaichi.tracing import graph_leaf
+from geomtaichi.core.tracing import graph_leaf
 from geomtaichi_kernels.runtime.backend import Backend, running
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.surfaces import edges as kernels

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from geomtaichi.autograd.family import Family
-from geomtaichi.rows import set_aside, sum_corners, take_corners
-from geomtaichi.tracing import graph_leaf
+from geomtaichi.core.gathers import set_aside, sum_corners, take_corners
+from geomtaichi.core.tracing import graph_leaf
 from geomtaichi_kernels.hits import BROKEN, MISSING
 from geomtaichi_kernels.runtime.backend import reaches
 from geomtaichi_kernels.terms import kernels, term

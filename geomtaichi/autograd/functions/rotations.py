@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from geomtaichi.families.mesh_terms import SIZE, extent, span
-from geomtaichi.families.terms import Term
-from geomtaichi.internals import forward_mode
-from geomtaichi.rows import sum_corners, take_corners
-from geomtaichi.tracing import define, graph_leaf
-from geomtaichi.vectors import cross, divide, matmul
+from geomtaichi.autograd.functions.mesh_terms import SIZE, extent, span
+from geomtaichi.autograd.functions.terms import Term
+from geomtaichi.core.gathers import sum_corners, take_corners
+from geomtaichi.core.torch_internals import forward_mode
+from geomtaichi.core.tracing import define, graph_leaf
+from geomtaichi.core.vectors import cross, divide, matmul
 from geomtaichi_kernels.terms import rigid as kernels
 
 

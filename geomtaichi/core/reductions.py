@@ -7,7 +7,7 @@ So no factor here is differentiated while the other is not finite.
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import check_choice
+from geomtaichi.core.checks import check_choice
 
 
 def weigh(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

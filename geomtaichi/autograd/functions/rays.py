@@ -5,9 +5,9 @@ from torch import Tensor
 
 from geomtaichi.autograd.family import Family
 from geomtaichi.autograd.searches import search_with
-from geomtaichi.rows import take_corners
-from geomtaichi.tracing import graph_leaf
-from geomtaichi.vectors import cross, divide, unit
+from geomtaichi.core.gathers import take_corners
+from geomtaichi.core.tracing import graph_leaf
+from geomtaichi.core.vectors import cross, divide, unit
 from geomtaichi_kernels.evaluate import rays as kernels
 from geomtaichi_kernels.hits import FIRST_SHIFT
 from geomtaichi_kernels.search.rays import AnyFace, FirstFace

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from geomtaichi import internals
+from geomtaichi.core import torch_internals
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,7 +21,7 @@ TAGS = tuple(getattr(torch.Tag, name) for name in ["cudagraph_unsafe"] if hasatt
 _leaves: list[Callable[..., Any]] = []
 
 
-@internals.run_while_tracing
+@torch_internals.run_while_tracing
 def _allow_leaves() -> None:
     """Put off until the first compile, because importing Dynamo takes over a second."""
     while _leaves:
@@ -46,7 +46,7 @@ def plain_eager(tensor: Any) -> bool:
     """Whether this is an ordinary tensor and nothing records or wraps the ops, so results may be kept."""
     if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or tensor.is_meta:
         return False
-    watched = internals.maybe_transformed() or internals.maybe_watched() or torch.jit.is_tracing()
+    watched = torch_internals.maybe_transformed() or torch_internals.maybe_watched() or torch.jit.is_tracing()
     return not (watched or torch.is_inference_mode_enabled())
 
 
@@ -66,7 +66,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], entry
     def call(*args: Any) -> Any:
         if torch.jit.is_tracing():
             raise RuntimeError("geomtaichi does not work under torch.jit.trace; use torch.export instead")
-        with internals.below_autograd():
+        with torch_internals.below_autograd():
             return operator(*args)
 
     return call
@@ -74,7 +74,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], entry
 
 def _map_sizes() -> None:
     """An exported graph reads a size that depends on the data with this op, for which vmap has no rule."""
-    if not internals.has_kernel("aten::sym_size.int", "FuncTorchBatched"):
+    if not torch_internals.has_kernel("aten::sym_size.int", "FuncTorchBatched"):
         _ATEN.impl("sym_size.int", lambda tensor, axis: tensor.shape[axis], "FuncTorchBatched")
 
 
@@ -84,7 +84,7 @@ _map_sizes()
 
 def recording_graph() -> bool:
     """Whether `make_fx` or `torch.export` is recording. Other dispatch modes only watch."""
-    if not internals.dispatch_modes():
+    if not torch_internals.dispatch_modes():
         return False
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 

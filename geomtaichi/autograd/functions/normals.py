@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from geomtaichi.autograd.family import Family
-from geomtaichi.families.rotations import best_rotation
-from geomtaichi.rows import take_corners
-from geomtaichi.tracing import graph_leaf
-from geomtaichi.vectors import divide, unit
+from geomtaichi.autograd.functions.rotations import best_rotation
+from geomtaichi.core.gathers import take_corners
+from geomtaichi.core.tracing import graph_leaf
+from geomtaichi.core.vectors import divide, unit
 from geomtaichi_kernels.clouds import normals as kernels
 
 

@@ -10,7 +10,7 @@ from geomtaichi.autograd.batching import apply, vmap_rule
 from geomtaichi.autograd.derivatives import Recording
 from geomtaichi.autograd.operator import Operator
 from geomtaichi.autograd.searches import constant, search_with
-from geomtaichi.tracing import graph_leaf
+from geomtaichi.core.tracing import graph_leaf
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.search.signs import Inside
 

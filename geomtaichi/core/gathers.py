@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from geomtaichi.checks import batch_shape
+from geomtaichi.core.checks import batch_shape
 from geomtaichi_kernels.evaluate.rows import LONG_SUM
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from geomtaichi.autograd.family import Family
 from geomtaichi.autograd.searches import constant, search_with
-from geomtaichi.tracing import graph_leaf
-from geomtaichi.vectors import divide, length, unit
+from geomtaichi.core.tracing import graph_leaf
+from geomtaichi.core.vectors import divide, length, unit
 from geomtaichi_kernels.evaluate import gaps as kernels
 from geomtaichi_kernels.geometry.features import CORNERS
 from geomtaichi_kernels.runtime.backend import Backend

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi.families.terms import Term, plain_and_squared
-from geomtaichi.vectors import area_vectors, divide, length, power_of_two, unit
+from geomtaichi.autograd.functions.terms import Term, plain_and_squared
+from geomtaichi.core.vectors import area_vectors, divide, length, power_of_two, unit
 from geomtaichi_kernels.terms import mesh as kernels
 
 

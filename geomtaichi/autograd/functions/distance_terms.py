@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi.families.faces import project
-from geomtaichi.families.mesh_terms import norm
-from geomtaichi.families.terms import plain_and_squared
+from geomtaichi.autograd.functions.faces import project
+from geomtaichi.autograd.functions.mesh_terms import norm
+from geomtaichi.autograd.functions.terms import plain_and_squared
 from geomtaichi_kernels.terms import distances as kernels
 
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from geomtaichi.autograd.family import Family
 from geomtaichi.autograd.searches import constant, search_with
-from geomtaichi.rows import take_corners
-from geomtaichi.tracing import graph_leaf
-from geomtaichi.vectors import length
+from geomtaichi.core.gathers import take_corners
+from geomtaichi.core.tracing import graph_leaf
+from geomtaichi.core.vectors import length
 from geomtaichi_kernels.evaluate import neighbors as kernels
 from geomtaichi_kernels.search.neighbors import Euclidean, Manhattan, Within
 from geomtaichi_kernels.search.probe import Inputs

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from geomtaichi.autograd.functions.terms import in_plain_torch
 from geomtaichi.autograd.searches import constant
-from geomtaichi.families.terms import in_plain_torch
-from geomtaichi.rows import take_rows
-from geomtaichi.tracing import graph_leaf
+from geomtaichi.core.gathers import take_rows
+from geomtaichi.core.tracing import graph_leaf
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.surfaces import samples as kernels
 

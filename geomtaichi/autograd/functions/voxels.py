@@ -7,7 +7,7 @@ from torch import Tensor
 
 from geomtaichi.autograd.batching import apply
 from geomtaichi.autograd.searches import Constant, constant
-from geomtaichi.tracing import graph_leaf, recording_graph
+from geomtaichi.core.tracing import graph_leaf, recording_graph
 
 
 def _fill(backend: Any, batch: Any, inputs: list[Tensor], results: list[Tensor]) -> None:

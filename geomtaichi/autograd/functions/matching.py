@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.autograd.searches import constant
-from geomtaichi.tracing import graph_leaf
+from geomtaichi.core.tracing import graph_leaf
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.search import auction
 

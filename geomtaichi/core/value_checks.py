@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi.checks import as_long, check_shape
-from geomtaichi.tracing import TAGS, plain_eager
+from geomtaichi.core.checks import as_long, check_shape
+from geomtaichi.core.tracing import TAGS, plain_eager
 
 
 def _check(values: Tensor, name: str, top: int, padded: bool) -> Tensor:

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from geomtaichi.autograd.family import Family
-from geomtaichi.tracing import graph_leaf
-from geomtaichi.vectors import length
+from geomtaichi.core.tracing import graph_leaf
+from geomtaichi.core.vectors import length
 from geomtaichi_kernels.evaluate import paired as kernels
 
 

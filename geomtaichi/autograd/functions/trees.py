@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from geomtaichi.autograd.searches import constant
-from geomtaichi.tracing import graph_leaf
+from geomtaichi.core.tracing import graph_leaf
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.tree import reuse
 from geomtaichi_kernels.tree.layout import Kept

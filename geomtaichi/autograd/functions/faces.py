@@ -5,9 +5,9 @@ from torch import Tensor
 
 from geomtaichi.autograd.family import Family
 from geomtaichi.autograd.searches import search_with
-from geomtaichi.rows import take_corners
-from geomtaichi.tracing import graph_leaf
-from geomtaichi.vectors import cross, length, unit
+from geomtaichi.core.gathers import take_corners
+from geomtaichi.core.tracing import graph_leaf
+from geomtaichi.core.vectors import cross, length, unit
 from geomtaichi_kernels import hits as flags
 from geomtaichi_kernels.evaluate import faces as kernels
 from geomtaichi_kernels.search.faces import NearestFace, NearestToFace

@@ -1,0 +1,1 @@
+"""What every layer uses: checks, plain torch helpers, and the base of objects that are modules."""
