@@ -49,7 +49,7 @@ def measure(package: str, inputs: str, threads: str) -> None:
 def write_inputs(path: Path, mesh: str, count: int) -> None:
     """The mesh, and two clouds near it: surface samples plus noise of 0.5% of the diagonal."""
     from geomtaichi.io import load_mesh
-    from geomtaichi.sampling import sample_surface
+    from geomtaichi.mesh.sampling import sample_surface
 
     torch.manual_seed(0)
     verts, faces = load_mesh(mesh, dtype=torch.float32)

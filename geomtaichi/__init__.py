@@ -4,22 +4,21 @@ import importlib as _importlib
 import types as _types
 
 from geomtaichi import plot, samples
-from geomtaichi.batches import as_mesh, collate
+from geomtaichi.contact.losses import collision_loss, self_collision_loss
 from geomtaichi.fitting import FitStep, MeshFit, Registration, fit_mesh, register
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.io import load_mesh, load_points, save_mesh
-from geomtaichi.losses import (
-    arap_loss,
-    chamfer_loss,
-    edge_loss,
-    laplacian_loss,
-    normal_consistency_loss,
-    point_mesh_loss,
-)
-from geomtaichi.losses.collisions import collision_loss, self_collision_loss
-from geomtaichi.losses.matching import Matching, emd_loss, match_points
-from geomtaichi.losses.scores import Comparison, compare, volume_iou
-from geomtaichi.mesh import MeshTopology, face_normals, mesh_edges, vertex_normals
+from geomtaichi.losses.distances import chamfer_loss, point_mesh_loss
+from geomtaichi.losses.regularizers import arap_loss, edge_loss, laplacian_loss, normal_consistency_loss
+from geomtaichi.mesh.batches import collate
+from geomtaichi.mesh.container import Mesh
+from geomtaichi.mesh.conversions import as_mesh
+from geomtaichi.mesh.normals import face_normals, vertex_normals
+from geomtaichi.mesh.primitives import ico_sphere
+from geomtaichi.mesh.sampling import SurfaceSamples, sample_surface
+from geomtaichi.mesh.topology import MeshTopology, mesh_edges
+from geomtaichi.metrics.matching import Matching, emd_loss, match_points
+from geomtaichi.metrics.scores import Comparison, compare, volume_iou
 from geomtaichi.ops import (
     ClosestPoint,
     DistanceJacobian,
@@ -48,8 +47,6 @@ from geomtaichi.ops import (
     voxel_downsample,
     winding_number,
 )
-from geomtaichi.sampling import SurfaceSamples, sample_surface
-from geomtaichi.shapes import Mesh, ico_sphere
 from geomtaichi.status import Status
 from geomtaichi.stored import publish as _publish
 from geomtaichi.surfaces.isosurfaces import isosurface

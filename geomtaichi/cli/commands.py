@@ -20,8 +20,8 @@ from geomtaichi.fitting.inputs import check_positive
 from geomtaichi.fitting.rigid.result import explained
 from geomtaichi.fitting.shape import sample_evenly
 from geomtaichi.io.transform import load_transform
-from geomtaichi.losses.scores import OneWay, one_way, scores
-from geomtaichi.shapes import ico_sphere
+from geomtaichi.mesh.primitives import ico_sphere
+from geomtaichi.metrics.scores import OneWay, one_way, scores
 from geomtaichi.status import Status
 
 Report = dict[str, Any]

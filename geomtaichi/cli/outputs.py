@@ -14,7 +14,7 @@ from geomtaichi.cli.inputs import Shape
 from geomtaichi.io.attributes import NORMAL
 from geomtaichi.io.geometry import Geometry
 from geomtaichi.io.save import save_geometry, save_mesh
-from geomtaichi.mesh import vertex_normals
+from geomtaichi.mesh.normals import vertex_normals
 
 
 def draw(options: Namespace, result: Shape, target: Shape, title: str) -> None:

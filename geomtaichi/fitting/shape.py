@@ -14,7 +14,7 @@ from geomtaichi.fitting.inputs import finite_rows
 from geomtaichi.fitting.patches import Patches, describe
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.normals import face_normals
-from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
+from geomtaichi.mesh.sampling import SurfaceSamples, face_odds, place_on_faces
 from geomtaichi.solve.surface import Surface
 from geomtaichi.surfaces.orientation import orient_normals
 from geomtaichi_kernels.clouds.residuals import REACH

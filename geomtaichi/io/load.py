@@ -14,7 +14,8 @@ from geomtaichi.io.columns import checked_columns
 from geomtaichi.io.formats import format_of
 from geomtaichi.io.geometry import Columns, Geometry, Request
 from geomtaichi.io.precision import blur
-from geomtaichi.shapes import Mesh, check_dtype
+from geomtaichi.mesh.container import Mesh
+from geomtaichi.mesh.primitives import check_dtype
 
 
 def load_mesh(

@@ -11,8 +11,8 @@ from geomtaichi.autograd.searches import constant, open_ended
 from geomtaichi.core.checks import as_floats, check_shape
 from geomtaichi.core.tracing import graph_leaf
 from geomtaichi.core.value_checks import require
+from geomtaichi.mesh.container import Mesh
 from geomtaichi.ops.alignment import align
-from geomtaichi.shapes import Mesh
 from geomtaichi_kernels.surfaces import cubes
 
 

@@ -11,10 +11,11 @@ from geomtaichi.autograd.functions.mesh_terms import BLEND
 from geomtaichi.autograd.searches import item_by_item, open_ended
 from geomtaichi.core.checks import check_choice
 from geomtaichi.core.gathers import sum_corners, take_corners
+from geomtaichi.mesh.container import Mesh
 from geomtaichi.mesh.laplacian import ring_sums
 from geomtaichi.mesh.normals import checked_mesh
+from geomtaichi.mesh.primitives import split_in_four
 from geomtaichi.mesh.topology import topology_of
-from geomtaichi.shapes import Mesh, split_in_four
 from geomtaichi_kernels.runtime.batch import empty
 
 

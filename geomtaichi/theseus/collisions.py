@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from geomtaichi.autograd.functions.gaps import gap_gradient
+from geomtaichi.contact.terms import SOLIDS, Contact, Depths, checked_groups, contact_between, contact_within
 from geomtaichi.core.checks import check_choice
 from geomtaichi.core.vectors import unit
-from geomtaichi.losses.contact import SOLIDS, Contact, Depths, checked_groups, contact_between, contact_within
 from geomtaichi.ops.alignment import as_limit
 from geomtaichi.ops.jacobian import jacobian_at
 from geomtaichi.solve.residuals import Blocks, SparseJacobian

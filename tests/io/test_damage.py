@@ -11,7 +11,7 @@ import trimesh
 
 from geomtaichi.io import load_mesh, load_points, save_mesh
 from geomtaichi.io.load import load_geometry
-from geomtaichi.shapes import ico_sphere
+from geomtaichi.mesh.primitives import ico_sphere
 from tests.support import file_cases
 from tests.support.file_cases import MESH_FORMATS, PLY_HEADER, TEXTS, TRIANGLE, noisy_sphere
 

@@ -7,8 +7,8 @@ import torch
 from torch.func import grad, hessian, jacrev, vmap
 from torch.testing import assert_close
 
-from geomtaichi.losses import chamfer_loss, point_mesh_loss
-from geomtaichi.shapes import ico_sphere
+from geomtaichi.losses.distances import chamfer_loss, point_mesh_loss
+from geomtaichi.mesh.primitives import ico_sphere
 from tests.support import DATA
 
 CASES = json.loads((DATA / "cases.json").read_text())

@@ -6,9 +6,9 @@ import torch
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
-from geomtaichi.losses import arap_loss, edge_loss, laplacian_loss, normal_consistency_loss
-from geomtaichi.mesh import MeshTopology, mesh_edges
-from geomtaichi.shapes import ico_sphere
+from geomtaichi.losses.regularizers import arap_loss, edge_loss, laplacian_loss, normal_consistency_loss
+from geomtaichi.mesh.primitives import ico_sphere
+from geomtaichi.mesh.topology import MeshTopology, mesh_edges
 
 
 def arap(verts, faces, **options):

@@ -7,8 +7,9 @@ from torch.func import jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 from geomtaichi.autograd.functions.rotations import best_rotation
-from geomtaichi.mesh import MeshTopology, face_normals, mesh_edges, vertex_normals
-from geomtaichi.shapes import ico_sphere
+from geomtaichi.mesh.normals import face_normals, vertex_normals
+from geomtaichi.mesh.primitives import ico_sphere
+from geomtaichi.mesh.topology import MeshTopology, mesh_edges
 
 NORMALS = [face_normals, vertex_normals, lambda v, f: vertex_normals(v, f, weighting="angle")]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import trimesh
 
-from geomtaichi.shapes import ico_sphere
+from geomtaichi.mesh.primitives import ico_sphere
 
 
 @pytest.mark.parametrize("level", range(5))

@@ -5,8 +5,8 @@ from torch.testing import assert_close
 
 import geomtaichi as gt
 from geomtaichi.compat.pytorch3d import ops, structures
-from geomtaichi.sampling import sample_surface
-from geomtaichi.shapes import ico_sphere
+from geomtaichi.mesh.primitives import ico_sphere
+from geomtaichi.mesh.sampling import sample_surface
 
 VERTS = torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 3]])
 # Areas 0, 1/2, padding, 3/2 and 0.

@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 
 import geomtaichi as gt
 from geomtaichi import plot
-from geomtaichi.shapes import ico_sphere
+from geomtaichi.mesh.primitives import ico_sphere
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from geomtaichi.shapes import ico_sphere
+from geomtaichi.mesh.primitives import ico_sphere
 
 STRICT = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 MESH_FORMATS = ["obj", "ply", "stl", "off", "glb", "gltf"]

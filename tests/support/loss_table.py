@@ -9,7 +9,7 @@ import geomtaichi as gt
 from geomtaichi.compat.pytorch3d import loss as p3d
 from geomtaichi.compat.pytorch3d.ops import sample_farthest_points
 from geomtaichi.compat.pytorch3d.structures import Meshes, Pointclouds
-from geomtaichi.sampling import place_on_faces
+from geomtaichi.mesh.sampling import place_on_faces
 from tests.support import reference as ref
 
 FACES = [[0, 2, 1], [0, 1, 3], [0, 3, 2], [1, 2, 3]]

@@ -11,7 +11,7 @@ from geomtaichi.core.checks import check_choice
 from geomtaichi.core.gathers import sum_corners, take_corners
 from geomtaichi.core.reductions import reduce_batch
 from geomtaichi.core.vectors import divide
-from geomtaichi.losses import edge_loss, normal_consistency_loss
+from geomtaichi.losses.regularizers import edge_loss, normal_consistency_loss
 from geomtaichi.mesh.laplacian import edge_weights, ring_sums
 from geomtaichi.mesh.topology import checked_topology
 

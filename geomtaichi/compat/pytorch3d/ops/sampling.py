@@ -12,10 +12,9 @@ from geomtaichi.core.checks import check_count, check_result, check_shape
 from geomtaichi.core.gathers import leading_rows, take_rows
 from geomtaichi.core.torch_internals import transforms_active
 from geomtaichi.core.value_checks import require
-from geomtaichi.mesh import face_normals
-from geomtaichi.mesh.normals import checked_mesh
+from geomtaichi.mesh.normals import checked_mesh, face_normals
+from geomtaichi.mesh.sampling import SurfaceSamples, face_odds, place_on_faces
 from geomtaichi.ops import farthest_points
-from geomtaichi.sampling import SurfaceSamples, face_odds, place_on_faces
 
 
 def sample_farthest_points(

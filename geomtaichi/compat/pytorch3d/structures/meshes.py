@@ -9,7 +9,7 @@ from geomtaichi.compat.pytorch3d.structures.pointclouds import Rows
 from geomtaichi.compat.pytorch3d.structures.ragged import Batch, Ragged, first_rows
 from geomtaichi.core.value_checks import require
 from geomtaichi.core.vectors import area_vectors, length
-from geomtaichi.mesh import face_normals, vertex_normals
+from geomtaichi.mesh.normals import face_normals, vertex_normals
 from geomtaichi.mesh.topology import Topology, remembered_topology
 
 

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from geomtaichi.core.vectors import matmul
+from geomtaichi.mesh.primitives import ico_sphere
 from geomtaichi.ops import point_edge_distance
-from geomtaichi.shapes import ico_sphere
 
 # Each bone's parent, the joint that it turns about, its far end, and its radius. z is up; it faces -y.
 BONES = [

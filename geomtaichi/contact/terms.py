@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 from geomtaichi.autograd.functions.gaps import find_facing_face, find_features, find_near_face, gap_values
 from geomtaichi.autograd.functions.paired import paired_distance
 from geomtaichi.autograd.functions.pairs import find_crossings, find_self_crossings
+from geomtaichi.contact.solids import enclosure, pass_through, rounding
 from geomtaichi.core.checks import check_choice, check_shape
 from geomtaichi.core.gathers import sum_corners, take_corners, take_rows
-from geomtaichi.losses.solids import enclosure, pass_through, rounding
 from geomtaichi.mesh.normals import vertex_normals
 from geomtaichi.ops import raycast, winding_number
 from geomtaichi.ops.alignment import as_limit

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from geomtaichi.core.checks import check_choice
-from geomtaichi.figure import Figure
 from geomtaichi.io import load_mesh, load_points
-from geomtaichi.shapes import Mesh, check_dtype
+from geomtaichi.mesh.container import Mesh
+from geomtaichi.mesh.primitives import check_dtype
+from geomtaichi.samples.figure import Figure
 from geomtaichi.stored import publish
 
 __all__ = ["Figure", "dolphin", "dolphin_scan", "dolphin_scan_pose", "path"]
@@ -26,7 +27,7 @@ def path(name: str) -> Path:
     """The file of a sample: "dolphin" or "dolphin_scan" (PLY), or "dolphin_scan_pose" (text)."""
     check_choice("name", name, *_FILES)
     # Look beside this package, not on sys.path, where an editable install leaves a copy that goes stale.
-    root = Path(__file__).resolve().parents[1]
+    root = Path(__file__).resolve().parents[2]
     installed = root / "geomtaichi_data"
     return (installed if installed.is_dir() else root / "data") / _FILES[name]
 

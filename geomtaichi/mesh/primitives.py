@@ -1,12 +1,10 @@
-"""The `Mesh` tuple, and shapes to start a fit from."""
-
-from typing import Any, NamedTuple
+"""Shapes to start a fit from."""
 
 import torch
 from torch import Tensor
 
 from geomtaichi.core.checks import check_choice, check_count
-from geomtaichi.core.reprs import brief
+from geomtaichi.mesh.container import Mesh
 
 _PHI = (1 + 5**0.5) / 2
 # fmt: off
@@ -22,25 +20,6 @@ _FACES = [
     (4, 9, 5), (2, 4, 11), (6, 2, 10), (8, 6, 7), (9, 8, 1),
 ]
 # fmt: on
-
-
-class Mesh(NamedTuple):
-    """A triangle mesh: `verts` (V, 3), and `faces` (F, 3) as int64 rows of `verts`."""
-
-    verts: Tensor
-    faces: Tensor
-
-    def to(self, *args: Any, **kwargs: Any) -> "Mesh":
-        """As `Tensor.to`. The faces go to the same device, and stay integers."""
-        verts = self.verts.to(*args, **kwargs)
-        return Mesh(verts, self.faces.to(verts.device, non_blocking=kwargs.get("non_blocking", False)))
-
-    def detach(self) -> "Mesh":
-        """The same mesh, cut from its graph."""
-        return Mesh(self.verts.detach(), self.faces)
-
-    def __repr__(self) -> str:
-        return brief(self)
 
 
 def check_dtype(dtype: torch.dtype) -> None:

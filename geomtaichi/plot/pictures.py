@@ -1,4 +1,4 @@
-"""Pictures of meshes and clouds. They need matplotlib or plotly, which the `plot` extra installs."""
+"""Still pictures of meshes and clouds, with matplotlib."""
 
 import os
 from io import BytesIO
@@ -11,13 +11,11 @@ from torch import Tensor
 from geomtaichi.core.checks import check_choice, check_shape
 from geomtaichi.core.value_checks import checked_cells
 from geomtaichi.io.atomic import write_atomically
-from geomtaichi.viewer import view
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-__all__ = ["save", "show", "view"]
 
 _BLUE, _ORANGE = (0.53, 0.70, 0.88), (0.90, 0.40, 0.10)
 _LIGHT = np.array([-0.36, 0.48, 0.8])  # From the viewer's upper left.

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from geomtaichi.contact.terms import Contact, checked_groups, contact_between, contact_within
 from geomtaichi.core.checks import check_shape
 from geomtaichi.core.gathers import take_corners
 from geomtaichi.core.reductions import reduce_batch
-from geomtaichi.losses.contact import Contact, checked_groups, contact_between, contact_within
 from geomtaichi.ops import point_distance
 
 # The weights of buried faces' perimeters. Without that term, free vertices crumple round a deep crossing.

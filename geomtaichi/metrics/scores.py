@@ -11,10 +11,10 @@ from geomtaichi.core.gathers import take_corners, take_rows
 from geomtaichi.core.vectors import divide
 from geomtaichi.index import PointIndex, parts_of
 from geomtaichi.mesh.normals import face_normals
+from geomtaichi.mesh.sampling import SurfaceSamples, sample_surface
 from geomtaichi.ops import contains, knn
 from geomtaichi.ops.crossings import two_meshes
 from geomtaichi.ops.faces import find_faces
-from geomtaichi.sampling import SurfaceSamples, sample_surface
 
 Shape = tuple[Tensor, Tensor | None]  # A mesh, or a cloud with no faces.
 

@@ -1,0 +1,1 @@
+"""Losses that keep surfaces apart, and the terms that they share with the theseus costs."""

@@ -1,0 +1,1 @@
+"""How far apart two shapes are: the earth mover's distance, and the scores that papers report."""
