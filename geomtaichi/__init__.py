@@ -5,7 +5,7 @@ import types as _types
 
 from geomtaichi import plot, samples
 from geomtaichi.contact.losses import collision_loss, self_collision_loss
-from geomtaichi.fitting import FitStep, MeshFit, Registration, fit_mesh, register
+from geomtaichi.fitting import FitStep, MeshFit, fit_mesh
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.io import load_mesh, load_points, save_mesh
 from geomtaichi.losses.distances import chamfer_loss, point_mesh_loss
@@ -47,6 +47,7 @@ from geomtaichi.ops import (
     voxel_downsample,
     winding_number,
 )
+from geomtaichi.registration import Registration, register
 from geomtaichi.status import Status
 from geomtaichi.stored import publish as _publish
 from geomtaichi.surfaces.isosurfaces import isosurface

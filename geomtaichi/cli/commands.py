@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from geomtaichi import fitting
+from geomtaichi import fitting, registration
 from geomtaichi.cli.inputs import Shape, check_options, read_inputs
 from geomtaichi.cli.outputs import draw, save
 from geomtaichi.core.checks import check_count
-from geomtaichi.fitting.inputs import check_positive
-from geomtaichi.fitting.rigid.result import explained
-from geomtaichi.fitting.shape import sample_evenly
 from geomtaichi.io.transform import load_transform
 from geomtaichi.mesh.primitives import ico_sphere
 from geomtaichi.metrics.scores import OneWay, one_way, scores
+from geomtaichi.registration.result import explained
+from geomtaichi.solve.targets.inputs import check_positive
+from geomtaichi.solve.targets.shape import sample_evenly
 from geomtaichi.status import Status
 
 Report = dict[str, Any]
@@ -78,7 +78,7 @@ def register(options: Namespace) -> Report:
     with _stages("register", "aligning", options) as advance:
         source, target, contents = read_inputs(options, device)
         advance()
-        result = fitting.register(
+        result = registration.register(
             source.verts,
             *target,
             initial=initial,

@@ -1,6 +1,5 @@
-"""Rigid and non-rigid fitting by Gauss-Newton. docs/fitting.md describes the methods."""
+"""Deforming a mesh onto a target. docs/fitting.md describes the method."""
 
-from geomtaichi.fitting.nonrigid import FitStep, MeshFit, fit_mesh
-from geomtaichi.fitting.rigid import Registration, register
+from geomtaichi.fitting.solver import FitStep, MeshFit, fit_mesh
 
-__all__ = ["FitStep", "MeshFit", "Registration", "fit_mesh", "register"]
+__all__ = ["FitStep", "MeshFit", "fit_mesh"]

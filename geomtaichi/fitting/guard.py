@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from geomtaichi.fitting.frame import Frame
 from geomtaichi.fitting.levels import Level
 from geomtaichi.index import MeshIndex
 from geomtaichi.ops import self_intersections
 from geomtaichi.solve.regularizers import Laplacian
+from geomtaichi.solve.targets.frame import Frame
 
 _SMOOTHINGS = 6
 _PATIENCE = 4  # The most steps between two tests.

@@ -11,10 +11,10 @@ from geomtaichi.core.robust import robust_weight
 from geomtaichi.core.vectors import area_vectors, divide
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.schedules import Stage, between
-from geomtaichi.fitting.shape import Match, Shape
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.laplacian import edge_vectors
-from geomtaichi.solve.surface import Pairs, Surface
+from geomtaichi.solve.targets.shape import Match, Shape
+from geomtaichi.solve.targets.surface import Pairs, Surface
 
 # A pair's point-to-point weight, against 1 for point-to-plane.
 _VERTEX_TANGENTIAL, _SAMPLE_TANGENTIAL = 0.03, 0.1

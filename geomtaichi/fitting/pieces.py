@@ -7,10 +7,10 @@ from torch import Tensor
 
 from geomtaichi.core.connectivity import components, first_equal
 from geomtaichi.core.vectors import area_vectors, divide
-from geomtaichi.fitting.frame import quantile
-from geomtaichi.fitting.patches import NEIGHBORS
-from geomtaichi.fitting.shape import Shape
 from geomtaichi.ops import knn, point_face_distance, self_intersections
+from geomtaichi.solve.targets.frame import quantile
+from geomtaichi.solve.targets.patches import NEIGHBORS
+from geomtaichi.solve.targets.shape import Shape
 from geomtaichi_kernels.clouds.principal import principal_axes
 
 # Shares of the whole area: the most for a small piece, and for all stray ones together.

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from geomtaichi.autograd.functions.rotations import best_rotation
-from geomtaichi.fitting.frame import Frame
 from geomtaichi.fitting.quality import gaps, mean_gap
-from geomtaichi.fitting.rigid import register
-from geomtaichi.fitting.rigid.poses import moved
-from geomtaichi.fitting.shape import Shape, sample_evenly
 from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.registration import register
+from geomtaichi.registration.poses import moved
+from geomtaichi.solve.targets.frame import Frame
+from geomtaichi.solve.targets.shape import Shape, sample_evenly
 
 _SAMPLES, _DENSE_SAMPLES, _STARTS = 500, 5000, 24
 # The mean gap, in target radii, under which no other pose is tried; and that over which a part may be in the

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from geomtaichi.core.gathers import sum_corners
-from geomtaichi.fitting.frame import quantile
 from geomtaichi.fitting.levels import Level
-from geomtaichi.fitting.shape import Shape, sample_evenly
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.mesh.topology import topology_of
-from geomtaichi.solve.surface import Surface
+from geomtaichi.solve.targets.frame import quantile
+from geomtaichi.solve.targets.shape import Shape, sample_evenly
+from geomtaichi.solve.targets.surface import Surface
 
 _FOLD = 2 + 3**0.5  # |m + n|^2 for the unit normals of two faces that are 30 degrees from lying shut
 # Shares of the diagonal: a gap that is large for any fit, and one that is large if most gaps are far smaller.

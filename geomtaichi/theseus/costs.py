@@ -14,7 +14,7 @@ from geomtaichi.core.modules import identical
 from geomtaichi.index import MeshIndex, PointIndex, as_mesh_index
 from geomtaichi.mesh.normals import vertex_normals
 from geomtaichi.solve.residuals import Blocks, SparseJacobian
-from geomtaichi.solve.surface import Surface
+from geomtaichi.solve.targets.surface import Surface
 from geomtaichi.theseus.pairs import DistanceCost
 from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of, tensor_of
 

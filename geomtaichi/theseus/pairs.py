@@ -12,7 +12,7 @@ from geomtaichi.core import torch_internals
 from geomtaichi.core.modules import identical
 from geomtaichi.core.vectors import unit
 from geomtaichi.solve.residuals import Blocks
-from geomtaichi.solve.surface import Pairs, Surface
+from geomtaichi.solve.targets.surface import Pairs, Surface
 from geomtaichi.theseus.base import BlockCost
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from geomtaichi.core.gathers import take_rows
 from geomtaichi.core.vectors import cross, length
 from geomtaichi.index import MeshIndex, PointIndex, as_mesh_index
 from geomtaichi.solve.residuals import Blocks
-from geomtaichi.solve.surface import Surface
+from geomtaichi.solve.targets.surface import Surface
 from geomtaichi.theseus.costs import ToIndex
 from geomtaichi.theseus.pairs import zeroed_padding
 from geomtaichi.theseus.variables import Aux, as_aux, as_pose, tensor_of

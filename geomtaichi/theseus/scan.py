@@ -5,7 +5,7 @@ from torch import Tensor
 
 from geomtaichi.ops import DistanceJacobian
 from geomtaichi.solve.residuals import Blocks, SparseJacobian
-from geomtaichi.solve.surface import Surface
+from geomtaichi.solve.targets.surface import Surface
 from geomtaichi.theseus.pairs import DistanceCost, zeroed_padding
 from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of, tensor_of
 

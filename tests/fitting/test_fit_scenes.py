@@ -7,9 +7,9 @@ import torch
 
 import geomtaichi as gt
 from geomtaichi.core.connectivity import components
-from geomtaichi.fitting.frame import Frame
 from geomtaichi.fitting.guard import Guard
 from geomtaichi.fitting.levels import levels_of
+from geomtaichi.solve.targets.frame import Frame
 from tests.support import ROOT
 from tests.support.recording import recorded
 

@@ -5,7 +5,7 @@ import torch
 
 import geomtaichi as gt
 from geomtaichi.core.robust import PENALTIES, robust_weight
-from geomtaichi.fitting.rigid.descent import Problem
+from geomtaichi.registration.descent import Problem
 
 
 def pose(degrees, shift=0.05, size=1.0):

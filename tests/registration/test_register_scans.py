@@ -9,8 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import geomtaichi as gt
-from geomtaichi.fitting.rigid import solver
-from geomtaichi.fitting.rigid.poses import join
+from geomtaichi.registration import solver
+from geomtaichi.registration.poses import join
 from tests.support import ROOT
 
 spec = importlib.util.spec_from_file_location("scan_scenes", ROOT / "benchmarks/scan_scenes.py")

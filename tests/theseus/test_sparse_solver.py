@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import geomtaichi as gt
-from geomtaichi.solve.surface import Surface
+from geomtaichi.solve.targets.surface import Surface
 from tests.support import reference
 
 th = pytest.importorskip("theseus")

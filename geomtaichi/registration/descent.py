@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.fitting.patches import MARKERS, Patches
-from geomtaichi.fitting.rigid.poses import Freedom, size_of
-from geomtaichi.fitting.shape import Shape
+from geomtaichi.registration.poses import Freedom, size_of
 from geomtaichi.solve.loop import iterate
+from geomtaichi.solve.targets.patches import MARKERS, Patches
+from geomtaichi.solve.targets.shape import Shape
 from geomtaichi_kernels.clouds.residuals import LENIENCE, PULL, ROUNDING, SCALE, Pairs, accumulate, placed
 from geomtaichi_kernels.clouds.step import SETTLED, advance
 

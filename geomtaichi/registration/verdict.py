@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.fitting.rigid.descent import Problem
-from geomtaichi.fitting.rigid.poses import size_of
+from geomtaichi.registration.descent import Problem
+from geomtaichi.registration.poses import size_of
 from geomtaichi_kernels.clouds.residuals import COUNT, RATIO, REACH, ROUGH, SCALE, WEIGHT, WIDEN, accumulate
 from geomtaichi_kernels.clouds.step import SCALE_PER_MEAN
 

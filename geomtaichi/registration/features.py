@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from geomtaichi.core.vectors import matmul
-from geomtaichi.fitting.frame import quantile
-from geomtaichi.fitting.rigid.descent import Problem
-from geomtaichi.fitting.rigid.poses import fitted, size_of
 from geomtaichi.ops import knn
 from geomtaichi.ops.clouds import voxel_downsample
+from geomtaichi.registration.descent import Problem
+from geomtaichi.registration.poses import fitted, size_of
+from geomtaichi.solve.targets.frame import quantile
 from geomtaichi_kernels.clouds.features import compatibility, histograms
 from geomtaichi_kernels.clouds.principal import principal_axes
 

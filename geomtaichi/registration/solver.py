@@ -9,14 +9,14 @@ from torch import Tensor
 
 from geomtaichi.core.checks import MeshLike, as_floats, batch_shape, check_count, check_shape
 from geomtaichi.core.modules import identical
-from geomtaichi.fitting.inputs import check_positive, finite_rows, solving, unpacked
-from geomtaichi.fitting.patches import describe
-from geomtaichi.fitting.rigid.descent import Problem, descend
-from geomtaichi.fitting.rigid.poses import Freedom, checked_initial, join, moved, size_of
-from geomtaichi.fitting.rigid.result import Registration
-from geomtaichi.fitting.rigid.search import MANY, SAMPLE, ambiguous, search
-from geomtaichi.fitting.shape import Shape
 from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.registration.descent import Problem, descend
+from geomtaichi.registration.poses import Freedom, checked_initial, join, moved, size_of
+from geomtaichi.registration.result import Registration
+from geomtaichi.registration.search import MANY, SAMPLE, ambiguous, search
+from geomtaichi.solve.targets.inputs import check_positive, finite_rows, solving, unpacked
+from geomtaichi.solve.targets.patches import describe
+from geomtaichi.solve.targets.shape import Shape
 from geomtaichi.status import Status
 from geomtaichi_kernels.clouds.residuals import LENIENCE, ROUNDING, gaps_of
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.core.vectors import area_vectors
-from geomtaichi.fitting.inputs import finite_rows
+from geomtaichi.solve.targets.inputs import finite_rows
 
 _PICKS = 2048
 _GOLDEN = (5**0.5 - 1) / 2

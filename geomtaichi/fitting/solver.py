@@ -15,9 +15,7 @@ from geomtaichi.core.robust import PENALTIES
 from geomtaichi.core.value_checks import checked_cells
 from geomtaichi.core.vectors import area_vectors
 from geomtaichi.fitting.descent import AT_REST, descend
-from geomtaichi.fitting.frame import mesh_frame
 from geomtaichi.fitting.guard import Guard
-from geomtaichi.fitting.inputs import check_positive, finite_rows, solving, unpacked
 from geomtaichi.fitting.levels import finest, levels_of
 from geomtaichi.fitting.pairs import Goal
 from geomtaichi.fitting.pieces import stray_faces, trimmed
@@ -26,6 +24,8 @@ from geomtaichi.fitting.quality import distorted, folded_edges, gaps, mean_gap, 
 from geomtaichi.fitting.schedules import BEND, DISPLACE, GROW, REMESH, on_levels, remeshing
 from geomtaichi.index import PointIndex
 from geomtaichi.ops import self_intersections
+from geomtaichi.solve.targets.frame import mesh_frame
+from geomtaichi.solve.targets.inputs import check_positive, finite_rows, solving, unpacked
 from geomtaichi.status import Status
 from geomtaichi.surfaces.isotropic import FACE_AREA, check_faces
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from geomtaichi.autograd.functions.trees import keep_tree
 from geomtaichi.core.checks import check_result
 from geomtaichi.core.connectivity import first_equal, numbered
-from geomtaichi.fitting.frame import frame_of, mesh_frame, spread_evenly
-from geomtaichi.fitting.inputs import finite_rows
-from geomtaichi.fitting.patches import Patches, describe
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.mesh.sampling import SurfaceSamples, face_odds, place_on_faces
-from geomtaichi.solve.surface import Surface
+from geomtaichi.solve.targets.frame import frame_of, mesh_frame, spread_evenly
+from geomtaichi.solve.targets.inputs import finite_rows
+from geomtaichi.solve.targets.patches import Patches, describe
+from geomtaichi.solve.targets.surface import Surface
 from geomtaichi.surfaces.orientation import orient_normals
 from geomtaichi_kernels.clouds.residuals import REACH
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.fitting.frame import quantile
-from geomtaichi.fitting.patches import MARKERS, describe, flattened, is_flat, lone_points, spacings
-from geomtaichi.fitting.rigid.descent import Problem, State, descend
-from geomtaichi.fitting.rigid.features import feature_poses
-from geomtaichi.fitting.rigid.poses import join, rotation, separation, size_of
-from geomtaichi.fitting.rigid.verdict import Evidence, judge, unexplained
+from geomtaichi.registration.descent import Problem, State, descend
+from geomtaichi.registration.features import feature_poses
+from geomtaichi.registration.poses import join, rotation, separation, size_of
+from geomtaichi.registration.verdict import Evidence, judge, unexplained
+from geomtaichi.solve.targets.frame import quantile
+from geomtaichi.solve.targets.patches import MARKERS, describe, flattened, is_flat, lone_points, spacings
 from geomtaichi_kernels.clouds.residuals import COUNT, accumulate, gaps_of
 
 _FEW, _SOME, SAMPLE, MANY = 200, 512, 2048, 16_384  # The points of each stage.

@@ -14,8 +14,8 @@ from torch import Tensor
 from geomtaichi.autograd.functions.neighbors import find_euclidean
 from geomtaichi.autograd.functions.trees import keep_tree
 from geomtaichi.core.vectors import matmul
-from geomtaichi.fitting.frame import quantile
 from geomtaichi.ops import knn
+from geomtaichi.solve.targets.frame import quantile
 from geomtaichi_kernels.clouds.principal import principal_axes
 from geomtaichi_kernels.clouds.residuals import PATCH, RANK
 

@@ -1,0 +1,1 @@
+"""The meshes and clouds that the solvers fit to: their frames, patches and nearest points."""
