@@ -15,7 +15,7 @@ from geomtaichi.losses.penalty import Penalty
 from geomtaichi.mesh.normals import checked_mesh
 from geomtaichi.ops.faces import find_faces, find_from_faces
 from geomtaichi.ops.neighbors import NeighborHits, find_neighbors, nearest_both_ways
-from geomtaichi_kernels.hits import PADDING
+from geomtaichi_kernels.geometry.hits import PADDING
 
 
 def without_padding(name: str, lengths: Tensor | None, points: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -15,7 +15,7 @@ from geomtaichi.core.gathers import leading_rows, sum_corners, take_rows
 from geomtaichi.core.tracing import plain_eager
 from geomtaichi.core.value_checks import checked_lengths
 from geomtaichi.ops.alignment import align
-from geomtaichi_kernels.hits import MISSING
+from geomtaichi_kernels.geometry.hits import MISSING
 
 
 class Voxels(NamedTuple):

@@ -10,7 +10,7 @@ from geomtaichi.autograd.functions.gaps import find_closest_pair, find_features,
 from geomtaichi.core.gathers import take_corners
 from geomtaichi.ops.alignment import align_kept
 from geomtaichi.ops.crossings import two_meshes
-from geomtaichi_kernels.hits import BROKEN
+from geomtaichi_kernels.geometry.hits import BROKEN
 
 
 class MeshDistance(NamedTuple):

@@ -12,7 +12,7 @@ from geomtaichi.core.checks import as_floats, check_shape
 from geomtaichi.core.value_checks import require
 from geomtaichi.ops.alignment import align, align_kept, as_limit
 from geomtaichi.ops.faces import long_faces
-from geomtaichi_kernels.hits import MISSING
+from geomtaichi_kernels.geometry.hits import MISSING
 
 
 class RayHit(NamedTuple):

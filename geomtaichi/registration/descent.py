@@ -13,8 +13,16 @@ from geomtaichi.registration.poses import Freedom, size_of
 from geomtaichi.solve.loop import iterate
 from geomtaichi.solve.targets.patches import MARKERS, Patches
 from geomtaichi.solve.targets.shape import Shape
-from geomtaichi_kernels.clouds.residuals import LENIENCE, PULL, ROUNDING, SCALE, Pairs, accumulate, placed
-from geomtaichi_kernels.clouds.step import SETTLED, advance
+from geomtaichi_kernels.registration.residuals import (
+    LENIENCE,
+    PULL,
+    ROUNDING,
+    SCALE,
+    Pairs,
+    accumulate,
+    placed,
+)
+from geomtaichi_kernels.registration.step import SETTLED, advance
 
 _LEAST_SCALE = 1e-4
 _LEAST_TOLERANCE = 0.006  # A model may differ this much from what was scanned, however clean the scan.

@@ -17,8 +17,8 @@ from geomtaichi.ops.clouds import voxel_downsample
 from geomtaichi.registration.descent import Problem
 from geomtaichi.registration.poses import fitted, size_of
 from geomtaichi.solve.targets.frame import quantile
-from geomtaichi_kernels.clouds.features import compatibility, histograms
 from geomtaichi_kernels.clouds.principal import principal_axes
+from geomtaichi_kernels.registration.features import compatibility, histograms
 
 _MOST_CELLS = 6000  # On the larger shape.
 _RADIUS, _NEIGHBORS = 4.5, 80  # Of a descriptor, in cells.

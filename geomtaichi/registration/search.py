@@ -12,7 +12,7 @@ from geomtaichi.registration.poses import join, rotation, separation, size_of
 from geomtaichi.registration.verdict import Evidence, judge, unexplained
 from geomtaichi.solve.targets.frame import quantile
 from geomtaichi.solve.targets.patches import MARKERS, describe, flattened, is_flat, lone_points, spacings
-from geomtaichi_kernels.clouds.residuals import COUNT, accumulate, gaps_of
+from geomtaichi_kernels.registration.residuals import COUNT, accumulate, gaps_of
 
 _FEW, _SOME, SAMPLE, MANY = 200, 512, 2048, 16_384  # The points of each stage.
 _NEAR, _FAR = 0.08, 0.4  # Robust scales to start from, in units of the smaller shape's radius.

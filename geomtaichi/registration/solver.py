@@ -18,7 +18,7 @@ from geomtaichi.solve.targets.inputs import check_positive, finite_rows, solving
 from geomtaichi.solve.targets.patches import describe
 from geomtaichi.solve.targets.shape import Shape
 from geomtaichi.status import Status
-from geomtaichi_kernels.clouds.residuals import LENIENCE, ROUNDING, gaps_of
+from geomtaichi_kernels.registration.residuals import LENIENCE, ROUNDING, gaps_of
 
 # For each index that has been a target: its data as it was, and the surfaces made from that.
 _kept: WeakKeyDictionary[Any, tuple[list[Tensor], dict[tuple[int, ...], Shape]]] = WeakKeyDictionary()

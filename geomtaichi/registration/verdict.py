@@ -7,8 +7,17 @@ from torch import Tensor
 
 from geomtaichi.registration.descent import Problem
 from geomtaichi.registration.poses import size_of
-from geomtaichi_kernels.clouds.residuals import COUNT, RATIO, REACH, ROUGH, SCALE, WEIGHT, WIDEN, accumulate
-from geomtaichi_kernels.clouds.step import SCALE_PER_MEAN
+from geomtaichi_kernels.registration.residuals import (
+    COUNT,
+    RATIO,
+    REACH,
+    ROUGH,
+    SCALE,
+    WEIGHT,
+    WIDEN,
+    accumulate,
+)
+from geomtaichi_kernels.registration.step import SCALE_PER_MEAN
 
 _BAND = 4  # Points within this many tolerances of the target could have fitted it.
 _LEAST_OVERLAP = 0.08

@@ -11,7 +11,7 @@ from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.regularizers import difference_jacobian
 from geomtaichi.solve.residuals import Blocks
 from geomtaichi.solve.system import System, Term
-from geomtaichi_kernels.clouds.step import advance
+from geomtaichi_kernels.registration.step import advance
 from geomtaichi_kernels.runtime import launch
 from geomtaichi_kernels.search import probe, queues
 from tests.support import reference as ref

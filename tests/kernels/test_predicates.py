@@ -3,8 +3,8 @@ from fractions import Fraction
 import pytest
 import torch
 
+from geomtaichi_kernels.dsl.lanes import read3
 from geomtaichi_kernels.geometry import predicates
-from geomtaichi_kernels.lanes import read3
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Ints2, Reals3
 from geomtaichi_kernels.runtime.compiler import ti

@@ -8,8 +8,8 @@ from geomtaichi.autograd.searches import search_with
 from geomtaichi.core.gathers import take_corners
 from geomtaichi.core.tracing import graph_leaf
 from geomtaichi.core.vectors import cross, length, unit
-from geomtaichi_kernels import hits as flags
 from geomtaichi_kernels.evaluate import faces as kernels
+from geomtaichi_kernels.geometry import hits as flags
 from geomtaichi_kernels.search.faces import NearestFace, NearestToFace
 from geomtaichi_kernels.search.signs import SignedNearestFace
 

@@ -9,7 +9,7 @@ from geomtaichi.core.gathers import take_corners
 from geomtaichi.core.tracing import graph_leaf
 from geomtaichi.core.vectors import cross, divide, unit
 from geomtaichi_kernels.evaluate import rays as kernels
-from geomtaichi_kernels.hits import FIRST_SHIFT
+from geomtaichi_kernels.geometry.hits import FIRST_SHIFT
 from geomtaichi_kernels.search.rays import AnyFace, FirstFace
 
 find_first_face = search_with("find_first_face", FirstFace)

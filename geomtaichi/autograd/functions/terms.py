@@ -10,7 +10,7 @@ from torch import Tensor
 from geomtaichi.autograd.family import Family
 from geomtaichi.core.gathers import set_aside, sum_corners, take_corners
 from geomtaichi.core.tracing import graph_leaf
-from geomtaichi_kernels.hits import BROKEN, MISSING
+from geomtaichi_kernels.geometry.hits import BROKEN, MISSING
 from geomtaichi_kernels.runtime.backend import reaches
 from geomtaichi_kernels.terms import kernels, term
 from geomtaichi_kernels.terms.term import INPUTS, Into

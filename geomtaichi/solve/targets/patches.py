@@ -17,7 +17,7 @@ from geomtaichi.core.vectors import matmul
 from geomtaichi.ops import knn
 from geomtaichi.solve.targets.frame import quantile
 from geomtaichi_kernels.clouds.principal import principal_axes
-from geomtaichi_kernels.clouds.residuals import PATCH, RANK
+from geomtaichi_kernels.registration.residuals import PATCH, RANK
 
 NEIGHBORS = 14
 MARKERS = 32  # So few points show no surface.

@@ -17,7 +17,7 @@ from geomtaichi.solve.targets.inputs import finite_rows
 from geomtaichi.solve.targets.patches import Patches, describe
 from geomtaichi.solve.targets.surface import Surface
 from geomtaichi.surfaces.orientation import orient_normals
-from geomtaichi_kernels.clouds.residuals import REACH
+from geomtaichi_kernels.registration.residuals import REACH
 
 
 class Match(NamedTuple):

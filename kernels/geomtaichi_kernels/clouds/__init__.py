@@ -1,1 +1,1 @@
-"""Kernels for the local shape of clouds, and for registering them."""
+"""Kernels for the local shape of clouds."""

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from geomtaichi_kernels.clouds.principal import Neighborhood
+from geomtaichi_kernels.dsl.lanes import NAN, V3, dot, inline, let, read3, real, where, write3
+from geomtaichi_kernels.dsl.tasks import count_tasks, slots_of, span
 from geomtaichi_kernels.evaluate.rows import Share, launch_adjoint, launch_by_row, matters, sum_tasks
-from geomtaichi_kernels.hits import BROKEN
-from geomtaichi_kernels.lanes import NAN, V3, dot, inline, let, read3, real, where, write3
+from geomtaichi_kernels.geometry.hits import BROKEN
 from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Ints3, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, slots_of, span
 from geomtaichi_kernels.runtime.compiler import ti
 
 SIDE = (1.0, 0.6180339887, 0.2718281828)  # Normals lean this way, along which no usual plane lies.

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     SINGLE,
     V3,
     Bundle,
@@ -29,9 +29,10 @@ from geomtaichi_kernels.lanes import (
     store,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import count_tasks, span
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Int, Longs3, Reals3, Static
-from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, span
+from geomtaichi_kernels.runtime.batch import empty, grain
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 

@@ -7,11 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi_kernels import hits as hit_rows
-from geomtaichi_kernels.evaluate.projection import Projection
-from geomtaichi_kernels.evaluate.rows import Share, launch_adjoint, launch_by_row, matters, sum_tasks
-from geomtaichi_kernels.hits import BROKEN
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     NAN,
     V3,
@@ -26,9 +22,13 @@ from geomtaichi_kernels.lanes import (
     where,
     write3,
 )
+from geomtaichi_kernels.dsl.tasks import count_tasks, optional3, slots_of, span
+from geomtaichi_kernels.evaluate.projection import Projection
+from geomtaichi_kernels.evaluate.rows import Share, launch_adjoint, launch_by_row, matters, sum_tasks
+from geomtaichi_kernels.geometry import hits as hit_rows
+from geomtaichi_kernels.geometry.hits import BROKEN
 from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Ints3, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, optional3, slots_of, span
 from geomtaichi_kernels.runtime.compiler import ti
 
 

@@ -12,10 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.rows import launch_by_row, matters
-from geomtaichi_kernels.geometry.features import CORNERS, unit
-from geomtaichi_kernels.geometry.triangle import inverse
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     V3,
     Bundle,
     at,
@@ -36,9 +33,12 @@ from geomtaichi_kernels.lanes import (
     where,
     write3,
 )
+from geomtaichi_kernels.dsl.tasks import count_tasks, optional3, slots_of, span
+from geomtaichi_kernels.evaluate.rows import launch_by_row, matters
+from geomtaichi_kernels.geometry.features import CORNERS, unit
+from geomtaichi_kernels.geometry.triangle import inverse
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Reals2, Reals3
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, optional3, slots_of, span
 from geomtaichi_kernels.runtime.compiler import ti
 
 

@@ -6,21 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.offset import Pair, add_gradient, measure
-from geomtaichi_kernels.evaluate.rows import (
-    LEAST_PART,
-    LONG_SUM,
-    MOST_PARTS,
-    MOST_SUMS,
-    Share,
-    launch_adjoint,
-    launch_by_row,
-    matters,
-    sum_tasks,
-)
-from geomtaichi_kernels.geometry.triangle import inverse
-from geomtaichi_kernels.hits import BROKEN
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     NAN,
     V3,
@@ -49,9 +35,24 @@ from geomtaichi_kernels.lanes import (
     where,
     write3,
 )
+from geomtaichi_kernels.dsl.tasks import count_tasks, optional, slots_of, span
+from geomtaichi_kernels.evaluate.offset import Pair, add_gradient, measure
+from geomtaichi_kernels.evaluate.rows import (
+    LEAST_PART,
+    LONG_SUM,
+    MOST_PARTS,
+    MOST_SUMS,
+    Share,
+    launch_adjoint,
+    launch_by_row,
+    matters,
+    sum_tasks,
+)
+from geomtaichi_kernels.geometry.hits import BROKEN
+from geomtaichi_kernels.geometry.triangle import inverse
 from geomtaichi_kernels.runtime.annotations import DoubleRows, Doubles3, Int, Ints2, Ints3, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, empty, optional, slot_table, slots_of, span, tasks
+from geomtaichi_kernels.runtime.batch import empty, slot_table, tasks
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from geomtaichi_kernels.dsl.lanes import where
+from geomtaichi_kernels.dsl.tasks import count_tasks, optional, slots_of, span
 from geomtaichi_kernels.evaluate.offset import Pair, add_gradient, measure
 from geomtaichi_kernels.evaluate.rows import Share, launch_adjoint, launch_by_row, matters, sum_tasks
-from geomtaichi_kernels.lanes import where
 from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Ints2, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, optional, slots_of, span
 from geomtaichi_kernels.runtime.compiler import ti
 
 

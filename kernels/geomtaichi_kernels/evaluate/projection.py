@@ -9,9 +9,7 @@ by dp and the corners by dv gives, for u = dp - sum(w dv) and m = sum(g (r . dv)
 from collections.abc import Sequence
 from typing import Any
 
-from geomtaichi_kernels import hits
-from geomtaichi_kernels.geometry import triangle
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     V3,
     Bundle,
     choose,
@@ -28,6 +26,7 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
+from geomtaichi_kernels.geometry import hits, triangle
 
 
 def _mix(weights: list[Any], vectors: Sequence[V3]) -> V3:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     Bundle,
     at,
     cells,
@@ -26,9 +26,10 @@ from geomtaichi_kernels.lanes import (
     real,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import count_tasks, span, task_count, worker
 from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Reals3, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, slot_table, span, task_count, worker
+from geomtaichi_kernels.runtime.batch import empty, grain, slot_table
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.runtime.replay import clear

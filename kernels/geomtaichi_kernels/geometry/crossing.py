@@ -8,10 +8,7 @@ from functools import reduce
 from operator import and_, or_
 from typing import Any
 
-from geomtaichi_kernels.geometry.features import unit
-from geomtaichi_kernels.geometry.predicates import orient3d, orient_along, orientation
-from geomtaichi_kernels.geometry.triangle import inverse
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     V3,
     Bundle,
@@ -29,9 +26,11 @@ from geomtaichi_kernels.lanes import (
     vector,
     where,
 )
+from geomtaichi_kernels.geometry.features import unit
+from geomtaichi_kernels.geometry.predicates import orient3d, orient_along, orientation
+from geomtaichi_kernels.geometry.triangle import box_of, inverse
 from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.compiler import ti
-from geomtaichi_kernels.tree.fill import box_of
 
 POINTS = 6  # The corners of both triangles. Numbers from here on stand for the three axes.
 

@@ -7,8 +7,7 @@ smaller feature repeats its first corner. Coordinates arrive scaled to at most 2
 
 from typing import Any
 
-from geomtaichi_kernels.geometry import triangle
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     V3,
     Bundle,
@@ -25,6 +24,7 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
+from geomtaichi_kernels.geometry import triangle
 from geomtaichi_kernels.runtime.annotations import Static
 from geomtaichi_kernels.runtime.compiler import ti
 

@@ -9,7 +9,7 @@ Every call is inlined and is slow to compile, so call from a loop rather than fr
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     DOUBLE,
     V3,
     choose,

@@ -7,7 +7,7 @@ Two faces then cannot both leave it to the other side of their common edge.
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     V3,
     Bundle,
     choose,

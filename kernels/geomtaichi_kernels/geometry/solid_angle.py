@@ -13,8 +13,7 @@ be moved by (e, e^2, 0) for a vanishing e, as in Edelsbrunner and Muecke's "Simu
 from math import pi
 from typing import Any
 
-from geomtaichi_kernels.geometry import predicates
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     SINGLE,
     V3,
     Bundle,
@@ -31,6 +30,7 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
+from geomtaichi_kernels.geometry import predicates
 from geomtaichi_kernels.runtime.annotations import Static, Value
 from geomtaichi_kernels.runtime.compiler import ti
 

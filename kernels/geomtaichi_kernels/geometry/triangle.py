@@ -7,7 +7,7 @@ slivers and tiny faces are as accurate as any other. Coordinates arrive scaled t
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     V3,
     Bundle,
     choose,
@@ -17,6 +17,8 @@ from geomtaichi_kernels.lanes import (
     let,
     magnitude,
     maximum,
+    minimum,
+    pairwise,
     real,
     root,
     where,
@@ -118,3 +120,11 @@ def feature(found: Bundle) -> Any:
 
 
 INSIDE = 3 << 2
+
+
+@inline
+def box_of(corners: list[V3]) -> tuple[V3, V3]:
+    low = high = corners[0]
+    for corner in corners[1:]:
+        low, high = pairwise(minimum, low, corner), pairwise(maximum, high, corner)
+    return low, high

@@ -8,7 +8,7 @@ below, so a bid skips most of them. Prices only rise, so an old such bound still
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     NO_ID,
     V3,
@@ -33,6 +33,7 @@ from geomtaichi_kernels.lanes import (
     where,
     write3,
 )
+from geomtaichi_kernels.dsl.tasks import count_tasks, span, task_count, worker
 from geomtaichi_kernels.runtime.annotations import (
     Int,
     IntRows,
@@ -45,7 +46,6 @@ from geomtaichi_kernels.runtime.annotations import (
     Static,
     Value,
 )
-from geomtaichi_kernels.runtime.batch import count_tasks, span, task_count, worker
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search.walk import Stack, walk
 from geomtaichi_kernels.tree.layout import COUNT, View, box_gap

@@ -8,8 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from geomtaichi_kernels.hits import BROKEN, MISSING
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     DOUBLE,
     INF,
     SINGLE,
@@ -25,6 +24,8 @@ from geomtaichi_kernels.lanes import (
     spread,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import optional, slots_of, span, task_count, worker
+from geomtaichi_kernels.geometry.hits import BROKEN, MISSING
 from geomtaichi_kernels.runtime.annotations import (
     DoubleRows,
     Int,
@@ -36,18 +37,7 @@ from geomtaichi_kernels.runtime.annotations import (
     Static,
 )
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import (
-    empty,
-    grain,
-    leading,
-    optional,
-    slot_table,
-    slots_of,
-    span,
-    task_count,
-    tasks,
-    worker,
-)
+from geomtaichi_kernels.runtime.batch import empty, grain, leading, slot_table, tasks
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import SECOND, in_slices, launch
 from geomtaichi_kernels.search.candidates import Candidates, candidate_rows, keeping, offer, write_neighbors

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from geomtaichi_kernels import hits as hit_rows
-from geomtaichi_kernels.geometry import triangle
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     NO_ID,
     V3,
@@ -28,12 +26,15 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
+from geomtaichi_kernels.geometry import hits as hit_rows
+from geomtaichi_kernels.geometry import triangle
+from geomtaichi_kernels.geometry.triangle import box_of
 from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search.candidates import offer
 from geomtaichi_kernels.search.packets import FacePacket
 from geomtaichi_kernels.search.probe import Probe
-from geomtaichi_kernels.tree.fill import box_of, corners_of
+from geomtaichi_kernels.tree.fill import corners_of
 from geomtaichi_kernels.tree.layout import ID_SHIFT, box_gap, query_scale
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import INF, NO_ID, across, inline, maximum, minimum, real, spread, where
+from geomtaichi_kernels.dsl.lanes import INF, NO_ID, across, inline, maximum, minimum, real, spread, where
+from geomtaichi_kernels.dsl.tasks import task_count
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs2, RealRows, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, task_count
+from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import in_slices, launch
 from geomtaichi_kernels.search import farthest_tree

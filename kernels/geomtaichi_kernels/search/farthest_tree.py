@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     NO_ID,
     V3,
@@ -28,6 +28,7 @@ from geomtaichi_kernels.lanes import (
     real_as_id,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import task_count, worker
 from geomtaichi_kernels.runtime.annotations import (
     Int,
     IntRows,
@@ -39,7 +40,7 @@ from geomtaichi_kernels.runtime.annotations import (
     Value,
 )
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, task_count, worker
+from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import in_slices, launch
 from geomtaichi_kernels.search.schedule import stack_rows

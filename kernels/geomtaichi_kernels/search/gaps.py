@@ -8,10 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.geometry import features
-from geomtaichi_kernels.geometry.crossing import Fence, meet, same_point
-from geomtaichi_kernels.hits import BROKEN, MISSING
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     NO_ID,
     V3,
@@ -32,15 +29,20 @@ from geomtaichi_kernels.lanes import (
     real_as_id,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import count_tasks, slots_of, span
+from geomtaichi_kernels.geometry import features
+from geomtaichi_kernels.geometry.crossing import Fence, meet, same_point
+from geomtaichi_kernels.geometry.hits import BROKEN, MISSING
+from geomtaichi_kernels.geometry.triangle import box_of
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs3, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, slot_table, slots_of, span
+from geomtaichi_kernels.runtime.batch import empty, grain, slot_table
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search.candidates import offer
 from geomtaichi_kernels.search.pairs import leaf_corners, load_query
 from geomtaichi_kernels.search.probe import Inputs, Probe
-from geomtaichi_kernels.tree.fill import box_of, corners_of
+from geomtaichi_kernels.tree.fill import corners_of
 from geomtaichi_kernels.tree.layout import ID_SHIFT, Kept, box_gap
 
 LIMIT, REACH = range(2)  # Columns of the limits: how far to search, and the queries' largest coordinate.

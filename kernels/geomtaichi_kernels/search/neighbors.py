@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate import neighbors
-from geomtaichi_kernels.hits import MISSING
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     V3,
     Bundle,
@@ -24,9 +22,12 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import count_tasks, optional, slot, span
+from geomtaichi_kernels.evaluate import neighbors
+from geomtaichi_kernels.geometry.hits import MISSING
 from geomtaichi_kernels.runtime.annotations import Ints2, Ints3, Longs3, Reals3
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, empty, optional, slot, slot_table, span
+from geomtaichi_kernels.runtime.batch import empty, slot_table
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search import brute, scan

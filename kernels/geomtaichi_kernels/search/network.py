@@ -8,7 +8,7 @@ lexicographically: distances and ids, or in float32 both packed into one, which 
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     SINGLE,
     each,
     id_as_real,

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.geometry.crossing import Fence, boxes_meet, meet
-from geomtaichi_kernels.hits import BROKEN
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     NO_ID,
     V3,
     Bundle,
@@ -26,6 +24,8 @@ from geomtaichi_kernels.lanes import (
     residue,
     where,
 )
+from geomtaichi_kernels.geometry.crossing import Fence, boxes_meet, meet
+from geomtaichi_kernels.geometry.hits import BROKEN
 from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.hits import BROKEN, MISSING
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     NO_ID,
     V3,
     Bundle,
@@ -20,6 +19,8 @@ from geomtaichi_kernels.lanes import (
     real_as_id,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import slot, slots_of, span, task_count, worker
+from geomtaichi_kernels.geometry.hits import BROKEN, MISSING
 from geomtaichi_kernels.runtime.annotations import (
     DoubleRows,
     Given1,
@@ -32,16 +33,7 @@ from geomtaichi_kernels.runtime.annotations import (
     Static,
 )
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import (
-    empty,
-    slot,
-    slot_table,
-    slots_of,
-    span,
-    task_count,
-    tasks,
-    worker,
-)
+from geomtaichi_kernels.runtime.batch import empty, slot_table, tasks
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import in_slices, launch
 from geomtaichi_kernels.search import schedule

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     V3,
     Bundle,
     across,
@@ -26,9 +26,10 @@ from geomtaichi_kernels.lanes import (
     read_padded,
     real,
 )
+from geomtaichi_kernels.dsl.tasks import count_tasks, slots_of, span
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, RealRows, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, empty, slot_table, slots_of, span
+from geomtaichi_kernels.runtime.batch import empty, slot_table
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.tree.layout import POWER, Tree, View

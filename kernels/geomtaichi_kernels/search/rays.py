@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.geometry import ray, triangle
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     NO_ID,
     V3,
@@ -30,6 +29,7 @@ from geomtaichi_kernels.lanes import (
     spread,
     where,
 )
+from geomtaichi_kernels.geometry import ray, triangle
 from geomtaichi_kernels.runtime.annotations import Static
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.compiler import ti

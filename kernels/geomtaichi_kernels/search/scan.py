@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.hits import BROKEN, MISSING
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     NO_ID,
     Bundle,
@@ -30,6 +29,8 @@ from geomtaichi_kernels.lanes import (
     vector,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import count_tasks, optional, slots_of, span
+from geomtaichi_kernels.geometry.hits import BROKEN, MISSING
 from geomtaichi_kernels.runtime.annotations import (
     DoubleRows,
     Int,
@@ -42,7 +43,7 @@ from geomtaichi_kernels.runtime.annotations import (
     Static,
 )
 from geomtaichi_kernels.runtime.backend import NARROW, Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, empty, optional, slot_table, slots_of, span
+from geomtaichi_kernels.runtime.batch import empty, slot_table
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.search.brute import check_lengths

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import Bundle, inline, minimum
+from geomtaichi_kernels.dsl.lanes import Bundle, inline, minimum
+from geomtaichi_kernels.dsl.tasks import look_up
 from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import grain, look_up
+from geomtaichi_kernels.runtime.batch import grain
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import LIMIT, SECOND
 from geomtaichi_kernels.search.candidates import candidate_rows

@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels import hits as hit_rows
-from geomtaichi_kernels.geometry import triangle
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     NAN,
     NO_ID,
     V3,
@@ -27,9 +25,12 @@ from geomtaichi_kernels.lanes import (
     spread,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import optional
+from geomtaichi_kernels.geometry import hits as hit_rows
+from geomtaichi_kernels.geometry import triangle
 from geomtaichi_kernels.runtime.annotations import Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, optional
+from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search import winding
 from geomtaichi_kernels.search.faces import NearestFace

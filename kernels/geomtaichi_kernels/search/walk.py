@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     NO_ID,
     Bundle,
     across,

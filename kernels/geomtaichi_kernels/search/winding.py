@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from geomtaichi_kernels.geometry import solid_angle
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     NO_ID,
     V3,
@@ -30,6 +29,7 @@ from geomtaichi_kernels.lanes import (
     spread,
     where,
 )
+from geomtaichi_kernels.geometry import solid_angle
 from geomtaichi_kernels.runtime.annotations import Int, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.compiler import ti

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from geomtaichi_kernels.lanes import Bundle, at, inline, is_vector, let, minimum, split, spread, vector
+from geomtaichi_kernels.dsl.lanes import Bundle, at, inline, is_vector, let, minimum, split, spread, vector
+from geomtaichi_kernels.dsl.tasks import count_tasks, span
 from geomtaichi_kernels.runtime.annotations import Int, Ints1, Ints2, Longs2, RealRows, Reals1, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, empty, grain, span
+from geomtaichi_kernels.runtime.batch import empty, grain
 from geomtaichi_kernels.runtime.compiler import impl, ti
 from geomtaichi_kernels.runtime.launch import launch
 

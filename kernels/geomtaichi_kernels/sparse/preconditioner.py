@@ -13,7 +13,7 @@ is in a loop already.
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     across,
     finite,
     inline,

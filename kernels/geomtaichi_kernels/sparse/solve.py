@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import finite, inline, let, maximum, minimum, real, split, spread, vector
+from geomtaichi_kernels.dsl.lanes import finite, inline, let, maximum, minimum, real, split, spread, vector
 from geomtaichi_kernels.runtime.annotations import (
     Int,
     Ints1,

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import Bundle, at, inline, let, minimum
+from geomtaichi_kernels.dsl.lanes import Bundle, at, inline, let, minimum
+from geomtaichi_kernels.dsl.tasks import span
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import span
 
 STATUS, ITERATIONS = range(2)  # The columns of `counts`.
 RUNNING, CONVERGED, EXHAUSTED, SINGULAR, NOT_FINITE = range(5)

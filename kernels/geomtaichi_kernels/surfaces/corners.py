@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi_kernels.dsl.lanes import V3, Bundle, cells, cross, dot, flat, inline, let, minimum, put, where
+from geomtaichi_kernels.dsl.tasks import task_count
 from geomtaichi_kernels.evaluate.rows import SMALL
-from geomtaichi_kernels.lanes import V3, Bundle, cells, cross, dot, flat, inline, let, minimum, put, where
 from geomtaichi_kernels.runtime.annotations import Int, Ints3, Reals1, Reals3
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, grain, task_count
+from geomtaichi_kernels.runtime.batch import empty, grain
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.evaluate.rows import SMALL
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     Bundle,
     across,
@@ -27,6 +26,8 @@ from geomtaichi_kernels.lanes import (
     vector,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import slots_of, span, task_count
+from geomtaichi_kernels.evaluate.rows import SMALL
 from geomtaichi_kernels.runtime.annotations import (
     Int,
     Ints1,
@@ -39,7 +40,7 @@ from geomtaichi_kernels.runtime.annotations import (
     Static,
 )
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, grain, slot_table, slots_of, span, task_count, tasks
+from geomtaichi_kernels.runtime.batch import empty, grain, slot_table, tasks
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import LIMIT, launch
 from geomtaichi_kernels.runtime.replay import clear

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from geomtaichi_kernels.dsl.lanes import cells, flat, inline, let, maximum, minimum, put, store, where
+from geomtaichi_kernels.dsl.tasks import task_count
 from geomtaichi_kernels.evaluate.rows import SMALL
-from geomtaichi_kernels.lanes import cells, flat, inline, let, maximum, minimum, put, store, where
 from geomtaichi_kernels.runtime.annotations import Ints3, Longs3
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, task_count
+from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.runtime.replay import clear

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from geomtaichi_kernels.lanes import V3, at, dot, inline, let, maximum, minimum, put, where
+from geomtaichi_kernels.dsl.lanes import V3, at, dot, inline, let, maximum, minimum, put, where
 from geomtaichi_kernels.runtime.annotations import Int, Ints1, Ints3, Longs1, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.compiler import ti

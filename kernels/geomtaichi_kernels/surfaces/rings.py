@@ -2,9 +2,9 @@
 
 from math import pi
 
+from geomtaichi_kernels.dsl.lanes import V3, dot, inline, minimum, put, root, store, where
 from geomtaichi_kernels.geometry.solid_angle import atan2
 from geomtaichi_kernels.geometry.triangle import inverse
-from geomtaichi_kernels.lanes import V3, dot, inline, minimum, put, root, store, where
 from geomtaichi_kernels.runtime.annotations import Int, Ints3, Reals3, Static
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.surfaces.corners import (

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from geomtaichi_kernels.dsl.lanes import NAN, V3, minimum, where, write3
+from geomtaichi_kernels.dsl.tasks import count_tasks, slots_of, span
 from geomtaichi_kernels.evaluate.rows import LEAST, SMALL
-from geomtaichi_kernels.lanes import NAN, V3, minimum, where, write3
 from geomtaichi_kernels.runtime.annotations import Doubles2, Int, Ints2, Longs2, Longs3, Reals3
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, grain, slot_table, slots_of, span
+from geomtaichi_kernels.runtime.batch import grain, slot_table
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 

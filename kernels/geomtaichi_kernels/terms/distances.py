@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
+from geomtaichi_kernels.dsl.lanes import INF, V3, let
 from geomtaichi_kernels.evaluate.projection import Projection
-from geomtaichi_kernels.lanes import INF, V3, let
 from geomtaichi_kernels.terms.mesh import CORNERS, ROW, Local, apart, norm
 from geomtaichi_kernels.terms.term import Into, Read, Term
 

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from geomtaichi_kernels.dsl.tasks import task_count
 from geomtaichi_kernels.evaluate import repeatable
 from geomtaichi_kernels.evaluate.rows import LEAST, LONG_SUM, SMALL
-from geomtaichi_kernels.hits import BROKEN
+from geomtaichi_kernels.geometry.hits import BROKEN
 from geomtaichi_kernels.runtime.annotations import Given3, Int, Ints2, Longs3, Reals1, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, grain, slot_table, task_count
+from geomtaichi_kernels.runtime.batch import empty, grain, slot_table
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.runtime.replay import clear

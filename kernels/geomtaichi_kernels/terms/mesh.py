@@ -5,9 +5,7 @@ from functools import partial, reduce
 from operator import mul
 from typing import Any
 
-from geomtaichi_kernels.geometry.solid_angle import atan2
-from geomtaichi_kernels.geometry.triangle import inverse
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     NAN,
     V3,
     dot,
@@ -20,6 +18,8 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
+from geomtaichi_kernels.geometry.solid_angle import atan2
+from geomtaichi_kernels.geometry.triangle import inverse
 from geomtaichi_kernels.terms.shapes import Facet, Polar
 from geomtaichi_kernels.terms.term import Into, Read, Term
 

@@ -3,8 +3,7 @@
 from functools import reduce
 from typing import Any
 
-from geomtaichi_kernels.geometry.triangle import inverse
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     DOUBLE,
     V3,
     Bundle,
@@ -19,6 +18,7 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
+from geomtaichi_kernels.geometry.triangle import inverse
 from geomtaichi_kernels.runtime.annotations import Static
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.terms.mesh import CORNERS, NUMBER, SIZES, Local, apart, mix

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from geomtaichi_kernels.geometry.triangle import inverse
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     V3,
     Bundle,
     cross,
@@ -17,6 +16,7 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
+from geomtaichi_kernels.geometry.triangle import inverse
 
 
 @inline

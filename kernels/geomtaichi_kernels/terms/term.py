@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import Any, NamedTuple
 
-from geomtaichi_kernels.evaluate.rows import matters
-from geomtaichi_kernels.hits import BROKEN, MISSING
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     NAN,
     V3,
     Bundle,
@@ -28,6 +26,8 @@ from geomtaichi_kernels.lanes import (
     spread,
     where,
 )
+from geomtaichi_kernels.evaluate.rows import matters
+from geomtaichi_kernels.geometry.hits import BROKEN, MISSING
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import TYPES
 

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from geomtaichi_kernels.geometry.solid_angle import edge
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     V3,
     Bundle,
     across,
@@ -32,9 +31,11 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import span
+from geomtaichi_kernels.geometry.solid_angle import edge
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs2, RealRows, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, grain, span
+from geomtaichi_kernels.runtime.batch import empty, grain
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.tree.layout import (

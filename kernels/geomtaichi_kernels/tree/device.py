@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     NAN,
     finite,
@@ -22,6 +22,7 @@ from geomtaichi_kernels.lanes import (
     spread,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import count_tasks, span
 from geomtaichi_kernels.runtime.annotations import (
     Int,
     Ints2,
@@ -33,7 +34,7 @@ from geomtaichi_kernels.runtime.annotations import (
     Static,
 )
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import count_tasks, empty, span
+from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.tree import order

@@ -3,8 +3,7 @@ box for a distant query. Its centre is the box's, and its row holds the axis, th
 
 from typing import Any
 
-from geomtaichi_kernels.geometry.triangle import inverse
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     V3,
     across,
     add,
@@ -20,6 +19,7 @@ from geomtaichi_kernels.lanes import (
     vector,
     where,
 )
+from geomtaichi_kernels.geometry.triangle import inverse
 
 
 @inline

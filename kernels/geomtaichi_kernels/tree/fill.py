@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from geomtaichi_kernels.geometry import triangle
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     NO_ID,
     V3,
@@ -31,6 +30,8 @@ from geomtaichi_kernels.lanes import (
     spread,
     where,
 )
+from geomtaichi_kernels.geometry import triangle
+from geomtaichi_kernels.geometry.triangle import box_of
 from geomtaichi_kernels.runtime.annotations import Int, Static
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.tree import disc
@@ -44,14 +45,6 @@ def corners_of(source: Bundle, triangles: bool, index: Any) -> list[V3]:
         return [read_padded(source.verts, source.verts_slot, index)]
     corners = (ti.cast(cell, ti.i32) for cell in cells(source.faces, source.cells_slot, index, 3))
     return [read3(source.verts, source.verts_slot, corner) for corner in corners]
-
-
-@inline
-def box_of(corners: list[V3]) -> tuple[V3, V3]:
-    low = high = corners[0]
-    for corner in corners[1:]:
-        low, high = pairwise(minimum, low, corner), pairwise(maximum, high, corner)
-    return low, high
 
 
 @inline

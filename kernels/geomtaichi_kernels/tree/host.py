@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     Bundle,
     at,
     inline,
@@ -18,9 +18,10 @@ from geomtaichi_kernels.lanes import (
     real,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import task_count, worker
 from geomtaichi_kernels.runtime.annotations import Int, Ints1, Ints2, Longs1, Longs3, RealRows, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import empty, task_count, worker
+from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.tree import slabs

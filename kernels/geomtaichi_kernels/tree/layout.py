@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from geomtaichi_kernels.geometry import triangle
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     V3,
     Bundle,
     at,
@@ -36,6 +35,7 @@ from geomtaichi_kernels.lanes import (
     real,
     real_as_id,
 )
+from geomtaichi_kernels.geometry import triangle
 
 NODE_ROWS, MOMENT_ROWS = 7, 17
 # A triangle's id is its face << ID_SHIFT | its rotation << 4, leaving room for a search's feature.

@@ -6,8 +6,7 @@ and clouds", 2018, to the quadrupole. The bound is Taylor's remainder.
 
 from typing import Any, NamedTuple
 
-from geomtaichi_kernels.geometry import triangle
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     V3,
     across,
@@ -27,9 +26,10 @@ from geomtaichi_kernels.lanes import (
     root,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import span
+from geomtaichi_kernels.geometry import triangle
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, RealRows
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.runtime.batch import span
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.tree.layout import BOUNDARY, MOMENT_ROWS, USE_MOMENTS, Tree, View, leaf_corners

@@ -6,7 +6,7 @@ Morton order. Primitives are records (x, y, z of the centre, id).
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     INF,
     across,
     inline,

@@ -6,7 +6,7 @@ can share it and give the same order as one. A last pass halves each pair of lea
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     Bundle,
     at,
     clamp,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     NAN,
     V3,
     Bundle,
@@ -21,10 +21,10 @@ from geomtaichi_kernels.lanes import (
     vector,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import slot
+from geomtaichi_kernels.geometry.triangle import box_of
 from geomtaichi_kernels.runtime.annotations import Int, Static
-from geomtaichi_kernels.runtime.batch import slot
 from geomtaichi_kernels.runtime.compiler import ti
-from geomtaichi_kernels.tree.fill import box_of
 
 
 class IndexOutOfRange(Exception):

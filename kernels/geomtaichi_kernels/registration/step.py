@@ -6,8 +6,7 @@ In torch this is some sixty operations on tiny tensors, which take longer than t
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.clouds.residuals import COUNT, RATIO, SCALE, WEIGHT
-from geomtaichi_kernels.lanes import (
+from geomtaichi_kernels.dsl.lanes import (
     V3,
     cells,
     clamp,
@@ -24,9 +23,11 @@ from geomtaichi_kernels.lanes import (
     vector,
     where,
 )
+from geomtaichi_kernels.dsl.tasks import task_count
+from geomtaichi_kernels.registration.residuals import COUNT, RATIO, SCALE, WEIGHT
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Int, Real, Reals2, Reals3, Static
-from geomtaichi_kernels.runtime.batch import empty, task_count
+from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 

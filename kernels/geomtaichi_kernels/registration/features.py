@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.lanes import clamp, cross, dot, magnitude, maximum, read3, root, where
+from geomtaichi_kernels.dsl.lanes import clamp, cross, dot, magnitude, maximum, read3, root, where
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Int, Longs2, Real, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.batch import empty

@@ -7,8 +7,8 @@ holds the flags below. A row with no face starts with MISSING or BROKEN.
 
 from typing import Any
 
+from geomtaichi_kernels.dsl.lanes import at, cells, inline, let, store, where
 from geomtaichi_kernels.geometry import triangle
-from geomtaichi_kernels.lanes import at, cells, inline, let, store, where
 from geomtaichi_kernels.runtime.compiler import ti
 
 MISSING, BROKEN = -1, -2  # Nothing was found; the input was not finite. Neighbour searches use them too.
