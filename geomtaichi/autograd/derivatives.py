@@ -23,7 +23,7 @@ class Rule(NamedTuple):
     formula: Formula
 
 
-class Recording(torch.autograd.Function):
+class SavesArguments(torch.autograd.Function):
     """Keeps the arguments for `backward` and `jvp`, which get None for what is absent."""
 
     @staticmethod
@@ -34,7 +34,7 @@ class Recording(torch.autograd.Function):
         ctx.save_for_forward(*inputs[1:])
 
 
-class Derivative(Recording):
+class Derivative(SavesArguments):
     """An adjoint, a tangent, or any derivative of one."""
 
     @staticmethod

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from geomtaichi.autograd.batching import apply, vmap_rule
-from geomtaichi.autograd.derivatives import Derivative, Formula, Recording, Rule, adjoint_of, tangent_of
+from geomtaichi.autograd.derivatives import Derivative, Formula, Rule, SavesArguments, adjoint_of, tangent_of
 from geomtaichi.autograd.operator import Operator
 from geomtaichi_kernels.evaluate import repeatable
 from geomtaichi_kernels.runtime.backend import Backend
@@ -52,7 +52,7 @@ class Family:
             "vmap": lambda info, dims, *args: vmap_rule(self.function, info.batch_size, dims, *args),
         }
         self.function: Any = type(
-            name.title(), (Recording,), {k: staticmethod(f) for k, f in methods.items()}
+            name.title(), (SavesArguments,), {k: staticmethod(f) for k, f in methods.items()}
         )
 
     def __call__(self, options: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, ...]:

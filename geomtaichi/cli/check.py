@@ -11,6 +11,7 @@ from geomtaichi.cli.inputs import check_options
 from geomtaichi.core.connectivity import first_equal
 from geomtaichi.io.load import load_geometry
 from geomtaichi.ops import self_intersections
+from geomtaichi.plot.pictures import camera_axes, pyplot
 
 _VIEW = 25.0, -70.0
 
@@ -33,12 +34,12 @@ def flawed_edges(verts: Tensor, faces: Tensor) -> dict[str, Tensor]:
 
 def _draw(options: Namespace, verts: Tensor, faces: Tensor, flaws: dict[str, Tensor]) -> None:
     """A panel for each kind. The flaws are marked on top, as many are hidden from any one side."""
-    figure = plot._pyplot().Figure((10, 9), layout="constrained")
+    figure = pyplot().Figure((10, 9), layout="constrained")
     for ax, (name, cells) in zip(figure.subplots(2, 2, sharex=True, sharey=True).flat, flaws.items()):
         plot.show(
             verts, faces, ax=ax, title=f"{name.replace('_', ' ')}: {len(cells):,}", view=_VIEW, up=options.up
         )
-        marks = verts[cells].mean(1).cpu().numpy() @ plot._camera(_VIEW, options.up).T
+        marks = verts[cells].mean(1).cpu().numpy() @ camera_axes(_VIEW, options.up).T
         ax.scatter(marks[:, 0], marks[:, 1], s=4, color="crimson", linewidths=0, zorder=10)
     plot.save(options.plot, figure)
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi import plot
 from geomtaichi.io.atomic import check_writable
 from geomtaichi.io.columns import checked_columns
 from geomtaichi.io.formats import format_of
 from geomtaichi.io.geometry import Geometry
 from geomtaichi.io.load import load_geometry
 from geomtaichi.ops import knn, point_face_distance
+from geomtaichi.plot.pictures import pyplot
 
 
 class Shape(NamedTuple):
@@ -41,7 +41,7 @@ def check_options(options: Namespace) -> torch.device:
     if options.plot is not None:
         check_writable(options.plot)
         # PGF needs LaTeX, which would be found missing only after the work.
-        kinds = plot._pyplot().Figure().canvas.get_supported_filetypes().keys() - {"pgf"}
+        kinds = pyplot().Figure().canvas.get_supported_filetypes().keys() - {"pgf"}
         if Path(options.plot).suffix[1:].lower() not in kinds:
             raise ValueError(f"{options.plot}: unknown kind of picture; use .png, .jpg, .pdf or .svg")
     gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]

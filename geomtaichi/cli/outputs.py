@@ -15,12 +15,13 @@ from geomtaichi.io.attributes import NORMAL
 from geomtaichi.io.geometry import Geometry
 from geomtaichi.io.save import save_geometry, save_mesh
 from geomtaichi.mesh.normals import vertex_normals
+from geomtaichi.plot.pictures import pyplot
 
 
 def draw(options: Namespace, result: Shape, target: Shape, title: str) -> None:
     if options.plot is None:
         return
-    figure = plot._pyplot().Figure((12, 5.5), layout="constrained")
+    figure = pyplot().Figure((12, 5.5), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for ax, name, shape, other in zip(panels, (title, "target"), (result, target), (target, result)):
         errors = other.distance_from(shape.verts)

@@ -4,14 +4,16 @@ import torch
 from torch import Tensor
 
 from geomtaichi.fitting.levels import Level
-from geomtaichi.index import MeshIndex
 from geomtaichi.ops import self_intersections
 from geomtaichi.solve.regularizers import Laplacian
 from geomtaichi.solve.targets.frame import Frame
+from geomtaichi.solve.targets.surface import Surface
 
 _SMOOTHINGS = 6
 _PATIENCE = 4  # The most steps between two tests.
 _MOST_SMOOTHED = 0.5  # Smoothing a larger share of the vertices would shrink the whole mesh.
+_HOLD_SPREAD = 1.5  # A neighbour is held by this times the mean hold round it.
+_TOUCHED, _SMOOTHING_RATE = 0.01, 0.8  # The least mean that grows a region, and a smoothing's step.
 
 
 class Guard:
@@ -21,22 +23,27 @@ class Guard:
     """
 
     def __init__(self, level: Level, frame: Frame, whole: bool = True) -> None:
-        self.faces, self.frame, self.laplacian = level.faces, frame, Laplacian(level.rings, level.rest.dtype)
+        self.faces = level.faces
+        self.frame = frame
+        self.laplacian = Laplacian(level.rings, level.rest.dtype)
         if not whole:
             pairs = self_intersections(frame.leave(level.rest), level.faces)
             self.faces = level.faces[pairs.flatten().bincount(minlength=len(level.faces)) == 0]
-        self.index: MeshIndex | None = None
-        self.safe, self.waited, self.patience = level.rest, 0, 1
+        self.mesh = Surface(level.rest, self.faces)
+        self.safe = level.rest
+        self.waited = 0
+        self.patience = 1
         # Held vertices are damped, so that the others allow for them.
         self.drag = torch.zeros_like(level.rest)
 
     def crossing(self, verts: Tensor) -> Tensor | None:
         """(V, 1): one at the corners of faces that cross and zero elsewhere, or None if there are none."""
-        placed, faces = self.frame.leave(verts), self.faces
-        self.index = MeshIndex(placed, faces, frozen=True) if self.index is None else self.index.refit(placed)
-        pairs = self.index.self_intersections()
+        self.mesh = self.mesh.moved_to(self.frame.leave(verts))
+        pairs = self.mesh.crossings()
         return (
-            torch.zeros_like(verts[:, :1]).index_fill_(0, faces[pairs].flatten(), 1) if len(pairs) else None
+            torch.zeros_like(verts[:, :1]).index_fill_(0, self.faces[pairs].flatten(), 1)
+            if len(pairs)
+            else None
         )
 
     def check(self, verts: Tensor, move: Tensor, now: bool) -> tuple[Tensor, Tensor]:
@@ -47,14 +54,17 @@ class Guard:
         self.waited += 1
         if self.waited < self.patience and not now:
             return verts, move
-        wanted, held = verts, torch.zeros_like(verts)
+        wanted = verts
+        held = torch.zeros_like(verts)
         while (hit := self.crossing(verts)) is not None:
             held = held.maximum(hit)
             for _ in range(2):  # Neighbours are held too, or the stopped vertices would become spikes.
-                held = held.maximum((1.5 * self._around(held)).clamp(max=1))
+                held = held.maximum((_HOLD_SPREAD * self._around(held)).clamp(max=1))
             verts = torch.where(held >= 1, self.safe, wanted.lerp(self.safe, held))
         self.patience = min(self.patience + 1, _PATIENCE) if verts is wanted else 1
-        self.safe, self.drag, self.waited = verts, (self.drag + held) / 2, 0
+        self.safe = verts
+        self.drag = (self.drag + held) / 2
+        self.waited = 0
         return verts, move * (1 - held)
 
     def untangle(self, verts: Tensor) -> Tensor | None:
@@ -62,18 +72,19 @@ class Guard:
 
         Most crossings are small folds, which smoothing a growing region round them irons out.
         """
-        region, self.index = torch.zeros_like(verts), None  # The last tree may suit another shape.
+        region = torch.zeros_like(verts)
+        self.mesh = Surface(verts, self.faces)  # The last tree may suit another shape.
         for count in range(_SMOOTHINGS + 1):
             if (hit := self.crossing(verts)) is None:
                 self.safe = verts
                 return verts
             region = region.maximum(hit)
             for _ in range(1 + count // 2):
-                region = (self._around(region) > 0.01).to(verts.dtype)
+                region = (self._around(region) > _TOUCHED).to(verts.dtype)
             if count == _SMOOTHINGS or region.mean() > _MOST_SMOOTHED:
                 break
             for _ in range(3 * 2**count):
-                verts = verts.lerp(self._around(verts), 0.8 * region)
+                verts = verts.lerp(self._around(verts), _SMOOTHING_RATE * region)
         return None
 
     def _around(self, values: Tensor) -> Tensor:

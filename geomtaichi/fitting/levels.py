@@ -10,6 +10,8 @@ from geomtaichi.solve.hierarchy import clusters
 from geomtaichi.solve.regularizers import Laplacian
 from geomtaichi.solve.rings import Rings
 
+_SMOOTHINGS, _SMOOTHING_RATE = 6, 0.7  # Enough to blend the moves of neighbouring clusters.
+
 
 class Level(NamedTuple):
     rest: Tensor  # (V, 3)
@@ -34,7 +36,9 @@ def levels_of(rest: Tensor, faces: Tensor, small_enough: float) -> list[Level]:
         if len(coarse) < len(seeds):  # Many small pieces, which would vanish.
             return [*levels, level]
         levels.append(level._replace(parent=parent))
-        rest, faces, owner = rest[seeds], coarse, parent[owner]
+        rest = rest[seeds]
+        faces = coarse
+        owner = parent[owner]
 
 
 def finest(levels: list[Level], index: int, verts: Tensor) -> Tensor:
@@ -49,6 +53,6 @@ def refine(levels: list[Level], index: int, verts: Tensor) -> Tensor:
     level = levels[index]
     move = (verts - levels[index + 1].rest)[level.parent]
     laplacian = Laplacian(level.rings, verts.dtype)
-    for _ in range(6):
-        move = move - 0.7 * laplacian(move[None]).errors[0]
+    for _ in range(_SMOOTHINGS):
+        move = move - _SMOOTHING_RATE * laplacian(move[None]).errors[0]
     return level.rest + move

@@ -11,9 +11,8 @@ from geomtaichi.core.robust import robust_weight
 from geomtaichi.core.vectors import area_vectors, divide
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.schedules import Stage, between
-from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.laplacian import edge_vectors
-from geomtaichi.solve.targets.shape import Match, Shape
+from geomtaichi.solve.targets.shape import Match, UnitShape
 from geomtaichi.solve.targets.surface import Pairs, Surface
 
 # A pair's point-to-point weight, against 1 for point-to-plane.
@@ -23,12 +22,18 @@ _VERTEX_TANGENTIAL, _SAMPLE_TANGENTIAL = 0.03, 0.1
 # mesh has yet to reach, and is hardly ever clutter if the target is a mesh.
 _VERTEX_SCALE, _CLOUD_SCALE, _MESH_SCALE = 5, 30, 200
 _WIDEST_SCALE = 0.5  # A scale that the caller gives is annealed down from this one.
+_FIRST_WIDENING = 6  # One that follows the mean distance starts so many times as wide.
+_LEAST_MEAN = (
+    0.07  # Over sqrt(V), about a fiftieth of an edge. Without it, a box's corners would be outliers.
+)
+_LEAST_SAMPLED = 1000  # A coarser mesh gets as many samples as one of so many vertices.
+_CLEAR_VOTE = 0.3  # The majority by which pairs must agree on which way the two surfaces face.
 
 
 class Goal(NamedTuple):
     """What a mesh is fitted to, in the target's unit frame."""
 
-    target: Shape
+    target: UnitShape
     direction: str
     robust: str | None
     scale: float | None
@@ -54,22 +59,27 @@ class DataTerm:
     """The pairs between one level of the mesh and the target."""
 
     def __init__(self, goal: Goal, level: Level, verts: Tensor, samples: float) -> None:
-        self.goal, self.faces, self.edges, self.count = goal, level.faces, level.rings.edges, len(verts)
-        self.samples, self.normals = goal.target.sample(int(samples * max(self.count, 1000)))
+        self.goal = goal
+        self.faces = level.faces
+        self.edges = level.rings.edges
+        self.count = len(verts)
+        self.samples, self.normals = goal.target.sample(int(samples * max(self.count, _LEAST_SAMPLED)))
         known = len(self.samples if goal.target.mesh else goal.target.points)
         self.share = min(self.count, 2 * known) / len(self.samples)
-        self.index = MeshIndex(verts, level.faces, frozen=True)
+        self.mesh = Surface(verts, level.faces)
         # One way, the two may overlap in part. A pair that lands on a border has no counterpart (Turk and
         # Levoy, 1994).
-        self.border = None if goal.direction == "both" else Surface.of(self.index).border
+        self.border = None if goal.direction == "both" else self.mesh.border
         self.landmarks = level.owner[goal.landmarks]
         self.positions = level.rest[self.landmarks] + goal.moves
         self.sign: Tensor | None = None
 
     def pair(self, verts: Tensor) -> BothWays:
         direction = self.goal.direction
+        if direction != "mesh_to_target":
+            self.mesh = self.mesh.moved_to(verts)
         return BothWays(
-            None if direction == "mesh_to_target" else Surface.of(self.index.refit(verts)).pair(self.samples),
+            None if direction == "mesh_to_target" else self.mesh.pair(self.samples),
             None if direction == "target_to_mesh" else self.goal.target.match(verts),
         )
 
@@ -82,10 +92,14 @@ class DataTerm:
         equals it for smooth moves, and leaves the regulariser as all that couples vertices, so the
         sparsity pattern never changes.
         """
-        goal, (pairs, match), sums, means = self.goal, both, verts.new_zeros(len(verts), 9), []
+        goal = self.goal
+        pairs, match = both
+        sums = verts.new_zeros(len(verts), 9)
+        means = []
         face_normals = area_vectors(verts.index_select(0, self.faces.flatten()).view(-1, 3, 3))
         normals = sum_corners(face_normals[:, None], self.faces, len(verts))
-        bridges, friction = torch.zeros_like(verts[:, 0]), between(stage.friction, progress)
+        bridges = torch.zeros_like(verts[:, 0])
+        friction = between(stage.friction, progress)
         narrowed = stage.narrowed[0] + progress * (stage.narrowed[1] - stage.narrowed[0])
         if pairs is not None:
             found = pairs.closest
@@ -117,13 +131,13 @@ class DataTerm:
         return Expansion(sums[:, :3], sums[:, 3:], normals, torch.stack(means).mean(), bridges)
 
     def _trust(self, distance: Tensor, mean: Tensor, multiple: float, narrowed: float) -> Tensor:
-        robust, last = self.goal.robust, self.goal.scale
+        robust = self.goal.robust
+        last = self.goal.scale
         if robust is None:
             return torch.ones_like(distance)
         if last is not None:
             return robust_weight(robust, distance / (last * max(1, _WIDEST_SCALE / last) ** (1 - narrowed)))
-        # The floor is about a fiftieth of an edge. Without it, the corners of a box would be outliers.
-        scale = multiple * 6 ** (1 - narrowed) * mean.clamp(min=0.07 / self.count**0.5)
+        scale = multiple * _FIRST_WIDENING ** (1 - narrowed) * mean.clamp(min=_LEAST_MEAN / self.count**0.5)
         return robust_weight(robust, distance / scale)
 
     def _facing(self, ours: Tensor, theirs: Tensor, kept: Tensor) -> Tensor:
@@ -133,7 +147,7 @@ class DataTerm:
         agreement = (ours * theirs).sum(-1) * kept
         if self.sign is None:  # Either mesh may be inside out, or be loose faces wound at random.
             vote = divide(agreement.sum(), agreement.abs().sum())
-            self.sign = vote.sign() * (vote.abs() > 0.3)
+            self.sign = vote.sign() * (vote.abs() > _CLEAR_VOTE)
         return kept * (self.sign * agreement >= 0)
 
 

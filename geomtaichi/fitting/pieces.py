@@ -10,13 +10,20 @@ from geomtaichi.core.vectors import area_vectors, divide
 from geomtaichi.ops import knn, point_face_distance, self_intersections
 from geomtaichi.solve.targets.frame import quantile
 from geomtaichi.solve.targets.patches import NEIGHBORS
-from geomtaichi.solve.targets.shape import Shape
-from geomtaichi_kernels.clouds.principal import principal_axes
+from geomtaichi.solve.targets.shape import UnitShape
+from geomtaichi_kernels.clouds.principal import (
+    SPREADS,
+    principal_axes,
+)
 
 # Shares of the whole area: the most for a small piece, and for all stray ones together.
 _SMALL, _ALL_STRAYS = 0.05, 0.25
 _SPARSE = 3  # A point whose neighbours are this many times as far as is usual may be on no surface.
 _FLAT = 0.06  # The most of a neighbourhood's variance that lies across it, if it is a surface.
+_MANY_SHEETS = (
+    0.2  # If this share of the sparse points is flat, they are a surface that was scanned from afar.
+)
+_LINKS, _LINK_LENGTH = 5, 1.5  # The neighbours that join a point to a piece, within so many of their radii.
 
 
 def strays(labels: Tensor, areas: Tensor, near: Callable[[Tensor], Tensor]) -> Tensor:
@@ -51,23 +58,25 @@ def stray_faces(verts: Tensor, faces: Tensor, gap: float) -> Tensor:
     return strays(labels, area_vectors(verts[faces]).norm(dim=1), near)
 
 
-def trimmed(name: str, verts: Tensor, faces: Tensor | None, gap: float) -> Shape:
+def trimmed(name: str, verts: Tensor, faces: Tensor | None, gap: float) -> UnitShape:
     """The surface without its strays, for a `gap` in its own radii. A cloud's points count by their areas."""
-    whole = Shape(name, verts, faces)
+    whole = UnitShape(name, verts, faces)
     if whole.mesh:
         stray = stray_faces(whole.mesh.verts, whole.mesh.faces, gap)
-        return Shape(name, verts, whole.mesh.faces[~stray]) if stray.any() else whole
+        return UnitShape(name, verts, whole.mesh.faces[~stray]) if stray.any() else whole
     points = whole.rounded
     distance, neighbors = knn(points, points, min(NEIGHBORS, len(points)))
-    radii, variances = distance[:, -1], principal_axes(neighbors, points)[:, 9:12].square()
+    radii = distance[:, -1]
+    variances = principal_axes(neighbors, points)[:, SPREADS].square()
     smooth = torch.stack([radii.clamp(min=1e-7).log(), divide(variances[:, 0], variances.sum(1))], 1)
     for _ in range(2):
         smooth = smooth[neighbors].mean(1)
     # Points that are as dense as most count, and sparser ones too if they form sheets, as outliers do not.
-    usual, trusted = smooth[:, 0].exp(), radii <= _SPARSE * quantile(radii, 0.5)
+    usual = smooth[:, 0].exp()
+    trusted = radii <= _SPARSE * quantile(radii, 0.5)
     even = ~trusted & (radii <= _SPARSE * radii[neighbors].amin(1))
     flat = even & (smooth[:, 1] < _FLAT)
-    if flat.sum() >= (0.2 * even.sum()).clamp(min=NEIGHBORS):
+    if flat.sum() >= (_MANY_SHEETS * even.sum()).clamp(min=NEIGHBORS):
         trusted |= radii <= 2 * quantile(radii[flat], 0.9)
     areas = usual.square() * trusted
 
@@ -76,8 +85,8 @@ def trimmed(name: str, verts: Tensor, faces: Tensor | None, gap: float) -> Shape
         return found.distance[:, 0] <= usual[~stray & trusted][found.index[:, 0]].clamp(min=gap)
 
     # A link must be short by the standard of both its ends.
-    heads = neighbors[:, 1:6]
-    linked = (distance[:, 1:6] <= 1.5 * radii[heads]) & trusted[heads] & trusted[:, None]
+    heads = neighbors[:, 1 : 1 + _LINKS]
+    linked = (distance[:, 1 : 1 + _LINKS] <= _LINK_LENGTH * radii[heads]) & trusted[heads] & trusted[:, None]
     links = torch.stack([neighbors[:, :1].expand_as(heads), heads], -1)[linked]
     kept = ~strays(components(links, len(points))[0], areas, near)
-    return Shape(name, verts[whole.rows[kept]], weights=areas[kept])
+    return UnitShape(name, verts[whole.rows[kept]], weights=areas[kept])

@@ -11,12 +11,18 @@ from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.registration import register
 from geomtaichi.registration.poses import moved
 from geomtaichi.solve.targets.frame import Frame
-from geomtaichi.solve.targets.shape import Shape, sample_evenly
+from geomtaichi.solve.targets.shape import UnitShape, sample_evenly
 
 _SAMPLES, _DENSE_SAMPLES, _STARTS = 500, 5000, 24
 # The mean gap, in target radii, under which no other pose is tried; and that over which a part may be in the
 # wrong place.
 _ALIGNED, _ROUGH = 1e-3, 0.05
+_STEPS = 15  # The template is yet to bend, so its pose need not be exact.
+_FAR_DEGREES = 30
+# The share of the gap that a far pose must leave: of a whole shape, and of a part that has not turned far.
+_WHOLE_GAIN, _PART_GAIN = 0.7, 0.3
+_POSE_RESIZES = 0.3  # A change of pose can explain this much of the logarithm of the size.
+_LEAST_THICKNESS = 1e-3  # The share of its variance that a flat shape keeps across itself.
 
 
 def place(
@@ -30,7 +36,8 @@ def place(
     identity = torch.eye(3, dtype=verts.dtype, device=verts.device)
     rotation = identity
     if len(marks) >= 3:
-        ours, theirs = verts[marked] - verts[marked].mean(0), marks - marks.mean(0)
+        ours = verts[marked] - verts[marked].mean(0)
+        theirs = marks - marks.mean(0)
         covariance = theirs.T @ ours
         # Landmarks on a line leave the roll open; the identity settles it.
         rotation = best_rotation(covariance + 1e-6 * covariance.norm() * identity)
@@ -46,7 +53,7 @@ def place(
     return (verts - own.center) @ linear.T + target.center
 
 
-def turn(verts: Tensor, faces: Tensor, target: Shape, direction: str) -> tuple[Tensor, bool]:
+def turn(verts: Tensor, faces: Tensor, target: UnitShape, direction: str) -> tuple[Tensor, bool]:
     """`verts` (V, 3), in the target's frame in float64, moved rigidly onto it, and whether that is in doubt.
 
     Shapes that differ in pose may fit nearly as well back to front, so a large turn must be much better.
@@ -56,7 +63,7 @@ def turn(verts: Tensor, faces: Tensor, target: Shape, direction: str) -> tuple[T
 
     def registered(starts: int | str, count: int = _SAMPLES) -> Tensor:
         part = target.sample(count)[0] if whole is mesh else sample_evenly(mesh.verts, faces, count).points
-        pose = register(part, whole, starts=starts, steps=15).transform.double()
+        pose = register(part, whole, starts=starts, steps=_STEPS).transform.double()
         return pose.inverse() if whole is mesh else pose
 
     def closest(*poses: Tensor) -> tuple[Tensor, float]:
@@ -69,20 +76,21 @@ def turn(verts: Tensor, faces: Tensor, target: Shape, direction: str) -> tuple[T
     if least >= _ALIGNED:
         # A part's centre is not that of its whole, and it fits roughly in many places.
         far, left = closest(registered(_STARTS), *([registered("features", _DENSE_SAMPLES)] if part else []))
-        if left < (0.7 if not part else 1 if _turned_far(best) else 0.3) * least:
-            best, least = far, left
+        if left < (_WHOLE_GAIN if not part else 1 if _turned_far(best) else _PART_GAIN) * least:
+            best = far
+            least = left
     return moved(best[:3], verts), part and least > _ROUGH and _turned_far(best)
 
 
 def _turned_far(pose: Tensor) -> bool:
-    return float(pose[:3, :3].trace()) < 1 + 2 * math.cos(math.radians(30))
+    return float(pose[:3, :3].trace()) < 1 + 2 * math.cos(math.radians(_FAR_DEGREES))
 
 
 def _resized(factor: float) -> float:
     """1 if a change of pose could explain the difference in size."""
-    return factor if abs(math.log(factor)) > 0.3 else 1
+    return factor if abs(math.log(factor)) > _POSE_RESIZES else 1
 
 
 def _power(covariance: Tensor, exponent: float) -> Tensor:
     values, axes = torch.linalg.eigh(covariance)
-    return axes * (values + 1e-3 * values.sum()) ** exponent @ axes.T  # A flat shape keeps some thickness.
+    return axes * (values + _LEAST_THICKNESS * values.sum()) ** exponent @ axes.T

@@ -9,7 +9,7 @@ from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.mesh.topology import topology_of
 from geomtaichi.solve.targets.frame import quantile
-from geomtaichi.solve.targets.shape import Shape, sample_evenly
+from geomtaichi.solve.targets.shape import UnitShape, sample_evenly
 from geomtaichi.solve.targets.surface import Surface
 
 _FOLD = 2 + 3**0.5  # |m + n|^2 for the unit normals of two faces that are 30 degrees from lying shut
@@ -18,10 +18,13 @@ _FAR, _APART = 0.02, 0.01
 # Bridges show on the mesh; blunt tips, on the target, are usual.
 _MOST_APART = {"mesh": 0.015, "target": 0.04}
 _STRAIN = 1.8  # Poses stretch or squeeze few edges by this factor, and wrong matches many.
+_MOST_STRAINED = 0.01  # The share of the edges' length that counts as few.
+_MOST_FAR, _MOST_CLUTTER = 0.05, 0.5  # The share of a surface that may be far, and of a cluttered target.
+_OUTLYING = 8  # A gap of so many medians is no noise.
 
 
 def gaps(
-    verts: Tensor, faces: Tensor, target: Shape, direction: str, count: int = 10_000, overlap: float = 1
+    verts: Tensor, faces: Tensor, target: UnitShape, direction: str, count: int = 10_000, overlap: float = 1
 ) -> dict[str, Tensor]:
     """Distances to the other surface from even samples of the "mesh" and of the "target".
 
@@ -52,10 +55,10 @@ def missed(found: dict[str, Tensor], diagonal: float, clutter: bool) -> str | No
     """What is wrong with these `gaps`, if anything. With `clutter`, half of the target may be far."""
     for name, gap in found.items():
         limits = [
-            (_FAR * diagonal, 0.05),
-            (max(_APART * diagonal, 8 * float(quantile(gap, 0.5))), _MOST_APART[name]),
+            (_FAR * diagonal, _MOST_FAR),
+            (max(_APART * diagonal, _OUTLYING * float(quantile(gap, 0.5))), _MOST_APART[name]),
         ]
-        for limit, most in [(_FAR * diagonal, 0.5)] if clutter and name == "target" else limits:
+        for limit, most in [(_FAR * diagonal, _MOST_CLUTTER)] if clutter and name == "target" else limits:
             if (share := float((gap > limit).float().mean())) > most:
                 return (
                     f"{share:.0%} of the {name} is still far from the other surface; "
@@ -69,7 +72,7 @@ def distorted(verts: Tensor, level: Level) -> str | None:
     now, rest = (edge_vectors(points, level.rings.edges).norm(dim=1) for points in (verts, level.rest))
     usual = rest * quantile((now / rest)[rest > 0], 0.5)
     share = float((rest * (now.maximum(usual) > _STRAIN * now.minimum(usual))).sum() / rest.sum())
-    if share <= 0.01:
+    if share <= _MOST_STRAINED:
         return None
     return (
         f"{share:.0%} of the template is badly stretched or squeezed, so parts of it may have gone to the "

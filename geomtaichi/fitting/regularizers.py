@@ -15,6 +15,8 @@ _MEMBRANE = 0.03  # The weight of the squared edges, against 1 for bending.
 _LAST_TAUT = 0.3  # The pull on a bridge in the last stage, against 1 before. More of it makes thin faces.
 # The weight of a template's Laplacian coordinates, against 1 for its edges. Noise needs firmer edges.
 _DETAILS, _DETAILS_ON_CLOUD = 500, 100
+_DETAILED_COUNT = 4000  # That weight is for so many vertices or more. Coarser coordinates hold less detail.
+_DENSITY_RANGE, _BRIDGE_WEIGHT = (0.1, 10), 15  # Bounds on an edge's weight, and its gain on a bridge.
 
 
 class Bending:
@@ -23,11 +25,14 @@ class Bending:
     The vertices that are `kept` (V, 1), and their edges, are measured against the rest shape instead of zero.
     """
 
-    slides, shrinks_bridges = False, True
+    slides = False
+    shrinks_bridges = True
 
     def __init__(self, level: Level, last: bool = True, cloud: bool = False) -> None:
-        rings, rest = level.rings, level.rest
-        self.level, self.kept = level, self._kept(level)[:, None]
+        rings = level.rings
+        rest = level.rest
+        self.level = level
+        self.kept = self._kept(level)[:, None]
         self.laplacian = Laplacian(rings, rest.dtype)
         self.any_kept = bool(self.kept.any())
         self.tails, self.heads = rings.edges.T.contiguous()
@@ -78,13 +83,14 @@ class Redistributing(Bending):
     def blocks(self, verts: Tensor, area_normals: Tensor, bridges: Tensor, stiffness: float) -> list[Blocks]:
         # With uniform weights a limb ends up as a few huge faces. Heavier edges where faces are large, the
         # surface is curved or it spans a gap draw vertices there.
-        rings, area = self.level.rings, area_normals.norm(dim=-1, keepdim=True)
+        rings = self.level.rings
+        area = area_normals.norm(dim=-1, keepdim=True)
         normals = divide(area_normals, area)
         curvature = rings.sum(rings.vectors(normals[None]).norm(dim=-1))[0]
         measures = torch.stack([area[:, 0].sqrt(), curvature])
         density = divide(measures, measures.mean(1, keepdim=True)).mean(0)
         self.weights = self.weights.lerp(
-            self.on_edges(density).clamp(0.1, 10) * (1 + 15 * self.on_edges(bridges)), 0.5
+            self.on_edges(density).clamp(*_DENSITY_RANGE) * (1 + _BRIDGE_WEIGHT * self.on_edges(bridges)), 0.5
         )
         self.laplacian.reweigh(self.weights)
         self.bridges = self.bridges.lerp(bridges, 0.5)
@@ -103,15 +109,18 @@ class Rigid:
     therefore on Laplacian coordinates under the same rotations, which mind only uneven strain.
     """
 
-    slides, shrinks_bridges = True, False
+    slides = True
+    shrinks_bridges = False
 
     def __init__(self, level: Level, last: bool = True, cloud: bool = False) -> None:
-        self.edges, rest = level.rings.edges, level.rest
-        self.rest, self.rest_edges = rest, edge_vectors(rest, self.edges)
+        self.edges = level.rings.edges
+        rest = level.rest
+        self.rest = rest
+        self.rest_edges = edge_vectors(rest, self.edges)
         self.derivatives = difference_jacobian(self.edges[:, 0], self.edges[:, 1], rest.dtype)
         self.laplacian = Laplacian(level.rings, rest.dtype)
         self.details = self.laplacian(rest[None], linearize=False).errors[0]
-        self.bending = (_DETAILS_ON_CLOUD if cloud else _DETAILS) * min(len(rest) / 4000, 1)
+        self.bending = (_DETAILS_ON_CLOUD if cloud else _DETAILS) * min(len(rest) / _DETAILED_COUNT, 1)
 
     def blocks(self, verts: Tensor, area_normals: Tensor, bridges: Tensor, stiffness: float) -> list[Blocks]:
         now = edge_vectors(verts, self.edges)

@@ -9,6 +9,12 @@ from geomtaichi.fitting.regularizers import Bending, Displacement, Redistributin
 Range = tuple[float, float]  # A value at the start and at the end. It changes by a constant factor.
 _BETWEEN = 3  # Steps between two remeshings, each of which costs about as much as one.
 _LONGEST = 0.13  # The longest first edges, in target radii. Longer ones would step over limbs.
+_REFERENCE_COUNT, _STIFFEST = 2500, 4  # The vertices that `first` is for, and the most that it is scaled by.
+_ONE_LEVEL_STEPS = 0.8, 0.75  # The share of their steps that the rough and fine stage keep on the whole mesh.
+_NEAR_START, _EDGES_DONE = (
+    0.75,
+    0.9,
+)  # Where in the remeshings a near mesh starts, and edges reach their length.
 
 
 class Stage(NamedTuple):
@@ -70,13 +76,18 @@ def between(values: Range, progress: float) -> float:
 
 def on_levels(recipe: Recipe, levels: list[Level], last: float, steps: int, gap: float) -> list[Stage]:
     """A rough stage on the coarsest level, unless the mesh starts near, and a fine one on each other."""
-    rough, fine, most = recipe.rough, recipe.fine, 4 * recipe.first
+    rough = recipe.rough
+    fine = recipe.fine
+    most = _STIFFEST * recipe.first
     fine = fine._replace(stiffness=(max(min(fine.stiffness[0] * last, most), last), last))
     if gap < recipe.near:
         return [fine._replace(steps=math.ceil(fine.steps * steps))]
     if len(levels) == 1:  # Both stages then run on the whole mesh, where steps cost more.
-        rough, fine = rough._replace(steps=0.8 * rough.steps), fine._replace(steps=0.75 * fine.steps)
-    first = min(recipe.first * (len(levels[-1].rest) / 2500) ** recipe.power, most)
+        rough, fine = (
+            rough._replace(steps=_ONE_LEVEL_STEPS[0] * rough.steps),
+            fine._replace(steps=_ONE_LEVEL_STEPS[1] * fine.steps),
+        )
+    first = min(recipe.first * (len(levels[-1].rest) / _REFERENCE_COUNT) ** recipe.power, most)
     end = last if rough.stiffness[1] == 1 else max(last, rough.stiffness[1] * recipe.last)
     stages = [rough._replace(stiffness=(max(first, end), end), level=len(levels) - 1)]
     stages += [fine._replace(level=level) for level in reversed(range(max(len(levels) - 1, 1)))]
@@ -85,11 +96,14 @@ def on_levels(recipe: Recipe, levels: list[Level], last: float, steps: int, gap:
 
 def remeshing(recipe: Recipe, edge: float, last: float, steps: int, gap: float) -> list[Stage]:
     """Short stages that each remesh, with edges that start about as long as the gap, then a fine stage."""
-    count, stiffness = math.ceil(recipe.rough.steps * steps / _BETWEEN), (max(recipe.first, last), last)
-    edges, stages = (max(min(gap, _LONGEST), edge), edge), []
-    for number in range(0 if gap > recipe.near else int(0.75 * count), count):
+    count = math.ceil(recipe.rough.steps * steps / _BETWEEN)
+    stiffness = (max(recipe.first, last), last)
+    edges = (max(min(gap, _LONGEST), edge), edge)
+    stages = []
+    for number in range(0 if gap > recipe.near else int(_NEAR_START * count), count):
         done = number / count
-        weight, length = between(stiffness, done), between(edges, min(done / 0.9, 1))
+        weight = between(stiffness, done)
+        length = between(edges, min(done / _EDGES_DONE, 1))
         stage = recipe.rough._replace(steps=_BETWEEN, edge=length)
         stages.append(stage._replace(stiffness=(weight, weight), narrowed=(done, done)))
     fine = recipe.fine._replace(steps=math.ceil(recipe.fine.steps * steps), edge=edge, narrowed=(1, 1))

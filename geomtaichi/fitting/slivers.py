@@ -17,8 +17,11 @@ class Slivers:
     """
 
     def __init__(self, level: Level, tails: Tensor, heads: Tensor, derivatives: SparseJacobian) -> None:
-        self.faces, self.derivatives, count = level.faces, derivatives, len(level.rest)
-        starts, ends = level.faces.roll(-1, 1), level.faces.roll(1, 1)  # of the side opposite each corner
+        self.faces = level.faces
+        self.derivatives = derivatives
+        count = len(level.rest)
+        starts = level.faces.roll(-1, 1)
+        ends = level.faces.roll(1, 1)  # of the side opposite each corner
         keys, order = (tails * count + heads).sort()
         wanted = (starts.minimum(ends) * count + starts.maximum(ends)).flatten()
         self.sides = order[torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)]

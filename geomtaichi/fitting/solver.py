@@ -14,7 +14,7 @@ from geomtaichi.core.reprs import brief
 from geomtaichi.core.robust import PENALTIES
 from geomtaichi.core.value_checks import checked_cells
 from geomtaichi.core.vectors import area_vectors
-from geomtaichi.fitting.descent import AT_REST, descend
+from geomtaichi.fitting.descent import AT_REST, deform
 from geomtaichi.fitting.guard import Guard
 from geomtaichi.fitting.levels import finest, levels_of
 from geomtaichi.fitting.pairs import Goal
@@ -31,6 +31,8 @@ from geomtaichi.surfaces.isotropic import FACE_AREA, check_faces
 
 # How far from the rest, in target radii, a small piece of the target is stray. Shadows cut up a partial scan.
 _GAPS = {"both": 0.02, "target_to_mesh": 0.3, "mesh_to_target": math.inf}
+_LEAST_OVERLAP = 0.2  # One way, gaps past a border are left out if this share of the samples remains.
+_FIRST_SAMPLES = 1000  # Enough to tell how far the mesh starts from the target.
 
 
 class FitStep(NamedTuple):
@@ -148,7 +150,8 @@ def fit_mesh(
     if robust is None and scale is not None:
         raise ValueError(f"scale={scale} needs a robust weight, but robust is None")
     check_positive(stiffness=stiffness, landmark_weight=landmark_weight, scale=scale, edge_length=edge_length)
-    steps, whole = check_count("steps", steps, 1), direction == "both"
+    steps = check_count("steps", steps, 1)
+    whole = direction == "both"
     verts, target_verts = as_floats(
         verts=verts, target_verts=target_verts[: length if length is None else int(length)]
     )
@@ -175,16 +178,22 @@ def fit_mesh(
         target = trimmed("target_verts", target_verts, target_faces, apart)
         if edge_length and not target.mesh:  # Thin parts collapse unless a pair can tell their sides apart.
             target.orient()
-        frame, radius, start, doubtful = target.frame, target.frame.radius, start.double(), False
+        frame = target.frame
+        radius = target.frame.radius
+        start = start.double()
+        doubtful = False
         if align:
             start = place(start, own, frame, marked, marks, whole=whole, stretch=recipe is not BEND)
         start = frame.enter(start)
         if align and recipe is BEND and not len(marks):
             start, doubtful = turn(start, cells, target, direction)
-        moves, start = (frame.enter(marks) - start[marked]).to(verts.dtype), start.to(verts.dtype)
+        moves = (frame.enter(marks) - start[marked]).to(verts.dtype)
+        start = start.to(verts.dtype)
         goal = Goal(target, direction, robust, scale and scale / radius, marked, moves, landmark_weight)
 
-        gap = max(mean_gap(gaps(start, cells, target, direction, 1000)), float(moves.norm(dim=1).sum()))
+        gap = max(
+            mean_gap(gaps(start, cells, target, direction, _FIRST_SAMPLES)), float(moves.norm(dim=1).sum())
+        )
         levels = levels_of(start, cells, math.inf if gap < recipe.near else recipe.coarsest)
         last = stiffness * (recipe.last if target.mesh else recipe.last_on_cloud)
         if edge_length:
@@ -205,7 +214,7 @@ def fit_mesh(
 
         history: list[FitStep] = []
         faults: dict[Status, str | None] = {}
-        for step in descend(goal, recipe, levels, stages, guarded):
+        for step in deform(goal, recipe, levels, stages, guarded):
             history.append(
                 FitStep(len(history), step.stiffness, step.distance * radius, step.movement * radius)
             )
@@ -226,8 +235,9 @@ def fit_mesh(
                 )
         elif guarded and not step.checked:
             fitted = start if (untangled := guard.untangle(fitted)) is None else untangled
-        found = gaps(fitted, cells, target, direction, overlap=1 if whole else 0.2)
-        error, diagonal = mean_gap(found), target.diagonal()
+        found = gaps(fitted, cells, target, direction, overlap=1 if whole else _LEAST_OVERLAP)
+        error = mean_gap(found)
+        diagonal = target.diagonal()
         if far := missed(found, diagonal, clutter=scale is not None):
             faults[Status.POOR_FIT] = far + "; for long limbs, give an edge_length" * (recipe is GROW)
         if recipe in (BEND, DISPLACE):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.autograd.functions.distance_terms import FROM_FACE, TO_FACE, TO_POINT
-from geomtaichi.autograd.functions.terms import Term
+from geomtaichi.autograd.functions.terms import TermOp
 from geomtaichi.core.checks import as_floats, batch_shape, check_choice, check_shape
 from geomtaichi.core.gathers import leading_rows, take_corners, take_rows
 from geomtaichi.core.reductions import reduce_batch
@@ -54,7 +54,9 @@ def _as_target(
     return take_rows(points, (~kept).byte().argsort(dim=-1, stable=True)), kept.sum(-1)
 
 
-def _total(terms: list[Term], penalty: Penalty, hits: Tensor, real: Tensor | None, *inputs: Tensor) -> Tensor:
+def _total(
+    terms: list[TermOp], penalty: Penalty, hits: Tensor, real: Tensor | None, *inputs: Tensor
+) -> Tensor:
     """One direction of a loss with a `plain` penalty, in one launch."""
     cells = hits if real is None else hits.where(real[..., None], PADDING)
     return terms[bool(penalty.squared)].total(cells, *inputs, mean=penalty.point_reduction == "mean")

@@ -16,7 +16,7 @@ from geomtaichi.ops import contains, knn
 from geomtaichi.ops.crossings import two_meshes
 from geomtaichi.ops.faces import find_faces
 
-Shape = tuple[Tensor, Tensor | None]  # A mesh, or a cloud with no faces.
+MeshOrCloud = tuple[Tensor, Tensor | None]  # A mesh, or a cloud with no faces.
 
 
 class Comparison(NamedTuple):
@@ -47,7 +47,7 @@ class OneWay(NamedTuple):
     cosine: Tensor  # (...), the mean
 
 
-def one_way(shape: Shape, samples: SurfaceSamples | None, other: Shape) -> OneWay:
+def one_way(shape: MeshOrCloud, samples: SurfaceSamples | None, other: MeshOrCloud) -> OneWay:
     (verts, faces), (points, cells) = shape, other
 
     def measure(queries: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,7 +86,7 @@ def scores(there: OneWay, back: OneWay, thresholds: Sequence[float] | Tensor | f
     )
 
 
-def _shape(name: str, shape: Any) -> Shape:
+def _shape(name: str, shape: Any) -> MeshOrCloud:
     verts, faces, lengths = parts_of(shape)
     check_shape(name, verts, "N", 3)
     if lengths is not None:

@@ -33,7 +33,7 @@ class _Layer(NamedTuple):
     light: np.ndarray
 
 
-def _pyplot() -> Any:
+def pyplot() -> Any:
     """matplotlib.pyplot, or an error that says how to get it."""
     try:
         import matplotlib.pyplot
@@ -71,12 +71,12 @@ def show(
         limits: the values at the two ends of `cmap`; by default, their range. Pass the same to compare plots.
         colorbar: whether values get a colour bar, or its label.
     """
-    plt = _pyplot()
+    plt = pyplot()
     from matplotlib.collections import PolyCollection
 
     if ax is not None and ax.name != "rectilinear":
         raise ValueError(f"ax must be ordinary 2-D axes, got projection {ax.name!r}")
-    camera = _camera(view, up)
+    camera = camera_axes(view, up)
     main = _project(camera, "verts", verts, "values", values)
     extra = np.zeros((0, 4))
     if points is not None or point_values is not None:
@@ -128,13 +128,13 @@ def show(
 def save(path: str | os.PathLike[str], figure: "Figure | None" = None, *, dpi: float = 150) -> None:
     """Save a figure, by default the current one, cropped. A failure leaves an existing file as it was."""
     picture = BytesIO()
-    (figure or _pyplot().gcf()).savefig(
+    (figure or pyplot().gcf()).savefig(
         picture, format=Path(path).suffix[1:] or "png", dpi=dpi, bbox_inches="tight"
     )
     write_atomically(path, picture.getvalue())
 
 
-def _camera(view: tuple[float, float], up: str) -> np.ndarray:
+def camera_axes(view: tuple[float, float], up: str) -> np.ndarray:
     """Rows: the directions right, up and towards the viewer."""
     check_choice("up", up, "x", "y", "z")
     elevation, azimuth = np.radians(view)

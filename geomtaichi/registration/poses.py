@@ -8,6 +8,8 @@ from torch import Tensor
 
 from geomtaichi.core.checks import as_floats, check_shape
 
+_MOST_SHEAR, _ROUNDED_SIZE = 0.02, 0.01  # What rounding a transform to two or three digits can explain.
+
 
 def join(linear: Tensor, shift: Tensor) -> Tensor:
     return torch.cat([linear, shift[..., None].expand(*linear.shape[:-1], 1)], -1)
@@ -44,23 +46,27 @@ def checked_initial(initial: Tensor | None, points: Tensor, similarity: bool) ->
     initial = as_floats(points=points, initial=initial.detach().double())[1]
     linear = initial[..., :3, :3]
     left, stretch, right = torch.linalg.svd(linear.nan_to_num(0, 0, 0))
-    size, turn = stretch.mean(-1, keepdim=True), left @ right
+    size = stretch.mean(-1, keepdim=True)
+    turn = left @ right
     faults = torch.cat([stretch / size - 1, initial[..., 3, :] - identity[3]], -1)
-    if not (initial.isfinite().all() & (faults.abs() < 0.02).all() & (turn.det() > 0).all()):
+    if not (initial.isfinite().all() & (faults.abs() < _MOST_SHEAR).all() & (turn.det() > 0).all()):
         raise ValueError(
             "initial must be a rotation, uniformly scaled or not, with the shift in its last column "
             "and (0, 0, 0, 1) as its last row"
         )
     if not similarity:  # A scaling that rounding cannot explain is a change of units, and is kept.
-        size = size.where((size - 1).abs() > 0.01, 1)
+        size = size.where((size - 1).abs() > _ROUNDED_SIZE, 1)
     return join(size[..., None] * turn, initial[..., :3, 3])
 
 
 def fitted(source: Tensor, target: Tensor, weights: Tensor) -> Tensor:
     """Rigid poses (S, 3, 4) float64 that best take `source` to `target` (M, 3) under `weights` (S, M)."""
-    source, target, weights = source.double(), target.double(), weights.double()
+    source = source.double()
+    target = target.double()
+    weights = weights.double()
     weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-30)
-    here, there = weights @ source, weights @ target
+    here = weights @ source
+    there = weights @ target
     products = (weights @ (target[:, :, None] * source[:, None]).flatten(1)).unflatten(1, (3, 3))
     # For so few matrices an SVD is quicker than `best_rotation`.
     left, _, right = torch.linalg.svd(products - there[:, :, None] * here[:, None])
@@ -76,6 +82,10 @@ class Freedom(NamedTuple):
     initial: Tensor  # (3, 3), the rotation from which locked turns are measured
     origin: Tensor  # (3,), the origin of the scan's coordinates, in its unit frame
     place: Tensor  # (3,), where `initial` puts that origin, in the target's
+
+    @property
+    def scales(self) -> bool:
+        return self.free[-1]
 
     @staticmethod
     def parse(lock_translation: str, lock_rotation: str, similarity: bool) -> tuple[bool, ...]:
@@ -105,7 +115,8 @@ class Freedom(NamedTuple):
         """The nearest poses (S, 3, 4) that leave the locked axes as `initial` has them."""
         if all(self.free[:6]):
             return poses
-        linear, shift = poses[..., :3], poses[..., 3]
+        linear = poses[..., :3]
+        shift = poses[..., 3]
         if not all(self.free[3:6]):
             size = size_of(poses)[..., None, None]
             linear = size * _without_axes(linear @ self.initial.mT / size, self.free[3:6]) @ self.initial
@@ -121,8 +132,11 @@ class Freedom(NamedTuple):
                 half.cos()[:, None, None], torch.stack([half.sin() * x for x in self.free[3:6]], -1)
             )
         # Super-Fibonacci spirals (Alexa, CVPR 2022). The second constant is the root of x^4 = x + 4.
-        inner, outer, angle = order.sqrt(), (1 - order).sqrt(), 2 * math.pi * count * order
-        a, b = angle / 2**0.5, angle / 1.533751168755204
+        inner = order.sqrt()
+        outer = (1 - order).sqrt()
+        angle = 2 * math.pi * count * order
+        a = angle / 2**0.5
+        b = angle / 1.533751168755204
         vector = torch.stack([inner * a.sin(), inner * a.cos(), outer * b.sin()], -1)
         return rotation((outer * b.cos())[:, None, None], vector)
 

@@ -53,7 +53,8 @@ class Registration(NamedTuple):
     @property
     def message(self) -> str:
         """The word "converged", or the `status` in words. For a batch, a line for each item that failed."""
-        statuses, label = self.status.flatten().tolist(), "item {}: " if self.status.ndim else ""
+        statuses = self.status.flatten().tolist()
+        label = "item {}: " if self.status.ndim else ""
         stored = old_reasons(self.converged)
         lines = [
             label.format(item) + (stored[item] if stored else explained(Status(status)))

@@ -16,12 +16,12 @@ from geomtaichi.registration.result import Registration
 from geomtaichi.registration.search import MANY, SAMPLE, ambiguous, search
 from geomtaichi.solve.targets.inputs import check_positive, finite_rows, solving, unpacked
 from geomtaichi.solve.targets.patches import describe
-from geomtaichi.solve.targets.shape import Shape
+from geomtaichi.solve.targets.shape import UnitShape
 from geomtaichi.status import Status
 from geomtaichi_kernels.registration.residuals import LENIENCE, ROUNDING, gaps_of
 
 # For each index that has been a target: its data as it was, and the surfaces made from that.
-_kept: WeakKeyDictionary[Any, tuple[list[Tensor], dict[tuple[int, ...], Shape]]] = WeakKeyDictionary()
+_kept: WeakKeyDictionary[Any, tuple[list[Tensor], dict[tuple[int, ...], UnitShape]]] = WeakKeyDictionary()
 
 
 def register(
@@ -72,25 +72,30 @@ def register(
         starts = check_count("starts", starts, 1)
     elif starts != "features":
         raise ValueError(f'starts must be a number of poses or "features", got {starts!r}')
-    steps, free = check_count("steps", steps, 1), Freedom.parse(lock_translation, lock_rotation, similarity)
+    steps = check_count("steps", steps, 1)
+    free = Freedom.parse(lock_translation, lock_rotation, similarity)
     check_positive(scale=scale)
     with solving("register", points.device):
         index = verts if isinstance(verts, MeshIndex | PointIndex) else None
         verts, faces, lengths = unpacked("verts", verts, "faces", faces, target_lengths)
         promoted = as_floats(points=points, verts=verts)[1]
-        verts, dtype = as_floats(verts=verts)[0] if index else promoted, promoted.dtype
-        weights, start = _checked_weights(weights, points), checked_initial(initial, points, similarity)
+        verts = as_floats(verts=verts)[0] if index else promoted
+        dtype = promoted.dtype
+        weights = _checked_weights(weights, points)
+        start = checked_initial(initial, points, similarity)
         cells = faces if faces is not None else lengths
         theirs = batch_shape(verts=verts.shape[:-2], faces=_batch(faces, 2), lengths=_batch(lengths, 0))
         shapes = {"points": points.shape[:-2], "weights": weights.shape[:-1], "initial": start.shape[:-2]}
-        batch, size = batch_shape(**shapes, target=theirs), points.shape[-2]
+        batch = batch_shape(**shapes, target=theirs)
+        size = points.shape[-2]
         surfaces = _surfaces(index, verts, cells)
-        points, results = points.detach(), []
+        points = points.detach()
+        results = []
         finite_rows("points", points, weights > 0)
         for item in product(*map(range, batch)):
             if (key := _within(item, theirs)) not in surfaces:
                 cloud = _item(verts, 2, item)[: None if lengths is None else int(_item(lengths, 0, item))]
-                surfaces[key] = Shape("verts", cloud, None if faces is None else _item(faces, 2, item))
+                surfaces[key] = UnitShape("verts", cloud, None if faces is None else _item(faces, 2, item))
             given = _item(points, 2, item), _item(weights, 1, item), surfaces[key], _item(start, 2, item)
             results.append(_registered(*given, initial is not None, free, scale, starts, steps))
         sizes = [(4, 4), (size, 3), (size,), (size,), (), (), ()]
@@ -114,7 +119,7 @@ def _item(values: Tensor, axes: int, item: tuple[int, ...]) -> Tensor:
     return values[_within(item, _batch(values, axes))]
 
 
-def _surfaces(index: Any, verts: Tensor, cells: Tensor | None) -> dict[tuple[int, ...], Shape]:
+def _surfaces(index: Any, verts: Tensor, cells: Tensor | None) -> dict[tuple[int, ...], UnitShape]:
     """Where to keep the targets. An index keeps its own until its data changes."""
     if index is None:
         return {}
@@ -135,12 +140,12 @@ def _checked_weights(weights: Tensor | None, points: Tensor) -> Tensor:
 
 
 def _registered(
-    points: Tensor, weights: Tensor, target: Shape, initial: Tensor, guessed: bool,
+    points: Tensor, weights: Tensor, target: UnitShape, initial: Tensor, guessed: bool,
     free: tuple[bool, ...], scale: float | None, starts: int | str, steps: int,
 ) -> Registration:  # fmt: skip
     """For one scan."""
     used = weights.nonzero()[:, 0]
-    scan = Shape("points", points.index_select(0, used), weights=weights[used])
+    scan = UnitShape("points", points.index_select(0, used), weights=weights[used])
     scan.weights /= scan.weights.mean()
     ours, theirs = scan.frame, target.frame
     freedom = Freedom(
@@ -165,7 +170,8 @@ def _registered(
     status = next((fault for fault in passed if not passed[fault]), Status.CONVERGED)
 
     # Every point gets a distance, and those that count take a last step.
-    points, counted = points.double(), torch.zeros_like(weights).index_put_((used[scan.rows],), scan.weights)
+    points = points.double()
+    counted = torch.zeros_like(weights).index_put_((used[scan.rows],), scan.weights)
     pairs = problem.pair(ours.enter(points), counted, state.poses)
     if evidence.accepted:
         state = descend(problem, state, 0, 1, pairs=pairs)

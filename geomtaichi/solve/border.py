@@ -16,7 +16,7 @@ from geomtaichi.core.torch_internals import tree_map
 from geomtaichi.solve.linear import Method, check
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.residuals import Blocks
-from geomtaichi.solve.system import System, Term
+from geomtaichi.solve.system import PlacedBlocks, System
 from geomtaichi_kernels.sparse.state import CONVERGED, NOT_FINITE, SINGULAR
 
 _CHUNK = 2**21  # Entries of a dense Jacobian that are held in float64 at once.
@@ -38,7 +38,9 @@ class Bordered:
     """As a `System` of `nodes` nodes, of which the first `inner` are sparse. If `constant`, the matrix of a
     solve gets no gradient."""
 
-    def __init__(self, terms: Sequence[Term], inner: int, nodes: int, patterns: Memo, constant: bool) -> None:
+    def __init__(
+        self, terms: Sequence[PlacedBlocks], inner: int, nodes: int, patterns: Memo, constant: bool
+    ) -> None:
         self.batch = max(len(term.blocks.errors) for term in terms)
         self.inner, self.size, self.constant = inner, 3 * (nodes - inner), constant
         self.dense = [self._dense(term, patterns) for term in terms]
@@ -49,7 +51,7 @@ class Bordered:
             System([*sparse.values()], inner, patterns) if inner else None,
         )
 
-    def _dense(self, term: Term, patterns: Memo) -> _Dense:
+    def _dense(self, term: PlacedBlocks, patterns: Memo) -> _Dense:
         errors = term.blocks.errors.flatten(1).expand(self.batch, -1)
         parts: list[Any] = [
             pair for pair in zip(term.blocks.derivatives, term.firsts) if pair[1] >= self.inner
@@ -65,11 +67,11 @@ class Bordered:
         ]
         return _Dense(places, torch.cat(columns, 1) if len(columns) > 1 else columns[0], errors)
 
-    def _sparse(self, term: Term) -> Term:
+    def _sparse(self, term: PlacedBlocks) -> PlacedBlocks:
         parts, firsts = zip(
             *(pair for pair in zip(term.blocks.derivatives, term.firsts) if pair[1] < self.inner)
         )
-        return Term(tree_map(_doubled, Blocks(term.blocks.errors, parts)), firsts)
+        return PlacedBlocks(tree_map(_doubled, Blocks(term.blocks.errors, parts)), firsts)
 
     def _summed(self, places: Sequence[Tensor], values: Sequence[Tensor], size: int) -> Tensor:
         whole = torch.cat([*values], 1)

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.nn.functional import pad
 
 from geomtaichi.autograd.batching import apply, vmap_rule
-from geomtaichi.autograd.derivatives import Recording
+from geomtaichi.autograd.derivatives import SavesArguments
 from geomtaichi.core import torch_internals
 from geomtaichi.core.gathers import take_rows
 from geomtaichi.core.tracing import recording_graph
@@ -150,7 +150,7 @@ def pushing_forward(ctx: Any) -> Iterator[Sequence[Any]]:
         yield [forward_ad.unpack_dual(saved).primal for saved in ctx.saved_tensors]
 
 
-class Product(Recording):
+class Product(SavesArguments):
     """Settings (layout, transposed). The rows, columns and values of a `Sparse`, and a vector."""
 
     @staticmethod

@@ -17,7 +17,7 @@ from geomtaichi.solve.sparse import Linked, Sparse
 _MOST_TERMS = 6  # The preconditioner takes this many of each kind one by one, and the rest together.
 
 
-class Term(NamedTuple):
+class PlacedBlocks(NamedTuple):
     blocks: Blocks
     firsts: Sequence[int] = (0,)  # the first node of each of its variables
 
@@ -36,7 +36,7 @@ class System:
     `patterns` keeps, from one system to the next, the order of entries that have not moved.
     """
 
-    def __init__(self, terms: Sequence[Term], nodes: int, patterns: Memo) -> None:
+    def __init__(self, terms: Sequence[PlacedBlocks], nodes: int, patterns: Memo) -> None:
         like = terms[0].blocks.errors
         self.batch = max(len(term.blocks.errors) for term in terms)
         self.terms, self.nodes = terms, nodes
@@ -110,7 +110,12 @@ class System:
 
 
 def _matrix(
-    terms: Sequence[Term], starts: list[int], nodes: int, isotropic: bool, like: Tensor, patterns: Memo
+    terms: Sequence[PlacedBlocks],
+    starts: list[int],
+    nodes: int,
+    isotropic: bool,
+    like: Tensor,
+    patterns: Memo,
 ) -> Linked:
     """The terms' rows one above another. A general row of D errors becomes D rows."""
     places: list[tuple[Any, ...]] = []

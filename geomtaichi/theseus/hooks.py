@@ -97,5 +97,5 @@ th.Objective.update_vectorization_if_needed = sharing_models()(wraps(_theseus_up
 th.Objective.error = sharing_models()(th.Objective.error)
 th.optimizer.Linearization.linearize = sharing_models()(th.optimizer.Linearization.linearize)
 _wrapper: Any = _CostFunctionWrapper
-_wrapper.__getstate__ = lambda wrapper: _without_blocks(vars(wrapper))
-_wrapper.__setstate__ = lambda wrapper, state: vars(wrapper).update(_without_blocks(state))
+_wrapper.__getstate__ = lambda wrapper: _without_blocks(wrapper.__dict__)
+_wrapper.__setstate__ = lambda wrapper, state: wrapper.__dict__.update(_without_blocks(state))

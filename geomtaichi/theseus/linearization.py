@@ -12,7 +12,7 @@ from geomtaichi.core.vectors import matmul
 from geomtaichi.solve.border import Bordered
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.residuals import joined
-from geomtaichi.solve.system import System, Term
+from geomtaichi.solve.system import PlacedBlocks, System
 from geomtaichi.theseus import hooks
 from geomtaichi.theseus.base import from_theseus
 
@@ -47,7 +47,9 @@ class BlockLinearization(th.optimizer.Linearization):
             if not isinstance(part, Tensor)
         }
         self._arrange(sparse)
-        self.terms = [Term(blocks, [self.first_node[name] for name in names]) for blocks, names in found]
+        self.terms = [
+            PlacedBlocks(blocks, [self.first_node[name] for name in names]) for blocks, names in found
+        ]
         if self.inner < self.nodes:
             self.system = Bordered(self.terms, self.inner, self.nodes, self.memo, constant)
         else:

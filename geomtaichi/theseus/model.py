@@ -23,7 +23,7 @@ from geomtaichi.core.vectors import matmul
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.residuals import Blocks, Factored, Part
 from geomtaichi.solve.sparse import Linked, Sparse
-from geomtaichi.solve.system import System, Term
+from geomtaichi.solve.system import PlacedBlocks, System
 from geomtaichi.stored import stamped, upgraded
 
 # Entries of the Jacobian that one pass makes. A model's own intermediates are many times that.
@@ -90,7 +90,7 @@ class Posed(NamedTuple):
         """From the derivatives of `errors` (B, R, D) in the vertices to those in each optimised variable."""
         parts: list[Part] = []
         if self.sizes:
-            term = Term(Blocks(errors, (part,)))
+            term = PlacedBlocks(Blocks(errors, (part,)))
             matrix = System([term], self.verts.shape[1], Memo()).matrices[term.isotropic]
             pieces = [y for item, x in enumerate(self.columns.unbind(1)) for y in _times(matrix, item, x)]
             dense = torch.cat(pieces).view(-1, len(self.columns), *errors.shape[1:])

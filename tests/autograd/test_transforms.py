@@ -46,16 +46,25 @@ def test_the_scene_has_every_region():
 
 # These reach every kernel. The other transforms differ from them only in torch.
 FIRST_ORDER = {"value", "backward", "jvp", "jacrev", "jacfwd", "nested_vmap", "grad_vmap"}
+USUAL = {"value", "backward", "jvp", "jacrev", "hessian", "nested_vmap"}
+# One op for each Function. The rest use the same ones, so only `make test-all` gives them every transform.
+FAMILIES = {
+    "point_distance", "knn", "closest_point", "regularizers", "raycast", "mesh_distance-edges", "estimate_normals",
+}  # fmt: skip
+
+
+def marks(op, transform=None):
+    once = [] if transform in FIRST_ORDER else [pytest.mark.one_back_end]
+    return once + ([] if op in FAMILIES or transform in USUAL else [pytest.mark.exhaustive])
+
+
+def test_the_families_are_in_the_table():
+    assert OPS.keys() >= FAMILIES
 
 
 @pytest.mark.parametrize(
-    "transform",
-    [
-        name if name in FIRST_ORDER else pytest.param(name, marks=pytest.mark.one_back_end)
-        for name in TRANSFORMS
-    ],
+    ("op", "transform"), [pytest.param(op, name, marks=marks(op, name)) for op in OPS for name in TRANSFORMS]
 )
-@pytest.mark.parametrize("op", OPS)
 def test_transform(op, transform, device):
     ours, reference = OPS[op]
     if transform == "linearize":  # Tracing the reference takes seconds, and jvp is the same thing.

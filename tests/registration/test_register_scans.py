@@ -119,8 +119,10 @@ def test_a_rounded_initial_is_made_rigid(size):
 
 @pytest.mark.parametrize("kind", [gt.MeshIndex, gt.PointIndex])
 def test_an_index_is_prepared_once_and_followed(kind, monkeypatch):
-    (mesh, points), made, make = rock_samples(6000), [], solver.Shape
-    monkeypatch.setattr(solver, "Shape", lambda *given, **more: made.append(given[0]) or make(*given, **more))
+    (mesh, points), made, make = rock_samples(6000), [], solver.UnitShape
+    monkeypatch.setattr(
+        solver, "UnitShape", lambda *given, **more: made.append(given[0]) or make(*given, **more)
+    )
     target, scan = tuple(mesh) if kind is gt.MeshIndex else (points,), apply(pose(5, 0.02), points[:999])
     index, plain = kind(*target), gt.register(scan, *target)
     assert all(torch.equal(gt.register(scan, index).transform, plain.transform) for _ in range(3))

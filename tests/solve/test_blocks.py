@@ -12,7 +12,7 @@ from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.regularizers import Laplacian
 from geomtaichi.solve.residuals import Blocks, Factored, SparseJacobian
 from geomtaichi.solve.rings import Rings
-from geomtaichi.solve.system import System, Term
+from geomtaichi.solve.system import PlacedBlocks, System
 from geomtaichi_kernels.runtime.launch import launches
 from geomtaichi_kernels.sparse import solve as kernels
 from geomtaichi_kernels.sparse import state
@@ -53,7 +53,7 @@ def whole_jacobian(terms, nodes):
 
 def sparse_step(p, v, method):
     terms, diagonal = small_problem(p, v)
-    system = System([Term(blocks) for blocks in terms], 3, Memo())
+    system = System([PlacedBlocks(blocks) for blocks in terms], 3, Memo())
     return torch.cat(system.times(system.solve(system.gradient(), diagonal, method)), 1)[0]
 
 
@@ -94,7 +94,7 @@ def test_links_and_a_coupling_under_each_transform(transform):
         coupling, right = 0.2 * v.sin().reshape(1, 1, 9), v[None]
         if sparse:
             blocks = Blocks(p[None, :, :1], (Factored(own, link, outer, inner, 1, rows),))
-            system = System([Term(blocks)], 3, Memo())
+            system = System([PlacedBlocks(blocks)], 3, Memo())
             return system.solve(right, torch.ones_like(right), method, coupling=coupling).reshape(9)
         direct, linked = (
             whole_jacobian([Blocks(p[None, :n], (x,))], 3)[0] for n, x in ((2, own), (1, inner))
@@ -147,7 +147,9 @@ def test_the_bits_depend_on_neither_the_threads_nor_the_batch(monkeypatch):
         ),
         terms[1],
     ]
-    second = System([Term(terms[0]), Term(terms[1]._replace(errors=terms[1].errors[1:]))], 2562, Memo())
+    second = System(
+        [PlacedBlocks(terms[0]), PlacedBlocks(terms[1]._replace(errors=terms[1].errors[1:]))], 2562, Memo()
+    )
     monkeypatch.setattr(kernels, "WORTH_THREADS", 0)
     threads = torch.get_num_threads()
     try:
@@ -164,7 +166,7 @@ def test_entries_that_stay_put_are_sorted_once():
     counts = []
     for weight in 1.0, 2.0:
         blocks = laplacian(verts[None]).scaled(torch.full((1, 1, 1), weight))
-        gradient = System([Term(blocks)], 42, patterns).gradient()
+        gradient = System([PlacedBlocks(blocks)], 42, patterns).gradient()
         counts.append((launches["sparse_sort"], gradient / weight**2))
     assert counts[0][0] == counts[1][0] and torch.equal(counts[0][1], counts[1][1])
 

@@ -8,7 +8,7 @@ from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.regularizers import Laplacian
 from geomtaichi.solve.residuals import Blocks, SparseJacobian
 from geomtaichi.solve.rings import Rings
-from geomtaichi.solve.system import System, Term
+from geomtaichi.solve.system import PlacedBlocks, System
 
 
 def mesh_problem(level, batch, dtype):
@@ -21,6 +21,6 @@ def mesh_problem(level, batch, dtype):
     terms = [Blocks(torch.randn(batch, count, 1, dtype=dtype), (derivatives,)), bending]
     return (
         terms,
-        System([Term(blocks) for blocks in terms], count, Memo()),
+        System([PlacedBlocks(blocks) for blocks in terms], count, Memo()),
         levels_for(rings.edges, count, dtype),
     )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi.autograd.functions.terms import Term, plain_and_squared
+from geomtaichi.autograd.functions.terms import TermOp, plain_and_squared
 from geomtaichi.core.vectors import area_vectors, divide, length, power_of_two, unit
 from geomtaichi_kernels.terms import mesh as kernels
 
@@ -118,17 +118,17 @@ def _crossing(values: Tensor, offsets: Tensor | None, frame: Tensor, cells: Tens
     return point if offsets is None else point + offsets[..., 0, :] + span(offsets) * share
 
 
-EDGE_ERROR = Term(kernels.EDGE_ERROR, _edge_error)
-COTANGENTS = Term(kernels.COTANGENTS, _cotangents)
-RING_SUMS = Term(kernels.RING_SUMS, _ring_sums)
+EDGE_ERROR = TermOp(kernels.EDGE_ERROR, _edge_error)
+COTANGENTS = TermOp(kernels.COTANGENTS, _cotangents)
+RING_SUMS = TermOp(kernels.RING_SUMS, _ring_sums)
 RING_OFFSET = plain_and_squared(kernels.RING_OFFSET, _ring_offset)
-FACE_NORMAL = Term(kernels.FACE_NORMAL, _face_normal)
-WINGS = Term(kernels.WINGS, _wings)
-BEND = Term(kernels.BEND, _bend)
-SIZE = Term(kernels.SIZE, extent)
-AREA_SHARES = Term(kernels.AREA_SHARES, _area_shares)
-ANGLE_SHARES = Term(kernels.ANGLE_SHARES, _angle_shares)
-DIRECTION = Term(kernels.DIRECTION, lambda vectors, **_: unit(vectors))
-ROOT_AREA = Term(kernels.ROOT_AREA, _root_area)
-BLEND = Term(kernels.BLEND, _blend)
-CROSSING = Term(kernels.CROSSING, _crossing)
+FACE_NORMAL = TermOp(kernels.FACE_NORMAL, _face_normal)
+WINGS = TermOp(kernels.WINGS, _wings)
+BEND = TermOp(kernels.BEND, _bend)
+SIZE = TermOp(kernels.SIZE, extent)
+AREA_SHARES = TermOp(kernels.AREA_SHARES, _area_shares)
+ANGLE_SHARES = TermOp(kernels.ANGLE_SHARES, _angle_shares)
+DIRECTION = TermOp(kernels.DIRECTION, lambda vectors, **_: unit(vectors))
+ROOT_AREA = TermOp(kernels.ROOT_AREA, _root_area)
+BLEND = TermOp(kernels.BLEND, _blend)
+CROSSING = TermOp(kernels.CROSSING, _crossing)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from geomtaichi.autograd.functions.mesh_terms import SIZE, extent, span
-from geomtaichi.autograd.functions.terms import Term
+from geomtaichi.autograd.functions.terms import TermOp
 from geomtaichi.core.gathers import sum_corners, take_corners
 from geomtaichi.core.torch_internals import forward_mode
 from geomtaichi.core.tracing import define, graph_leaf
@@ -30,7 +30,7 @@ def _by_svd(rows: Tensor, **_: Any) -> Tensor:
     return matmul(proper, vt).flatten(-2)
 
 
-_ROTATION = Term(kernels.ROTATION, _by_svd)
+_ROTATION = TermOp(kernels.ROTATION, _by_svd)
 
 
 def _solve(covariance: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ def _strain(
     return errors.where(weight[..., None] != 0, 0).square().sum((-2, -1)) * weight[..., 0] / 2, 1
 
 
-_COVARIANCE, STRAIN = Term(kernels.COVARIANCE, _covariance), Term(kernels.STRAIN, _strain)
+_COVARIANCE, STRAIN = TermOp(kernels.COVARIANCE, _covariance), TermOp(kernels.STRAIN, _strain)
 
 
 def vertex_rotations(verts: Tensor, rest: Tensor, edges: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -18,7 +18,7 @@ from geomtaichi_kernels.terms.term import INPUTS, Into
 _TWINS: list[Callable[..., Any]] = []
 
 
-class Term:
+class TermOp:
     """A term for each row of `cells` (..., N, K), or without cells for each row of its inputs.
 
     `twin(*inputs, cells=, size=)` gets each input's own rows (..., N, C), or those at the cell's corners
@@ -47,9 +47,9 @@ class Term:
         return total / count.detach() if mean else total
 
 
-def plain_and_squared(pair: list[term.Term], twin: Callable[..., Any]) -> list[Term]:
+def plain_and_squared(pair: list[term.Term], twin: Callable[..., Any]) -> list[TermOp]:
     """Two terms, to be indexed by `squared`, which is their twin's first argument."""
-    return [Term(pair[squared], partial(twin, squared)) for squared in (False, True)]
+    return [TermOp(pair[squared], partial(twin, squared)) for squared in (False, True)]
 
 
 def in_plain_torch(tensor: Tensor) -> bool:

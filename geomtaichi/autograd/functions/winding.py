@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from geomtaichi.autograd.batching import apply, vmap_rule
-from geomtaichi.autograd.derivatives import Recording
+from geomtaichi.autograd.derivatives import SavesArguments
 from geomtaichi.autograd.operator import Operator
 from geomtaichi.autograd.searches import constant, search_with
 from geomtaichi.core.tracing import graph_leaf
@@ -31,7 +31,7 @@ def _raise(*_: Any) -> None:
 _refuse = constant("winding_derivative", _like_each, _raise)
 
 
-class WindingNumber(Recording):
+class WindingNumber(SavesArguments):
     @staticmethod
     def forward(options: tuple[()], numbers: Tensor, points: Tensor, verts: Tensor) -> tuple[Tensor, ...]:
         return _copy(options, numbers, points, verts)

@@ -10,6 +10,7 @@ from geomtaichi.solve.targets.inputs import finite_rows
 
 _PICKS = 2048
 _GOLDEN = (5**0.5 - 1) / 2
+_FAR = 3  # A point is ignored beyond so many times the distance within which three quarters lie.
 
 
 def spread_evenly(weights: Tensor, count: int) -> Tensor:
@@ -50,7 +51,7 @@ def frame_of(name: str, points: Tensor, weights: Tensor) -> Frame:
         raise ValueError(f"{name} is empty: there is nothing to fit")
     points = points[spread_evenly(weights, _PICKS)].double()
     reach = (points - quantile(points.T, 0.5)).norm(dim=1)
-    points = points[reach <= 3 * quantile(reach, 0.75)]
+    points = points[reach <= _FAR * quantile(reach, 0.75)]
     if (points == points[0]).all():
         raise ValueError(f"{name} has no extent: all or most of it lies at one point")
     offsets = points - points.mean(0)

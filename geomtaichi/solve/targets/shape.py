@@ -17,7 +17,11 @@ from geomtaichi.solve.targets.inputs import finite_rows
 from geomtaichi.solve.targets.patches import Patches, describe
 from geomtaichi.solve.targets.surface import Surface
 from geomtaichi.surfaces.orientation import orient_normals
+from geomtaichi_kernels.clouds.principal import NORMAL
 from geomtaichi_kernels.registration.residuals import REACH
+
+_FARTHEST = 1e6  # In radii. The squares of such coordinates still fit in float32.
+_ROUNDINGS = 64  # In the unit frame, the direction of an offset of fewer is noise.
 
 
 class Match(NamedTuple):
@@ -36,7 +40,7 @@ def sample_evenly(verts: Tensor, faces: Tensor, count: int) -> SurfaceSamples:
     return place_on_faces(verts, faces, spread_evenly(face_odds(verts, faces), count), u, v)
 
 
-class Shape:
+class UnitShape:
     """One mesh, or one cloud with `weights` (N,), moved into its own `frame`.
 
     A cloud's `points` are the distinct ones, shuffled, so that the first few are a fair sample. Each stands
@@ -46,7 +50,8 @@ class Shape:
     def __init__(
         self, name: str, verts: Tensor, faces: Tensor | None = None, weights: Tensor | None = None
     ) -> None:
-        self.dtype, self.mesh = verts.dtype, None
+        self.dtype = verts.dtype
+        self.mesh = None
         if faces is not None:
             faces = faces[faces[:, 0] >= 0]
             verts, self.frame = mesh_frame(name, verts, faces)
@@ -57,11 +62,12 @@ class Shape:
             rows = numbered(first_equal(verts))[0].nonzero()[:, 0]
             generator = torch.Generator(verts.device).manual_seed(0)
             self.rows = rows[torch.randperm(len(rows), generator=generator, device=verts.device)]
-            verts, self.weights = verts.index_select(0, self.rows), weights[self.rows]
+            verts = verts.index_select(0, self.rows)
+            self.weights = weights[self.rows]
             self.frame = frame_of(name, verts, self.weights)
             self.points = self.frame.enter(verts.double())
             # In the unit frame float32 serves for searching. The clamp leaves a stray nobody's neighbour.
-            self.rounded = self.points.clamp(-1e6, 1e6).float()
+            self.rounded = self.points.clamp(-_FARTHEST, _FARTHEST).float()
         # How far the precision of the given coordinates moves a point.
         self.rounding = torch.finfo(self.dtype).eps * (
             float(self.frame.center.abs().max()) / self.frame.radius + 1
@@ -81,7 +87,7 @@ class Shape:
         return describe(self.rounded, len(self.points), self.surface.tree)
 
     def nearest(self, queries: Tensor) -> tuple[Tensor, Tensor]:
-        """The face or point (P,) nearest to each of `queries` (P, 3), and the anchors of `Pairs`."""
+        """The face or point (P,) nearest to each of `queries` (P, 3), and the anchors of `PosedPairs`."""
         pairs = self.surface.pair(queries.to(self.surface.points.dtype))
         return pairs.element, pairs.closest.point.double() if self.mesh else self.points
 
@@ -89,21 +95,23 @@ class Shape:
         """With a cloud's patches taken as discs."""
         if self.mesh:
             pairs = self.surface.pair(queries)
-            offset, normal = pairs.offset, self.patches.rows[pairs.element].to(queries.dtype)
-            beside, beyond = pairs.closest.barycentric.prod(1) == 0, pairs.on(self.surface.border)
+            offset = pairs.offset
+            normal = self.patches.rows[pairs.element].to(queries.dtype)
+            beside = pairs.closest.barycentric.prod(1) == 0
+            beyond = pairs.on(self.surface.border)
         else:
             rows = self.nearest(queries)[0]
             patch = self.patches.rows[rows].to(queries.dtype)
             offset = (queries - self.points[rows]).to(queries)
-            normal = torch.nn.functional.normalize(patch[:, :3])
+            normal = torch.nn.functional.normalize(patch[:, NORMAL])
             height = (offset * normal).sum(1)
             along = offset - height[:, None] * normal
             past = (along.norm(dim=1) - patch[:, REACH]).clamp(min=0)
             offset = height[:, None] * normal + past[:, None] * torch.nn.functional.normalize(along)
-            beside, beyond = past > 0, past > height.abs()
+            beside = past > 0
+            beyond = past > height.abs()
         distance = offset.norm(dim=1)
-        # In the unit frame, the direction of a shorter offset is rounding noise.
-        beside &= distance > 64 * torch.finfo(offset.dtype).eps
+        beside &= distance > _ROUNDINGS * torch.finfo(offset.dtype).eps
         return Match(
             offset, distance, normal, torch.where(beside[:, None], offset / distance[:, None], normal), beyond
         )
@@ -115,12 +123,13 @@ class Shape:
         else:
             rows = spread_evenly(self.weights, count)
             points = self.points[rows].to(self.dtype)
-        return points, self.patches.rows[rows, :3].to(self.dtype)
+        return points, self.patches.rows[rows, NORMAL].to(self.dtype)
 
     def orient(self) -> None:
         """Turn the normals of a cloud that covers a whole shape outwards."""
-        normals = self.patches.rows[:, :3]
-        normals[:], self.surface.oriented = orient_normals(self.rounded, normals.float()), True
+        normals = self.patches.rows[:, NORMAL]
+        normals[:] = orient_normals(self.rounded, normals.float())
+        self.surface.oriented = True
 
     def diagonal(self) -> float:
         points = self.mesh.verts[self.mesh.faces.flatten()] if self.mesh else self.points[self.weights > 0]

@@ -7,17 +7,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.autograd.functions.faces import distance_gradient
+from geomtaichi.autograd.functions.faces import distance_gradient, find_face
 from geomtaichi.autograd.functions.mesh_terms import FACE_NORMAL
-from geomtaichi.core.checks import batch_shape
+from geomtaichi.autograd.functions.neighbors import find_euclidean
+from geomtaichi.autograd.functions.pairs import find_self_crossings
+from geomtaichi.autograd.functions.trees import keep_tree
+from geomtaichi.core.checks import as_long, batch_shape
 from geomtaichi.core.connectivity import first_equal
 from geomtaichi.core.gathers import take_rows
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.mesh.topology import topology_of
-from geomtaichi.ops.alignment import align
-from geomtaichi.ops.faces import ClosestPoint, FaceHits, find_faces
+from geomtaichi.ops.alignment import align, align_kept
+from geomtaichi.ops.crossings import MAX_PAIRS
+from geomtaichi.ops.faces import ClosestPoint, FaceHits
 from geomtaichi.ops.jacobian import DistanceJacobian, jacobian_at
-from geomtaichi.ops.neighbors import find_neighbors
+
+_CONSISTENT = 0.999  # The share of edges that are not run twice the same way, in an oriented mesh.
 
 
 class Found(NamedTuple):
@@ -37,7 +42,10 @@ class Surface:
         lengths: Tensor | None = None,
         tree: Sequence[Tensor] = (),
     ) -> None:
-        self.points, self.faces, self.lengths, self.tree = points, faces, lengths, tree
+        self.points = points
+        self.faces = faces
+        self.lengths = lengths
+        self.tree = tree
 
     @staticmethod
     def of(index: MeshIndex | PointIndex) -> "Surface":
@@ -54,12 +62,29 @@ class Surface:
             lengths=() if self.lengths is None else self.lengths.shape,
         )
 
+    def moved_to(self, points: Tensor) -> "Surface":
+        """The same mesh at other `points`, to which nothing may write. Its tree is refitted."""
+        return Surface(
+            points, self.faces, tree=keep_tree(points, faces=self.faces, old=self.tree, watch=False)
+        )
+
     def search(self, queries: Tensor) -> Found:
-        queries, points = queries.detach(), self.points.detach()
-        if self.faces is not None:
-            return Found(*find_faces(queries, points, self.faces, kept=self.tree)[:2])
-        hits, index = find_neighbors(queries, points, 1, self.lengths, None, 2, self.tree)[:2]
+        """Solvers call this at every step, so the arguments are taken as checked."""
+        faces, lengths = (
+            x if x is None else as_long("faces", x, x.device) for x in (self.faces, self.lengths)
+        )
+        queries, points, faces, lengths = align(
+            queries=queries.detach(), points=self.points.detach(), faces=faces, lengths=lengths
+        )
+        tree = align_kept(self.tree, points)
+        if faces is not None:
+            return Found(*find_face(queries, points, target_faces=faces, kept=tree))
+        hits, index = find_euclidean(queries, points, lengths=lengths, kept=tree)
         return Found(hits, index[..., 0])
+
+    def crossings(self) -> Tensor:
+        """The pairs (N, 2) of one mesh's faces that meet."""
+        return find_self_crossings(self.points, self.faces, self.points, self.faces, self.tree, MAX_PAIRS)
 
     def pair(self, queries: Tensor, found: Found | None = None) -> "Pairs":
         """For `queries` (..., P, 3) in the surface's dtype."""
@@ -80,14 +105,17 @@ class Surface:
         if self.faces is None:
             return False
         runs = self.faces * (self.faces.max() + 1) + self.faces.roll(1, 1)
-        return len(runs.unique()) >= 0.999 * runs.numel()
+        return len(runs.unique()) >= _CONSISTENT * runs.numel()
 
 
 class Pairs:
     """Each query with what is nearest to it. Values are made when asked for, and are differentiable."""
 
     def __init__(self, surface: Surface, queries: Tensor, found: Found) -> None:
-        self.surface, self.queries, self.found, self.element = surface, queries, found, found.element
+        self.surface = surface
+        self.queries = queries
+        self.found = found
+        self.element = found.element
 
     def take(self, values: Tensor) -> Tensor:
         """The rows (..., P, C) of `values` (..., faces or points, C) that belong to the pairs."""
@@ -105,7 +133,8 @@ class Pairs:
     @cached_property
     def _hits(self) -> FaceHits:
         assert self.surface.faces is not None
-        points, faces = self.surface.points, self.surface.faces.long()
+        points = self.surface.points
+        faces = self.surface.faces.long()
         return FaceHits(*self.found, *align(points=self.queries, verts=points, faces=faces))
 
     @cached_property

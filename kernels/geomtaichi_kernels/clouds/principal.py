@@ -36,7 +36,10 @@ from geomtaichi_kernels.runtime.batch import empty, grain
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.runtime.launch import launch
 
-COLUMNS = 15  # Three unit axes, thinnest first; the standard deviation along each; and the mean.
+# A row holds three unit axes, thinnest first; the standard deviation along each; and the mean.
+COLUMNS = 15
+NORMAL, AXES, SPREADS, MEAN = slice(0, 3), slice(0, 9), slice(9, 12), slice(12, 15)
+THINNEST, MIDDLE, WIDEST = range(9, 12)
 
 
 @inline

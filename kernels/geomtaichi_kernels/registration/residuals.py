@@ -51,7 +51,7 @@ COUNT, WEIGHT, RATIO, SUMS = 64, 65, 66, 67
 _BLOCKS = {8: 256, 1: 64}
 
 
-class Pairs(NamedTuple):
+class PosedPairs(NamedTuple):
     """S poses of a scan of P points, and what each moved point is nearest to."""
 
     points: Tensor  # (P, 3)
@@ -241,7 +241,7 @@ def placed(poses: Tensor, points: Tensor) -> Tensor:
 
 
 def accumulate(
-    pairs: Pairs, settings: Tensor, own: Tensor | None = None, gaps: Tensor | None = None
+    pairs: PosedPairs, settings: Tensor, own: Tensor | None = None, gaps: Tensor | None = None
 ) -> Tensor:
     """The sums (S, SUMS) under `settings` (S, 5).
 
@@ -267,8 +267,13 @@ def accumulate(
     return sums.sum(1)
 
 
-def gaps_of(pairs: Pairs, settings: Tensor) -> Tensor:
+def gaps_of(pairs: PosedPairs, settings: Tensor) -> Tensor:
     """(S, P, 2): each point's distance, and its robust scale. NaN for a point that is not finite."""
     gaps = empty(settings, len(settings), len(pairs.points), 2)
     accumulate(pairs, settings, gaps=gaps)
     return gaps
+
+
+def normal_matrix(sums: Tensor) -> Tensor:
+    """(..., 7, 7), of a step's shift, turn and scaling, from what `accumulate` gives."""
+    return sums[..., :COUNT].unflatten(-1, (8, 8))[..., :7, :7]

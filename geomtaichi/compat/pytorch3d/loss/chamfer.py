@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
+from geomtaichi.compat.pytorch3d.clouds import padded_cloud
 from geomtaichi.compat.pytorch3d.ops.knn import zero_missing
-from geomtaichi.compat.pytorch3d.structures.pointclouds import padded_cloud
 from geomtaichi.core.checks import check_choice, check_shape
 from geomtaichi.core.gathers import set_aside, take_rows
 from geomtaichi.core.reductions import mean_by, reduce_batch, weigh

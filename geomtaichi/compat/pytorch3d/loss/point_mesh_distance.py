@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from geomtaichi import ops
+from geomtaichi.compat.pytorch3d.clouds import padded_cloud
 from geomtaichi.compat.pytorch3d.loss.packed import unpack
 from geomtaichi.compat.pytorch3d.structures.meshes import padded_mesh
-from geomtaichi.compat.pytorch3d.structures.pointclouds import padded_cloud
 from geomtaichi.core.reductions import mean_by, reduce_batch
 from geomtaichi.losses.distances import without_padding
 from geomtaichi.mesh.topology import checked_topology

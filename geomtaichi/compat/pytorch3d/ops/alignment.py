@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from geomtaichi.autograd.functions.rotations import best_rotation
-from geomtaichi.compat.pytorch3d.structures.pointclouds import padded_cloud
-from geomtaichi.core.checks import as_floats, check_shape
-from geomtaichi.core.gathers import leading_rows, take_rows
+from geomtaichi.compat.pytorch3d.clouds import real_points
+from geomtaichi.core.checks import as_floats
+from geomtaichi.core.gathers import take_rows
 from geomtaichi.core.value_checks import require
 from geomtaichi.core.vectors import divide, length, matmul
 from geomtaichi.index import PointIndex
@@ -28,17 +28,6 @@ class ICPSolution(NamedTuple):
     Xt: Any  # The moved clouds, of the type that was given.
     RTs: SimilarityTransform
     t_history: list[SimilarityTransform]
-
-
-def real_points(name: str, clouds: Any) -> tuple[Tensor, Tensor]:
-    """Points (N, P, D) with zeros for padding, and which are real (N, P)."""
-    points, lengths = (clouds, None) if isinstance(clouds, Tensor) else padded_cloud(name, clouds)
-    check_shape(name, points, "N", "P", "D", batched=False)
-    (points,) = as_floats(**{name: points})
-    if lengths is None:
-        return points, torch.ones(points.shape[:2], dtype=torch.bool, device=points.device)
-    real = leading_rows(lengths, points.shape[1])
-    return points.where(real[..., None], 0), real
 
 
 def _transformed(points: Tensor, transform: SimilarityTransform) -> Tensor:

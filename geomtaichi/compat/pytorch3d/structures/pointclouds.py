@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from geomtaichi.compat.pytorch3d.normals import estimate_pointcloud_normals
 from geomtaichi.compat.pytorch3d.structures.ragged import Batch, Ragged, first_rows
 
 Rows = Tensor | Sequence[Tensor]
@@ -104,8 +105,6 @@ class Pointclouds(Batch):
     def estimate_normals(
         self, neighborhood_size: int = 50, disambiguate_directions: bool = True, assign_to_self: bool = False
     ) -> Tensor:
-        from geomtaichi.compat.pytorch3d.ops import estimate_pointcloud_normals  # It imports this module.
-
         normals = estimate_pointcloud_normals(self, neighborhood_size, disambiguate_directions)
         if assign_to_self:
             self._normals = self._extra("normals", normals, 3)
@@ -122,11 +121,3 @@ class Pointclouds(Batch):
         other._normals = self._extra("new_normals_padded", new_normals_padded, 3) or self._normals
         other._features = self._extra("new_features_padded", new_features_padded, "C") or self._features
         return other
-
-
-def padded_cloud(name: str, clouds: Any) -> tuple[Tensor, Tensor | None]:
-    """The padded points of our `Pointclouds` or pytorch3d's, and their lengths unless all are equal."""
-    if not hasattr(clouds, "points_padded"):
-        raise TypeError(f"{name} must be a Pointclouds, got {type(clouds).__name__}")
-    even = isinstance(clouds, Pointclouds) and clouds.equisized
-    return clouds.points_padded(), None if even else clouds.num_points_per_cloud()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from geomtaichi.autograd.functions.normals import plane_normal
-from geomtaichi.compat.pytorch3d.ops.alignment import real_points
+from geomtaichi.compat.pytorch3d.clouds import real_points
 from geomtaichi.core.checks import check_count
 from geomtaichi.core.gathers import take_corners
 from geomtaichi.core.value_checks import require
