@@ -92,7 +92,7 @@ bench: $(VENV)/.peers
 # The pages are copied as they lie, so that their links hold both in the repository and on the site.
 docs: $(VENV)/.docs
 	rm -rf build/manual && mkdir -p build/manual
-	cp -R README.md LICENSE docs notebooks build/manual
+	cp -R README.md CHANGELOG.md LICENSE docs notebooks build/manual
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 pictures: $(VENV)/.dev

@@ -65,9 +65,12 @@ nav:
       - docs/api.md
       - docs/api-theseus.md
       - docs/contract.md
+      - docs/conventions.md
+      - docs/storing.md
       - docs/devices.md
       - docs/performance.md
       - docs/architecture.md
+      - CHANGELOG.md
   - Notebooks:
       - notebooks/README.md
       - notebooks/1_distances.ipynb

@@ -49,8 +49,14 @@ FIRST_ORDER = {"value", "backward", "jvp", "jacrev", "jacfwd", "nested_vmap", "g
 USUAL = {"value", "backward", "jvp", "jacrev", "hessian", "nested_vmap"}
 # One op for each Function. The rest use the same ones, so only `make test-all` gives them every transform.
 FAMILIES = {
-    "point_distance", "knn", "closest_point", "regularizers", "raycast", "mesh_distance-edges", "estimate_normals",
-}  # fmt: skip
+    "point_distance",
+    "knn",
+    "closest_point",
+    "regularizers",
+    "raycast",
+    "mesh_distance-edges",
+    "estimate_normals",
+}
 
 
 def marks(op, transform=None):

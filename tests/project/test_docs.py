@@ -10,7 +10,12 @@ import geomtaichi as gt
 from draw_pictures import blocks, run_examples
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "notebooks" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "notebooks" / "README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 @pytest.mark.filterwarnings("ignore:Couldn't import skparse")
