@@ -87,6 +87,9 @@ class Remnant:
     def __new__(cls, *fields: Any) -> "Remnant":
         return super().__new__(cls)
 
+    def __init__(self, *fields: Any) -> None:
+        raise TypeError("this class is gone; its name only lets old pickles open")  # They skip `__init__`.
+
 
 def publish(module: str, names: Iterable[str]) -> None:
     """Make `module` the path under which these classes of it are stored, and open their earlier paths.

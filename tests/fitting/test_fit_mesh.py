@@ -10,7 +10,7 @@ import geomtaichi as gt
 from geomtaichi.fitting import levels, regularizers
 from geomtaichi.fitting.quality import folded_edges
 from geomtaichi.solve.memo import Memo
-from geomtaichi.solve.system import System, Term
+from geomtaichi.solve.system import PlacedBlocks, System
 from geomtaichi_kernels.runtime import backend
 
 
@@ -242,7 +242,7 @@ def test_a_step_waits_for_a_gpu_three_times_and_twice_for_a_check(regularizer, c
 
 
 def gradient_of(blocks):
-    return System([Term(part) for part in blocks], 42, Memo()).gradient()[0]
+    return System([PlacedBlocks(part) for part in blocks], 42, Memo()).gradient()[0]
 
 
 def test_the_bending_gradient_is_that_of_its_energy():
