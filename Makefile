@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-warn-conflicts
-CORE_TESTS := $(patsubst %,tests/%.py,test_index autograd/test_wrapping autograd/test_terms surfaces/test_surfaces) \
+CORE_TESTS := $(patsubst %,tests/%.py,test_index kernels/test_native autograd/test_wrapping autograd/test_terms surfaces/test_surfaces) \
 	$(patsubst %,tests/ops/test_%.py,faces neighbors signed rays intersections)
 OLDEST := $(shell sed -n '/^dependencies/,/^]/p' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+"' | grep -v torch | sed 's/>=/==/')
 export TI_SKIP_VERSION_CHECK := ON
@@ -37,15 +37,13 @@ $(VENV)/.peers: $(VENV)/.core
 	for peer in open3d fcpw python-fcl fpsample warp-lang libigl pykdtree pynanoflann vtk gpytoolbox pot small_gicp; do $(PIP) $$peer || echo "no $$peer here"; done
 	touch $@
 
-# Taichi has one back end per process, so the tests on a GPU get their own.
 # torch's threads would otherwise spin against the other test process.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -m cuda
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m "not cuda and not slow" --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
 
 # The notebooks, whole programs, and torch's compilers.
 check-slow: $(VENV)/.dev
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m "slow and not cuda" --numprocesses 2 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -m slow --numprocesses 2 --dist worksteal $(ARGS)
 
 # Every case on every back end.
 test-all:

@@ -7,7 +7,7 @@ import torch
 import geomtaichi as gt
 import inputs
 import peers
-from geomtaichi_kernels.runtime import backend
+from geomtaichi_kernels.runtime import backend, native
 from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.tree import build, device
 from timing import ms, race, table
@@ -79,7 +79,7 @@ def serial_share(mesh: gt.Mesh) -> str:
         tree = build.build(active, *targets, None)
         above = active, device.finish_levels, near.dtype, (), *tree.arguments(), 1, *[tree.layout.depth, 1]
         boxes = race({"boxes": lambda above=above: launch(*above)}, pause=0)["boxes"]
-        with mock.patch.object(type(active.program), "launch_kernel", lambda *_: None):
+        with mock.patch.object(native.Kernel, "__call__", lambda kernel, values, _: kernel._packed(values)):
             python = race({"python": work}, pause=0)["python"]
         rows.append([name, ms(whole), ms(python), ms(boxes), f"{(python + boxes) / whole:.1%}"])
     torch.set_num_threads(threads)

@@ -127,7 +127,7 @@ def compiling() -> str:
     rows = []
     for op in "point_face_distance", "knn", "register", "fit_mesh":
         with tempfile.TemporaryDirectory() as cache:
-            empty, warm = (_fresh("first_call", op, TI_OFFLINE_CACHE_FILE_PATH=cache) for _ in range(2))
+            empty, warm = (_fresh("first_call", op, GEOMTAICHI_CACHE=cache) for _ in range(2))
         rows.append([f"`{op}`", *(f"{seconds:.2g}" for seconds in (empty[0], *warm))])
     return table(["Seconds", "First call, empty cache", "First call, warm cache", "Second call"], rows)
 

@@ -1,7 +1,8 @@
-"""Race the working tree against an earlier commit, on the queries of `make bench` or on a fitting step.
+"""Race the working tree against an earlier commit, on `make bench`'s queries, a fitting step or the solvers.
 
     python benchmarks/versus_commit.py dde128a queries stanford-bunny.obj spot.obj
     python benchmarks/versus_commit.py ec9d794 steps
+    python benchmarks/versus_commit.py 0e563cf solvers
 
 Each runs in a process of its own, and the two take turns at each row.
 """
@@ -21,7 +22,7 @@ import steps
 from timing import ms, race, table
 
 ROOT = Path(__file__).resolve().parent.parent
-TURNS = 3
+TURNS = 5
 
 
 def serve(suite: str, *paths: str) -> None:
@@ -38,6 +39,12 @@ def serve(suite: str, *paths: str) -> None:
     if suite == "steps":
         for case, ours in steps.everything("cpu"):
             contest(case, ours)
+    elif suite == "solvers":
+        dolphin, scan = gt.samples.dolphin(), gt.samples.dolphin_scan()
+        contest("A fitting step", steps.our_step(*steps.scene(1, "cpu")))
+        contest("`register`", lambda: gt.register(scan, *dolphin))
+        contest("`fit_mesh`", lambda: gt.fit_mesh(*gt.ico_sphere(4), *dolphin))
+        contest("`remesh`", lambda: gt.remesh(*dolphin, 0.012))
     else:
         list(contests.headline(*meshes, "cpu")), list(contests.cliffs(meshes[0], "cpu"))
 

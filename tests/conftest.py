@@ -7,12 +7,11 @@ import pytest
 import torch
 
 import emulator
-from geomtaichi_kernels.runtime import backend, pool
+from geomtaichi_kernels.runtime import backend, cuda, process
 from tests.support.devices import NO_GPU
 
-pool.cores = lambda: 1024  # So that tests can have more threads than cores.
+process.cores = lambda: 1024  # So that tests can have more threads than cores.
 
-# With a GPU, a process has to stay on one back end for the CPU's shape to be tested: see the Makefile.
 PLACES = ["cpu", "cpu-gpu-shape", pytest.param("cuda", marks=[NO_GPU, pytest.mark.cuda])]
 if emulator.running():
     PLACES = [pytest.param("emulated", marks=pytest.mark.emulated)]
@@ -52,9 +51,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_sessionfinish():
     """Tell tools/check_cuda.py which kernels have run."""
     if "EMULATOR_KERNELS" in os.environ:
-        with backend.lock, open(os.environ["EMULATOR_KERNELS"], "a") as log:
-            compiled = backend.active(torch.device("cpu")).compiled
-            ours = (key for key in compiled if key[0].__module__.startswith("geomtaichi_kernels"))
+        with open(os.environ["EMULATOR_KERNELS"], "a") as log:
+            ours = (key for key in cuda.compiled if key[0].__module__.startswith("geomtaichi_kernels"))
             log.write("".join(f"{kernel.__name__} {dtype}\n" for kernel, dtype, *_ in ours))
 
 
@@ -75,7 +73,7 @@ def monkeypatch(monkeypatch):
     """A replayed call would not see a changed threshold, so each change forgets the recorded ones."""
 
     def forget():
-        getattr(backend._backend, "plans", {}).clear()
+        backend.active(torch.device("cpu")).plans.clear()
 
     monkeypatch.setattr = lambda *arguments, change=monkeypatch.setattr: forget() or change(*arguments)
     yield monkeypatch
@@ -95,7 +93,7 @@ def device(request, monkeypatch):
     Tensors that the test makes are on that device by default.
     """
     if request.param == "cpu-gpu-shape":
-        monkeypatch.setattr(backend, "forced_variant", backend.NARROW)
+        monkeypatch.setattr(backend, "cpu_variant", backend.NARROW)
     if request.param == "cuda":
         with torch.device("cuda"):
             yield torch.device("cuda", 0)

@@ -36,6 +36,7 @@ def test_files_and_samples_ignore_the_default_device(tmp_path):
         loaded = gt.load_mesh(tmp_path / "mesh.ply", device="cpu")
         assert torch.equal(loaded.verts, verts) and torch.equal(loaded.faces, faces)
         assert torch.equal(gt.load_points(tmp_path / "mesh.ply", device="cpu"), verts)
+        assert gt.load_points(tmp_path / "mesh.ply", dtype=torch.float16, device="cpu").dtype == torch.float16
 
 
 @each_call

@@ -116,7 +116,7 @@ class Family:
                 tensor is not None and tensor.numel() == 0 for tensor in (*inputs[self.count :], gradient)
             ):
                 gradient.zero_()
-            elif repeatable.wanted(backend, gradient):
+            elif repeatable.wanted(backend):
                 repeatable.adjoint(partial(run, wrt), batch, inputs, gradient, place, self.columns[wrt])
             else:
                 run(wrt, inputs, gradient)

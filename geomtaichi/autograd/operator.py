@@ -14,7 +14,6 @@ from geomtaichi_kernels.runtime.launch import LIMIT, check_size
 from geomtaichi_kernels.runtime.replay import planned
 
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
-ALL = 1 << 30
 
 
 class Operator:
@@ -23,7 +22,6 @@ class Operator:
     All tensors have equally many batch axes, which broadcast to `batch`; the first has two more axes.
     `allocate(batch, tensors, *options)` makes the results, `fill(backend, batch, inputs, results, *options)`
     writes them from contiguous inputs, and `entry(options, *tensors)` applies the operator's Function.
-    The first `borrowed` tensors are the user's; any others are ours, and may be written to.
     """
 
     def __init__(
@@ -32,9 +30,8 @@ class Operator:
         allocate: Callable[..., list[Tensor]],
         fill: Callable[..., None],
         entry: Callable[..., Any],
-        borrowed: int = ALL,
     ) -> None:
-        self.allocate, self.fill, self.borrowed = allocate, fill, borrowed
+        self.allocate, self.fill = allocate, fill
         self.traceable = define(
             f"{name}(Tensor?[] tensors, Scalar[] options) -> Tensor[]",
             self.run,
@@ -47,10 +44,8 @@ class Operator:
             return torch.compiler.disable(self.run)(tensors, options)
         rank = tensors[0].ndim - 2
         batch = leading(rank, *tensors)
-        with backend.lock:
-            active = backend.active(tensors[0].device)
-            shielded = self.borrowed if active.cuda and active.copies(tensors[0]) else 0
-            inputs = [t if t is None else _compact(t, rank, i < shielded) for i, t in enumerate(tensors)]
+        with backend.active(tensors[0].device) as active:
+            inputs = [t if t is None else _compact(t, rank) for t in tensors]
             # A result may have the shape of an expanded tensor, which its compact form no longer shows.
             shapes = [t.shape for t in tensors if t is not None] if rank else ()
             return planned(
@@ -68,7 +63,7 @@ class Operator:
         return tuple(self.run(tensors, options))  # The dispatcher costs as much as a small kernel.
 
 
-def _compact(tensor: Tensor, rank: int, written_back: bool) -> Tensor:
+def _compact(tensor: Tensor, rank: int) -> Tensor:
     """The tensor made contiguous, with each expanded batch axis back at size one."""
     if not tensor.is_contiguous():
         for axis in range(rank):
@@ -78,7 +73,6 @@ def _compact(tensor: Tensor, rank: int, written_back: bool) -> Tensor:
         check_size(tensor.shape)
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
-    if torch_internals.is_zero_tensor(tensor) or written_back:
-        # A zero tangent has no memory. A host array is written back after a launch on the GPU.
+    if torch_internals.is_zero_tensor(tensor):  # A zero tangent has no memory.
         return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
     return tensor.contiguous()

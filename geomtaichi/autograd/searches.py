@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from geomtaichi.autograd.batching import apply, vmap_rule
-from geomtaichi.autograd.operator import ALL, Operator
+from geomtaichi.autograd.operator import Operator
 from geomtaichi.core import torch_internals
 from geomtaichi.core.tracing import graph_leaf
 from geomtaichi.core.value_checks import checked_cells, checked_lengths
@@ -39,7 +39,7 @@ class Constant(torch.autograd.Function):
 
 
 def constant(
-    name: str, allocate: Callable[..., list[Tensor]], fill: Callable[..., None], borrowed: int = ALL
+    name: str, allocate: Callable[..., list[Tensor]], fill: Callable[..., None]
 ) -> Callable[..., Any]:
     """An `Operator` whose results have no derivative, as a function of `(options, *tensors)`."""
 
@@ -55,7 +55,7 @@ def constant(
         constants = [t.detach() if t is not None and (dual or t.requires_grad) else t for t in tensors]
         return apply(Constant, partial(operator, options), *constants)
 
-    operator = Operator(name, allocate, explained, entry, borrowed)
+    operator = Operator(name, allocate, explained, entry)
     return entry
 
 
@@ -111,7 +111,7 @@ def search_with(name: str, probe: type[Probe]) -> Callable[..., tuple[Tensor, Te
         kept = Kept(*inputs[_INPUTS:]) if len(inputs) > _INPUTS else None
         probe.run(backend, Inputs(*inputs[:_INPUTS]), kept, k, *results)
 
-    run = constant(name, allocate, fill, borrowed=_INPUTS)
+    run = constant(name, allocate, fill)
 
     @graph_leaf
     def search(

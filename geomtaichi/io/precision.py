@@ -15,7 +15,7 @@ def _moves(verts: np.ndarray, dtype: torch.dtype) -> np.ndarray:
         if dtype == torch.float32:
             gaps = verts.astype(np.float32) - verts
         else:
-            gaps = torch.tensor(verts).to(dtype).double().numpy() - verts
+            gaps = torch.tensor(verts, device="cpu").to(dtype).double().numpy() - verts
         x, y, z = np.abs(gaps, out=gaps).T
         return np.maximum(np.maximum(x, y), z)
 

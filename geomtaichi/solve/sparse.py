@@ -138,8 +138,8 @@ def slots(tensor: Tensor, batch: tuple[int, ...], *, shared: bool = True) -> Ten
 def launching(device: torch.device) -> Iterator[backend.Backend]:
     if recording_graph():  # The trace would hold this call's result as a constant.
         raise NotImplementedError("the sparse solver cannot be traced; use jvp in place of linearize")
-    with backend.lock:
-        yield backend.active(device)
+    with backend.active(device) as active:
+        yield active
 
 
 @contextmanager

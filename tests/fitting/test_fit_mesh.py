@@ -225,7 +225,7 @@ class Waits(TorchFunctionMode):
 @pytest.mark.parametrize("cloud", [False, True])
 @pytest.mark.parametrize("checked", [False, True])
 def test_a_step_waits_for_a_gpu_three_times_and_twice_for_a_check(regularizer, cloud, checked, monkeypatch):
-    monkeypatch.setattr(backend, "forced_variant", backend.NARROW)
+    monkeypatch.setattr(backend, "cpu_variant", backend.NARROW)
     counts, target = [], blob(2)[: 1 if cloud else 2]
     options = {"regularizer": regularizer, "allow_intersections": not checked, "align": False, "steps": 4}
     with Waits() as waits:  # Stiff, so that solves run to the end.

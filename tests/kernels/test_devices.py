@@ -1,4 +1,4 @@
-"""The choice of back end and the ordering of streams: with stand-ins here, and for real on a GPU."""
+"""Which devices are taken, and the ordering of streams: with stand-ins here, and for real on a GPU."""
 
 import re
 import sys
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import geomtaichi as gt
-from geomtaichi_kernels.runtime import backend, launch
+from geomtaichi_kernels.runtime import backend, compiler, cuda, launch
 from tests.support import reference as ref
 from tests.support.devices import NO_GPU
 
@@ -24,26 +24,16 @@ def test_another_gpu_or_device_is_refused_with_the_remedy():
 
 
 def test_a_cuda_tensor_never_runs_on_the_users_cpu_program(monkeypatch):
-    monkeypatch.setattr(backend.active(CPU), "ours", False)
-    with pytest.raises(RuntimeError, match=r"ti\.init\(ti\.cuda\)"):
-        backend.active(GPU)
-
-
-@pytest.mark.parametrize(
-    ("choice", "message"), [("cpu", "GEOMTAICHI_BACKEND=cpu"), ("gpu", "auto, cpu or cuda")]
-)
-def test_the_override_is_obeyed_and_a_refusal_loses_nothing(choice, message, monkeypatch):
-    before = backend.active(CPU)
-    monkeypatch.setenv("GEOMTAICHI_BACKEND", choice)
-    with pytest.raises((RuntimeError, ValueError), match=message):
-        backend.active(GPU)
-    assert backend.active(CPU) is before
+    theirs = SimpleNamespace(config=lambda: SimpleNamespace(arch=compiler.ti.cpu))
+    monkeypatch.setattr(compiler, "program", lambda: theirs)
+    with pytest.raises(RuntimeError, match=r"ti\.init\(ti\.cuda\)"), backend.active(GPU):
+        pass
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_there_is_no_silent_fallback_to_the_cpu():
-    with pytest.raises(RuntimeError, match="could not start on CUDA"):
-        backend.active(GPU)
+    with pytest.raises(RuntimeError, match="could not start on CUDA"), backend.active(GPU):
+        pass
     assert gt.point_distance(torch.ones(4), torch.zeros(4)) == 2
 
 
@@ -58,8 +48,8 @@ def test_a_failure_to_start_names_its_cause(present, cause, monkeypatch):
             raise OSError(name)
         return name
 
-    monkeypatch.setattr(backend.ctypes, "CDLL", load)
-    assert cause in backend._why_no_cuda(RuntimeError("out of memory"))
+    monkeypatch.setattr(cuda.ctypes, "CDLL", load)
+    assert cause in cuda._why_no_cuda(RuntimeError("out of memory"))
 
 
 def test_no_kernel_multiplies_by_zero_to_find_nan():
@@ -91,7 +81,7 @@ def test_reduce_overhead():
 def test_an_index_outlives_a_change_of_kernels_without_rebuilding_each_time(monkeypatch):
     (verts, faces), points = gt.ico_sphere(2), torch.randn(50, 3)
     index = gt.MeshIndex(verts, faces)
-    monkeypatch.setattr(backend, "forced_variant", backend.NARROW)  # As after the first CUDA tensor.
+    monkeypatch.setattr(backend, "cpu_variant", backend.NARROW)
     for scale in 1, 2:
         index.distance(points)
         verts.mul_(scale)
@@ -99,18 +89,6 @@ def test_an_index_outlives_a_change_of_kernels_without_rebuilding_each_time(monk
         launch.launches.clear()
         torch.testing.assert_close(index.distance(points), ref.point_face(points, verts, faces).sqrt())
         assert set(launch.launches) == {"search_tree", "faces_forward"}
-
-
-@pytest.mark.emulated
-def test_an_index_of_host_tensors_on_the_cuda_back_end_is_kept(monkeypatch):
-    monkeypatch.setattr(backend, "GPU_MEMORY", "cuda")
-    (verts, faces), points = gt.ico_sphere(2), torch.randn(50, 3)
-    index = gt.MeshIndex(verts, faces)
-    verts.mul_(2)
-    index.distance(points)
-    launch.launches.clear()
-    torch.testing.assert_close(index.distance(points), ref.point_face(points, verts, faces).sqrt())
-    assert set(launch.launches) == {"search_tree", "faces_forward"}
 
 
 def test_a_side_stream_and_the_null_stream_wait_for_each_other(monkeypatch):
@@ -122,7 +100,7 @@ def test_a_side_stream_and_the_null_stream_wait_for_each_other(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: side)
     monkeypatch.setattr(torch.cuda, "default_stream", lambda _: null)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    with launch._null_stream([SimpleNamespace(is_cuda=True), 3]):
+    with cuda._null_stream([SimpleNamespace(is_cuda=True), 3]):
         events.append("launch")
     assert events == ["null waits", "launch", "side waits"]
 
@@ -143,7 +121,7 @@ def test_on_a_side_stream():
 
 @NO_GPU
 @pytest.mark.cuda
-def test_cpu_tensors_on_the_cuda_back_end():
+def test_cpu_and_cuda_tensors_side_by_side():
     (verts, faces), points = gt.ico_sphere(2), torch.randn(100, 3)
     index = gt.MeshIndex(verts, faces)
     expected = gt.signed_distance(points.cuda(), verts.cuda(), faces.cuda())

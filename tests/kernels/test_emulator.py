@@ -74,8 +74,8 @@ def racy(kind: Static, values: Ints1):
 )
 def test_races_are_found(kind, expected):
     values = torch.zeros(100, dtype=torch.int32)
-    with backend.lock:
-        launch(backend.active(values.device), racy, torch.float32, (kind,), values)
+    with backend.active(values.device) as active:
+        launch(active, racy, torch.float32, (kind,), values)
     assert emulator.races.take_unlisted() == {("racy", *pair) for pair in expected}
 
 

@@ -8,7 +8,7 @@ import torch
 import geomtaichi as gt
 from geomtaichi.solve.linear import Limits, Method
 from geomtaichi_kernels.evaluate import rows
-from geomtaichi_kernels.runtime import backend, launch, pool
+from geomtaichi_kernels.runtime import backend, launch, process
 from geomtaichi_kernels.search import probe
 from geomtaichi_kernels.sparse import solve
 from tests.support.devices import USABLE_CORES
@@ -47,10 +47,9 @@ def test_a_gradient_in_parts_is_right_and_the_same_on_any_threads(dtype):
 
 
 def test_no_more_threads_than_cores(monkeypatch):
-    monkeypatch.setattr(pool, "cores", USABLE_CORES)
+    monkeypatch.setattr(process, "cores", USABLE_CORES)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4096)
-    with backend.lock:
-        assert 1 <= backend.active(torch.device("cpu")).threads <= os.cpu_count()
+    assert 1 <= backend.active(torch.device("cpu")).threads <= os.cpu_count()
 
 
 def test_slow_searches_are_planned_as_slow(monkeypatch):

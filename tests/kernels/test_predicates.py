@@ -57,7 +57,7 @@ def test_signs_are_exact(device, dtype):
     points = torch.cat(cases)
     points = points.where(points.abs() >= torch.finfo(dtype).tiny, 0)  # A GPU flushes these.
     signs = torch.empty(len(points), 2, dtype=torch.int32)
-    with backend.lock:
-        launch(backend.active(device), orientations, dtype, (), points, signs)
+    with backend.active(device) as active:
+        launch(active, orientations, dtype, (), points, signs)
     assert signs.tolist() == [exact_signs(case) for case in points.tolist()]
     assert signs.unique(return_counts=True)[1].min() > count

@@ -4,14 +4,14 @@ import os
 import subprocess
 import sys
 import textwrap
-import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from geomtaichi_kernels.runtime.compiler import FORK, KERNEL_SUFFIX, LISTING, NAME, PREFIX
+from geomtaichi_kernels.runtime.compiler import FORK, NAME
 from tests.support import ROOT
 
-CACHE = f"{PREFIX}_OFFLINE_CACHE_FILE_PATH"
+CACHE = "GEOMTAICHI_CACHE"
 pytestmark = pytest.mark.slow
 
 PRELUDE = (
@@ -43,20 +43,23 @@ def own_init(**options):
 
 @pytest.fixture
 def run(tmp_path):
-    def run(program, **variables):
+    def run(program, copies=1, **variables):
         script = tmp_path / "program.py"
         script.write_text(PRELUDE + textwrap.dedent(program))
         env = {name: value for name, value in (os.environ | variables).items() if value is not None}
-        done = subprocess.run(
-            [sys.executable, script], env=env, cwd=tmp_path, capture_output=True, text=True, timeout=220
-        )
-        assert (done.returncode, done.stdout, done.stderr) == (0, "", ""), done.stderr
+        options = {"env": env, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 220}
+        with ThreadPoolExecutor(copies) as pool:
+            for done in pool.map(
+                lambda _: subprocess.run([sys.executable, script], **options), range(copies)
+            ):
+                assert (done.returncode, done.stdout, done.stderr) == (0, "", ""), done.stderr
 
     return run
 
 
 def test_no_trace_is_left(run):
-    run("""
+    run(
+        """
         import io, os, sys, warnings
         sys.stdout = io.StringIO()  # As in a notebook.
         def no_network(event, arguments):
@@ -70,7 +73,11 @@ def test_no_trace_is_left(run):
         assert before == (dict(os.environ), torch.get_rng_state().tolist(), torch.get_num_threads())
         assert torch.tensor(1e-40) * 2 > 0 and not sys.stdout.getvalue()
         assert not {"torch._dynamo", "theseus", "matplotlib"} & set(sys.modules)
-    """)
+        from geomtaichi_kernels.runtime import compiler
+        assert compiler.program() is None and sorted(os.listdir()) == ["cache", "program.py"]
+    """,
+        **{CACHE: "cache"},
+    )
 
 
 @pytest.mark.skipif(FORK, reason="the fork has no version check")
@@ -83,14 +90,16 @@ def test_the_version_check_is_off_during_our_init(run):
             seen.append(os.environ.get("TI_SKIP_VERSION_CHECK"))
         ti._version_check.start_version_check_thread = record
         torch.set_flush_denormal(True)
-        check()
+        from geomtaichi_kernels.runtime import compiler
+        compiler.start(ti.cpu, offline_cache=False)
         assert seen == ["ON"] and "TI_SKIP_VERSION_CHECK" not in os.environ
         assert torch.tensor(1e-30) * 1e-10 == 0
     """)
 
 
 def test_with_the_users_own_taichi(run):
-    run("""
+    run(
+        """
         ti = own_init(default_fp=None, cpu_max_num_threads=1)
         ti = own_init(default_fp=ti.f64, default_ip=ti.i64, short_circuit_operators=False)
         field, loss = ti.field(float, 4, needs_grad=True), ti.field(float, (), needs_grad=True)
@@ -113,38 +122,42 @@ def test_with_the_users_own_taichi(run):
         check()
         own_init()
         check()
-    """)
+    """,
+        TI_DEBUG="0",
+        TI_DEFAULT_FP="64",
+        **{CACHE: "cache"},
+    )
 
 
-def test_thread_count_follows_torch_and_spares_the_users_fields(run):
+def test_one_variant_runs_on_any_number_of_torchs_threads(run):
     run("""
-        import os, sys
+        import os
+        import geomtaichi as gt
+        from geomtaichi_kernels.runtime.launch import compiles
+
         torch.set_num_threads(1)
-        check()
-        ti = sys.modules[NAME]
-        assert ti.cfg.cpu_max_num_threads == 1
-        torch.set_num_threads(2)
-        check()
-        assert ti.cfg.cpu_max_num_threads == 2
-        if sys.platform == "linux" and len(cores := os.sched_getaffinity(0)) > 1:
-            sets = {frozenset(os.sched_getaffinity(int(task))) for task in os.listdir("/proc/self/task")}
-            assert sets == {frozenset(cores), frozenset(sorted(cores)[::2]), frozenset(sorted(cores)[1::2])}
-        field = ti.field(ti.f32, 2)
-        field[1] = 5
-        torch.set_num_threads(3)
-        check()
-        assert field[1] == 5
+        points, found = torch.rand(2, 50_000, 3), []
+        for threads in 1, 2, 3:
+            torch.set_num_threads(threads)
+            points.sum()
+            tasks = len(os.listdir("/proc/self/task"))
+            found.append((gt.knn(*points).index, compiles.total()))
+            assert torch.equal(found[0][0], found[-1][0]) and found[0][1] == found[-1][1]
+            assert len(os.listdir("/proc/self/task")) == tasks
     """)
 
 
 def test_many_threads_make_the_first_call(run):
-    run("""
+    run(
+        """
         import geomtaichi
         from concurrent.futures import ThreadPoolExecutor
         with ThreadPoolExecutor(6) as pool:
             assert sum(pool.map(lambda _: check(), range(60))) == 60
         check()
-    """)
+    """,
+        **{CACHE: "cache"},
+    )
 
 
 @pytest.mark.parametrize("home", [None, "/proc/nowhere"])
@@ -167,18 +180,16 @@ def test_the_cache_is_in_the_platforms_folder(run, tmp_path):
         gt.point_distance(torch.ones(4), torch.zeros(4))
     """
     run(program, HOME=None, XDG_CACHE_HOME=None, **{CACHE: None})
-    assert list((tmp_path / "Local" / NAME / "geomtaichi").rglob(f"*.{KERNEL_SUFFIX}"))
+    assert list((tmp_path / "Local" / "geomtaichi").glob("cpu-*/*"))
 
 
 def test_a_missing_private_name_of_torch_fails_only_its_feature(run):
     run("""
-        import torch.utils._pytree as pytree
         hidden = {
             torch: ["_add_batch_dim"],
             torch._C: ["_are_functorch_transforms_active", "_AutoDispatchBelowAutograd"],
             torch._C._functorch: ["is_functorch_wrapped_tensor", "unwrap_if_dead"],
             torch.autograd.forward_ad: ["_set_fwd_grad_enabled"],
-            pytree: ["tree_leaves", "register_pytree_node"],
         }
         saved = [(owner, name, vars(owner).pop(name)) for owner, names in hidden.items() for name in names]
         import geomtaichi as gt
@@ -218,102 +229,79 @@ def test_input_past_the_limit_is_refused_before_it_is_allocated(run):
     """)
 
 
-def test_kernels_are_cached_on_disk_despite_a_lock(run, tmp_path):
-    cache = tmp_path / "cache"
-    lock = (cache / LISTING).with_suffix(".lock")
-    lock.parent.mkdir(parents=True)
-    lock.touch()
-    os.utime(lock, (0, 0))
-    run("check()", **{CACHE: str(cache)})
-    stamps = {path: path.stat().st_mtime_ns for path in cache.rglob(f"*.{KERNEL_SUFFIX}")}
-    run("check()", **{CACHE: str(cache)})
-    assert len(stamps) >= 4 and stamps == {
-        path: path.stat().st_mtime_ns for path in cache.rglob(f"*.{KERNEL_SUFFIX}")
-    }
-    lock.touch()
-    os.utime(lock, (time.time() + 600,) * 2)  # As if another process held it.
-    run("check()", **{CACHE: str(cache)})
+DISTANCE = "import geomtaichi as gt; assert gt.point_distance(torch.ones(4), torch.zeros(4)) == 2"
 
 
-@pytest.mark.parametrize("damage", ["truncated", "flipped", "missing", "listing"])
-def test_a_damaged_kernel_cache_heals(run, tmp_path, damage):
-    cache = tmp_path / "cache"
-    program = "import geomtaichi as gt; assert gt.point_distance(torch.ones(4), torch.zeros(4)) == 2"
-    run(program, **{CACHE: str(cache)})
-    (kernel,) = cache.rglob(f"*.{KERNEL_SUFFIX}")
-    path = cache / LISTING if damage == "listing" else kernel
-    whole = path.read_bytes()
-    damaged = whole[:100] + b"?" * 50 + whole[150:] if damage == "flipped" else whole[:100]
-    path.unlink() if damage == "missing" else path.write_bytes(damaged)
-    run(program, **{CACHE: str(cache)})
-    assert len(path.read_bytes()) == len(whole) and b"?" * 50 not in path.read_bytes()
+def test_processes_that_start_at_once_leave_a_cache_that_needs_no_compiler(run, tmp_path):
+    run(DISTANCE, copies=8, **{CACHE: "cache"})
+    (entry,) = tmp_path.glob("cache/*/*")
+    run(f"import sys; sys.executable = None; {DISTANCE}", **{CACHE: "cache"})
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:100] + b"?" * 50 + whole[150:])
+    run(DISTANCE, **{CACHE: "cache"})
+    assert b"?" * 50 not in entry.read_bytes()
 
 
-def test_ctrl_c_anywhere_in_the_first_call_heals(run):
-    run("""
-        import signal, sys
-        import geomtaichi
-        from geomtaichi_kernels.runtime.compiler import program
+def test_the_helper_is_replaced_after_ctrl_c_or_its_end(run):
+    run(
+        """
+        import pickle, sys
+        import geomtaichi as gt
+        from geomtaichi_kernels.runtime import helper
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
-
-        def interrupted(when, how):
-            def watch(frame, *_):
-                if when(frame):
-                    sys.setprofile(None)
-                    how()
-            sys.setprofile(watch)
-            try:
-                check()
-            except KeyboardInterrupt:
-                return True
-
-        def throw():
+        def interrupted(*_):
             raise KeyboardInterrupt
 
-        def ctrl_c():
-            signal.raise_signal(signal.SIGINT)
-
-        assert interrupted(lambda _: program() is not None, throw)
-        assert interrupted(lambda _: program() is not None, ctrl_c)
-        for name in "box_of", "feature", "project", "bind":
-            assert interrupted(lambda frame: frame.f_code.co_name == name, ctrl_c), name
+        pickle.load, load = interrupted, pickle.load
+        try:
+            check()
+            raise SystemExit("it was not interrupted")
+        except KeyboardInterrupt:
+            pickle.load = load
+        assert gt.point_distance(torch.ones(4), torch.zeros(4)) == 2
+        helper._running[0][0].kill()
+        sys.executable, python = "false", sys.executable
+        try:
+            check()
+            raise SystemExit("it needs a helper")
+        except RuntimeError as error:
+            assert "false ended without an answer" in str(error)
+        sys.executable = python
         check()
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    """)
+    """,
+        **{CACHE: "cache"},
+    )
 
 
 def test_data_loader_workers(run):
-    run("""
+    """The forked ones compile for themselves, after the parent has used its threads and its helper."""
+    run(
+        """
         import warnings
         import geomtaichi as gt
 
         class Distances:
             def __init__(self):
-                self.index = gt.PointIndex(torch.zeros(1, 3))
+                self.index = gt.PointIndex(torch.zeros(20_000, 3))
             def __len__(self):
                 return 4
             def __getitem__(self, i):
-                return self.index.knn(torch.tensor([[i, 0.0, 0]])).distance.item()
+                torch.set_num_threads(2)
+                return self.index.knn(torch.tensor([[i, 0.0, 0]] * 2000)).distance[0].item()
 
         def load(data, method):
             loader = torch.utils.data.DataLoader(data, num_workers=2, multiprocessing_context=method)
             return [int(x) for x in loader]
 
-        class Checks(list):
-            def __getitems__(self, _):
-                return [check()]
-
         if __name__ == "__main__":
             warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about fork.
-            assert load(Checks([0, 0]), "fork") == [1, 1]
-            assert load(Distances(), "spawn") == [0, 1, 2, 3]
-            try:
-                load(Distances(), "fork")
-                raise SystemExit("a child forked after first use must refuse")
-            except RuntimeError as error:
-                assert "spawn" in str(error)
-    """)
+            data = Distances()
+            for method in "fork", "fork", "spawn":
+                assert load(data, method) == [0, 1, 2, 3]
+                check()
+    """,
+        **{CACHE: "cache"},
+    )
 
 
 def test_a_forked_child_can_exit_normally(run):
@@ -363,9 +351,9 @@ def test_fuzzing_with_bounds_checks(run, shape):
     run(f"""
         import sys
         sys.path.append({str(ROOT)!r})
-        own_init(debug=True)
-        from geomtaichi_kernels.runtime import backend
+        from geomtaichi_kernels.runtime import backend, native
+        native.check_bounds = True
         from tests.support import fuzz
-        backend.forced_variant = backend.{shape}
+        backend.cpu_variant = backend.{shape}
         fuzz.run(range(120))
     """)

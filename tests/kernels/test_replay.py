@@ -13,8 +13,7 @@ ROUNDS = 5
 
 @pytest.fixture
 def plans():
-    with backend.lock:
-        found = backend.active(torch.device("cpu")).plans
+    found = backend.active(torch.device("cpu")).plans
     found.clear()
     return found
 

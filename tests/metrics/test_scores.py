@@ -19,7 +19,9 @@ def test_two_clouds(device):
     found = gt.compare(a, b, thresholds=[0.5, 1.5, 3.5])
     torch.testing.assert_close(found.chamfer_l1.item(), ((1 + 10**0.5) / 2 + 7 / 3) / 2, rtol=1e-6, atol=0)
     assert (
-        found.chamfer_l2 == pytest.approx(6.25) and found.hausdorff == 4 and found.normal_consistency.isnan()
+        found.chamfer_l2.item() == pytest.approx(6.25)
+        and found.hausdorff == 4
+        and found.normal_consistency.isnan()
     )
     expected = torch.tensor([[0, 1 / 2, 1], [0, 1 / 3, 2 / 3], [0, 0.4, 0.8]])
     torch.testing.assert_close(torch.stack(found[4:]), expected)
@@ -46,7 +48,7 @@ def test_the_volumes_of_boxes(device):
     verts, faces = bar(1, 1, 1)
     moved = verts + torch.tensor([[0, 0, 0], [1, 0, 0], [3, 0, 0]])[:, None]
     iou = gt.volume_iou(moved, faces, verts, faces.flip(1), samples=5000)
-    assert iou[0] == 1 and iou[1] == pytest.approx(1 / 3, abs=0.03) and iou[2] == 0
+    assert iou[0] == 1 and iou[1].item() == pytest.approx(1 / 3, abs=0.03) and iou[2] == 0
 
 
 def test_the_command_prints_them(tmp_path, capsys):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from geomtaichi_kernels.runtime import pool
+from geomtaichi_kernels.runtime import process
 
-USABLE_CORES = pool.cores
+USABLE_CORES = process.cores
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

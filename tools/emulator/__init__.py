@@ -31,7 +31,6 @@ def environment(folder: Path) -> dict[str, str]:
         "LD_LIBRARY_PATH": str(folder),
         "EMULATOR_MODULES": str(built),
         "EMULATOR_TRANSLATE": shlex.join([sys.executable, "-S", str(HERE / "translate.py")]),
-        "GEOMTAICHI_BACKEND": "cuda",
         "TI_OFFLINE_CACHE_FILE_PATH": str(folder / "cache"),
         "TI_SKIP_VERSION_CHECK": "ON",
     }
@@ -50,6 +49,6 @@ def attach(order: str = "shuffled") -> None:
     """In a process with that environment: have the package treat CPU tensors as it would CUDA tensors."""
     from geomtaichi_kernels.runtime import backend
 
-    backend.GPU_MEMORY = "cpu"
+    backend.emulated = True
     variable("shuffled").value = order == "shuffled"
     variable("on_conflict").value = ctypes.cast(races.note, ctypes.c_void_p).value

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from geomtaichi.autograd.functions.terms import in_plain_torch
 from geomtaichi.autograd.searches import constant
 from geomtaichi.core.tracing import graph_leaf
-from geomtaichi_kernels.runtime.backend import Backend, running
+from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
 from geomtaichi_kernels.surfaces import edges as kernels
 
@@ -48,6 +47,6 @@ _by_counting = constant("find_edges", _allocate, _fill)
 @graph_leaf
 def find_edges(faces: Tensor) -> tuple[Tensor, ...]:
     """The sorted edges (..., 3 F, 2) of checked `faces`, padded with -1, and the one opposite each corner."""
-    # A GPU sorts faster than it counts, and edges alone are no reason to start Taichi.
-    counting = faces.is_cpu and running() and not in_plain_torch(faces)
+    # A GPU sorts faster than it counts.
+    counting = faces.is_cpu and not torch.jit.is_tracing()
     return _by_counting((), faces) if counting else by_sorting(faces)

@@ -35,7 +35,7 @@ def _corner_rows(batch: tuple[int, ...], tensors: Sequence[Any], ends: bool) -> 
     return [empty(tensors[0], *batch, tensors[0].shape[-2], CORNERS) for _ in range(2 if ends else 1)]
 
 
-_closest = constant("find_closest_pair", _one_pair, _fill_pair, borrowed=4)
+_closest = constant("find_closest_pair", _one_pair, _fill_pair)
 _features = constant("find_features", _corner_rows, searches.find_features)
 
 

@@ -23,7 +23,7 @@ def _lister(name: str, probe: type[Crossings]) -> Callable[..., Tensor]:
         kept = Kept(*inputs[4:]) if inputs[4:] else None
         results[0] = list_pairs(probe, backend, batch, Inputs(*inputs[:4]), kept, most)
 
-    run = constant(name, _allocate, fill, borrowed=4)
+    run = constant(name, _allocate, fill)
 
     @graph_leaf
     def find(

@@ -53,7 +53,7 @@ def plain_and_squared(pair: list[term.Term], twin: Callable[..., Any]) -> list[T
 
 
 def in_plain_torch(tensor: Tensor) -> bool:
-    """Whether a twin has to stand in: in a forked worker, on another device, or under `torch.jit.trace`."""
+    """Whether a twin has to stand in: on a device that kernels cannot reach, or under `torch.jit.trace`."""
     return not reaches(tensor) or torch.jit.is_tracing()
 
 

@@ -14,8 +14,7 @@ from geomtaichi_kernels.tree.layout import Kept
 
 def _allocate(batch: Any, tensors: Sequence[Any], watch: bool) -> list[Tensor]:
     verts, faces, lengths = tensors[:3]
-    with backend.lock:
-        lanes = backend.active(verts.device).variant.lanes(verts.dtype)
+    lanes = backend.active(verts.device).variant.lanes(verts.dtype)
     return reuse.allocate_kept(lanes, verts, faces, lengths, watch)
 
 
@@ -24,7 +23,7 @@ def _fill(active: backend.Backend, batch: Any, inputs: list[Any], results: list[
     reuse.keep(active, Kept(*results), verts, faces, lengths, Kept(*old) if old else None)
 
 
-_keep = constant("keep_tree", _allocate, _fill, borrowed=3)
+_keep = constant("keep_tree", _allocate, _fill)
 
 
 @graph_leaf

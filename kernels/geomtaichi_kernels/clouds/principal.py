@@ -151,8 +151,7 @@ def neighborhood_axes(width: Static, neighbors: Longs3, points: Reals3, result: 
 def principal_axes(neighbors: Tensor, points: Tensor) -> Tensor:
     """(P, COLUMNS) for the `neighbors` (P, K), or -1, among `points` (N, 3). There is no gradient."""
     result = empty(points, 1, len(neighbors), COLUMNS)
-    with backend.lock:
-        active = backend.active(points.device)
+    with backend.active(points.device) as active:
         inputs = neighbors[None].contiguous(), points[None].contiguous()
         width, block = 8 if active.variant.wide else 1, grain(active, 1, len(neighbors), 256)
         launch(active, neighborhood_axes, points.dtype, (width,), *inputs, result, block)

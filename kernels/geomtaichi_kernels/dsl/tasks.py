@@ -11,21 +11,8 @@ from geomtaichi_kernels.runtime.compiler import impl, ti
 def worker(wide: bool, task: Any) -> Any:
     """Whose part of the scratch arrays a task uses: its CPU thread's, or on a GPU its own."""
     if wide:
-        return let(0 if _serial() else impl.call_internal("linear_thread_idx"))
+        return let(impl.call_internal("linear_thread_idx"))
     return let(task)
-
-
-def _serial() -> bool:
-    config = impl.current_cfg()
-    return config.cpu_max_num_threads == 1 and config.arch != ti.cuda
-
-
-@inline
-def task_count(count: Any) -> Any:
-    """The range of an outermost loop, which a serial launch runs on the calling thread."""
-    if _serial():
-        ti.loop_config(serialize=True)
-    return count
 
 
 @inline
@@ -74,4 +61,4 @@ def slots_of(table: Any, item: Any, count: int) -> list[Any]:
 @inline
 def count_tasks(array: Any, size: Any) -> Any:
     """`tasks` for the items and rows of an array."""
-    return task_count(array.shape[0] * ((array.shape[1] - 1) // size + 1))
+    return array.shape[0] * ((array.shape[1] - 1) // size + 1)

@@ -11,11 +11,8 @@ from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
 
 
-def wanted(backend: Backend, gradient: Tensor) -> bool:
-    """CPU tensors are promised repeatable gradients even when a GPU does the work."""
-    return not backend.variant.wide and (
-        backend.copies(gradient) or torch.are_deterministic_algorithms_enabled()
-    )
+def wanted(backend: Backend) -> bool:
+    return not backend.variant.wide and torch.are_deterministic_algorithms_enabled()
 
 
 def adjoint(

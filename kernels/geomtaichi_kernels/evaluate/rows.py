@@ -26,7 +26,7 @@ from geomtaichi_kernels.dsl.lanes import (
     real,
     where,
 )
-from geomtaichi_kernels.dsl.tasks import count_tasks, span, task_count, worker
+from geomtaichi_kernels.dsl.tasks import count_tasks, span, worker
 from geomtaichi_kernels.runtime.annotations import Doubles3, Int, Reals3, Static, Value
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, grain, slot_table
@@ -35,7 +35,7 @@ from geomtaichi_kernels.runtime.launch import launch
 from geomtaichi_kernels.runtime.replay import clear
 
 LEAST = 512  # Fewer rows are not worth a thread.
-SMALL = 3 << 13  # Elements of hits, or coordinates, that are not worth waking the pool.
+SMALL = 1 << 12  # Elements of hits, or coordinates, that are not worth waking other threads.
 LONG_SUM = 1 << 13  # This many equal terms leave a float32 sum about 1e-4 off.
 LEAST_PART, MOST_PARTS, MOST_SUMS, MOST_OWNERS = 2048, 64, 1 << 24, 3
 
@@ -124,9 +124,7 @@ def _small(batch: tuple[int, ...], inputs: list[Any]) -> bool:
 
 @inline
 def sum_tasks(wide: bool, gradient: Any, rows: Any, repeats: Any, parts: Any, block: Any) -> Any:
-    return task_count(
-        gradient.shape[0] * parts * ((gradient.shape[1] - 1) // block + 1 if wide else repeats * rows)
-    )
+    return gradient.shape[0] * parts * ((gradient.shape[1] - 1) // block + 1 if wide else repeats * rows)
 
 
 @inline

@@ -73,8 +73,8 @@ def compatible_matches(ends: Reals3, normals: Reals3, result: Reals2, slack: Rea
 
 
 def _launch(kernel: object, *values: Tensor | float) -> None:
-    with backend.lock:
-        launch(backend.active(values[0].device), kernel, torch.float32, (), *values)  # type: ignore[union-attr]
+    with backend.active(values[0].device) as active:  # type: ignore[union-attr]
+        launch(active, kernel, torch.float32, (), *values)
 
 
 def histograms(points: Tensor, normals: Tensor, neighbors: Tensor, radius: float) -> Tensor:

@@ -31,7 +31,6 @@ from geomtaichi_kernels.dsl.lanes import (
     root,
     where,
 )
-from geomtaichi_kernels.dsl.tasks import task_count
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Int, Longs1, Reals1, Reals2, Reals3, Static
 from geomtaichi_kernels.runtime.batch import empty
@@ -47,6 +46,7 @@ SCALE, WIDEN, PULL, LENIENCE, ROUNDING = range(5)
 # After the 8 x 8 matrix come sums of: the robust weight; that times the precision; and that times
 # the distance over the scale.
 COUNT, WEIGHT, RATIO, SUMS = 64, 65, 66, 67
+_FEW = 512  # Pairs that are not worth waking other threads.
 # The points of a task, in lanes and on a GPU. Fixed, so that the sums do not depend on the number of threads.
 _BLOCKS = {8: 256, 1: 64}
 
@@ -140,7 +140,7 @@ def pair_sums(
     points: Reals2, weights: Reals1, poses: Reals3, nearest: Longs1, anchors: Reals2, patches: Reals2,
     settings: Reals2, own: Reals2, sums: Reals2, gaps: Reals3, blocks: Int,
 ):  # fmt: skip
-    for task in range(task_count(sums.shape[0])):
+    for task in range(sums.shape[0]):
         number, begin, count = task // blocks, task % blocks * ti.static(_BLOCKS[width]), points.shape[0]
         zero, pose, scale = (
             ti.cast(0 * lanes_from(0, width), float),
@@ -212,7 +212,7 @@ def pair_sums(
 
 @ti.kernel
 def place_scan(points: Reals2, poses: Reals3, placed: Reals2):
-    for task in range(task_count(poses.shape[0] * ((points.shape[0] + 63) // 64))):
+    for task in range(poses.shape[0] * ((points.shape[0] + 63) // 64)):
         number, begin = task % poses.shape[0], task // poses.shape[0] * 64
         for row in range(begin, ti.min(begin + 64, points.shape[0])):
             for i in ti.static(range(3)):
@@ -223,10 +223,9 @@ def place_scan(points: Reals2, poses: Reals3, placed: Reals2):
 
 
 def placed(poses: Tensor, points: Tensor) -> Tensor:
-    """(S * P, 3). A product in torch would wake its threads, which then spin against those of the search."""
+    """(S * P, 3): the points under each pose."""
     result = empty(points, len(poses) * len(points), 3)
-    with backend.lock:
-        active = backend.active(points.device)
+    with backend.active(points.device) as active:
         launch(
             active,
             place_scan,
@@ -248,8 +247,8 @@ def accumulate(
     With `own` (P, PATCH), the scan's patches, one factor of each product comes from those.
     """
     inputs = [x if x is None else x.contiguous() for x in (*pairs, settings, own)]
-    with backend.lock:
-        active, small = backend.active(settings.device), own is not None or len(pairs.nearest) <= 16_384
+    with backend.active(settings.device) as active:
+        small = own is not None or len(pairs.nearest) <= _FEW
         width = 8 if active.variant.wide else 1
         blocks = -(-len(pairs.points) // _BLOCKS[width])
         sums = empty(settings, len(settings), blocks, SUMS)

@@ -23,7 +23,6 @@ from geomtaichi_kernels.dsl.lanes import (
     vector,
     where,
 )
-from geomtaichi_kernels.dsl.tasks import task_count
 from geomtaichi_kernels.registration.residuals import COUNT, RATIO, SCALE, WEIGHT
 from geomtaichi_kernels.runtime import backend
 from geomtaichi_kernels.runtime.annotations import Int, Real, Reals2, Reals3, Static
@@ -69,7 +68,7 @@ def _move(poses: Static, pose: Int, work: Static):
 def pose_step(
     sums: Reals2, basis: Reals3, poses: Reals3, settings: Reals2, limits: Reals2, work: Reals3, damping: Real
 ):
-    for pose in range(task_count(poses.shape[0])):
+    for pose in range(poses.shape[0]):
         # What has settled stays put, so that it does not depend on the other poses.
         if limits[pose, SETTLED] == 0.0:
             own, size = pose % basis.shape[0], basis.shape[2]
@@ -116,7 +115,6 @@ def advance(
     scale has stopped shrinking. All three change in place.
     """
     work, basis = empty(poses, len(poses), 8, 8), basis[None].contiguous()
-    with backend.lock:
-        active = backend.active(poses.device)
+    with backend.active(poses.device) as active:
         values = sums, basis, poses, settings, limits, work, damping
         launch(active, pose_step, torch.float64, (), *values, serial=True)

@@ -8,11 +8,14 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import io
 import os
 import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from geomtaichi_kernels.runtime import process
 
@@ -33,8 +36,6 @@ def chosen() -> str:
 NAME = chosen()
 FORK = NAME == "quadrants"
 PREFIX = "QD" if FORK else "TI"
-# In the cache's folder: the listing of its kernels, and the suffix of their files.
-LISTING, KERNEL_SUFFIX = ("kernel_compilation_manager/qdcache.qdb", "qdc") if FORK else ("ticache.tcb", "tic")
 
 
 def environment(**settings: str | None) -> contextlib.AbstractContextManager[None]:
@@ -57,7 +58,7 @@ DEFAULT_FLOAT, DEFAULT_INT = ("_default_fp", "_default_ip") if FORK else ("defau
 # An object with `_data_oriented` is not copied in a kernel. The fork lets one be made there if it is false.
 BY_REFERENCE = not FORK
 
-# CPU threads pull iterations one by one and in order, not 512 or more each up front.
+# A CPU loop stays one call that runs its iterations, and is not split among a fixed number of threads.
 ONE_BY_ONE = (
     {"cpu_work_scheduling": ti.CPUWorkScheduling.FIXED_SIZE, "cpu_fixed_block_dim": 1}
     if FORK
@@ -78,6 +79,22 @@ QUICKER_TRACING = [] if FORK else [
     (ti.lang.kernel_impl, "getsourcefile", inspect.getfile),
     (ti.lang.kernel_impl, "getsourcelines", functools.cache(inspect.getsourcelines)),
 ]  # fmt: skip
+
+
+def start(arch: Any, **options: Any) -> None:
+    """`ti.init`, in silence, on just that back end, and with the floating-point mode put back."""
+    smallest = 5e-324
+    flushing = smallest * 2 == 0
+    try:
+        with (
+            environment(ARCH=None, OFFLINE_CACHE_FILE_PATH=None),
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            warnings.simplefilter("ignore", DeprecationWarning)
+            ti.init(arch, enable_fallback=False, cpu_max_num_threads=1, **options)
+    finally:
+        torch.set_flush_denormal(flushing)  # ti.init turns it on, which changes torch's results.
 
 
 def program() -> Any:

@@ -1,4 +1,4 @@
-"""The user's process: its environment, its folders and its signals."""
+"""The user's process: its cores, forks, environment, folders and signals."""
 
 import atexit
 import contextlib
@@ -10,8 +10,42 @@ import threading
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import platformdirs
+
+forked = False  # OpenMP's threads are not copied by a fork, and a child that waited for them would hang.
+_locks: list[Any] = []
+
+
+def lock() -> Any:
+    """A lock that is free in a forked child, whichever thread held it."""
+    _locks.append(threading.RLock())
+    return _locks[-1]
+
+
+def _after_fork() -> None:
+    global forked
+    forked = True
+    for each in _locks:
+        each._at_fork_reinit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@cache
+def cores() -> int:
+    """How many threads can run at once: this process's cores, or fewer under a container's quota.
+
+    More would only take turns, and a build's would spin while they wait for each other.
+    """
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # Without a quota, the first word is "max".
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, -(-quota // period))
+    return count
 
 
 @contextlib.contextmanager

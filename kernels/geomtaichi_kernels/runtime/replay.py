@@ -2,7 +2,7 @@
 
 When a call comes with the same shapes a second time, its steps are recorded. Later calls repeat the steps on
 their own tensors, with the same scratch buffers. A call that reads or writes a tensor in any other way than
-through `launch`, `clear` and `check` may depend on its values, and is never replayed.
+through `launch`, `clear`, `check` and `holds` may depend on its values, and is never replayed.
 """
 
 import ctypes
@@ -108,7 +108,7 @@ def _record(backend: Backend, inputs: list[Any], results: list[Tensor], fill: An
 
 
 def clear(backend: Backend, tensor: Tensor) -> Tensor:
-    """Fill with zeros. On the CPU, torch would wake threads that spin against ours."""
+    """Fill with zeros, in a way that can be replayed."""
     size, recording = tensor.nbytes, backend.recording
     if backend.cuda or size > 1 << 23:
         return tensor.zero_()
@@ -134,3 +134,18 @@ def check(backend: Backend, flags: Tensor, failed: Callable[[list[int]], bool]) 
         return lambda _: failed(values.tolist())
 
     return recording.add(step) if recording else step()([])
+
+
+def holds(backend: Backend, test: Callable[..., bool], *tensors: Tensor) -> bool:
+    """`test` of the tensors' addresses. If it fails in a replay, the call starts afresh."""
+    recording = backend.recording
+    if not recording:
+        return test(*_addresses(tensors))
+
+    def step() -> Step:
+        own, places = _addresses(tensors), [recording.place(tensor) for tensor in tensors]
+        return lambda now: not test(*(x if place is None else now[place] for x, place in zip(own, places)))
+
+    failed = recording.add(step)
+    recording.complete &= not failed
+    return not failed

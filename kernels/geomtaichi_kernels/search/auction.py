@@ -46,7 +46,7 @@ class _Auction:
         _leaves(tree, count)[:, :, :3] *= scale
         nodes = tree.layout.first_leaf + -(-count // lanes)
         self.market = points, empty(points, items * nodes, lanes).zero_(), nodes, *tree.arguments()
-        self.stacks = stack_rows(backend.threads, lanes) if backend.variant.wide else None
+        self.stacks = stack_rows(backend, lanes) if backend.variant.wide else None
         self.match = torch.arange(count, dtype=torch.int32, device=points.device).repeat(items, 1)
         self.owner, self.report = self.match.clone(), torch.zeros_like(points)
 

@@ -33,7 +33,7 @@ from geomtaichi_kernels.dsl.lanes import (
     where,
     write3,
 )
-from geomtaichi_kernels.dsl.tasks import count_tasks, span, task_count, worker
+from geomtaichi_kernels.dsl.tasks import count_tasks, span, worker
 from geomtaichi_kernels.runtime.annotations import (
     Int,
     IntRows,
@@ -158,7 +158,7 @@ def auction_in_turn(
 ):
     """On the CPU: up to `most` bids for each item. Whoever is outbid bids next. `turns` holds who is to bid,
     and the first point that has not had its turn."""
-    for item in range(task_count(match.shape[0])):
+    for item in range(match.shape[0]):
         tree = View(False, rows, info, item, first_leaf, leaves_at, size)
         market, stack = (
             Market(tree, prices, nodes, squared),
@@ -254,7 +254,7 @@ def auction_audit(
     tasks: Int,
 ):
     """For each point: its match's cost and price, and the least such sum of any choice."""
-    for task in range(task_count(tasks)):
+    for task in range(tasks):
         item, begin, end = span(first_task + task, match.shape[1], block)
         tree = View(False, rows, info, item, first_leaf, leaves_at, size)
         market, stack = (

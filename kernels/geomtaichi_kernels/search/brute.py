@@ -24,7 +24,7 @@ from geomtaichi_kernels.dsl.lanes import (
     spread,
     where,
 )
-from geomtaichi_kernels.dsl.tasks import optional, slots_of, span, task_count, worker
+from geomtaichi_kernels.dsl.tasks import optional, slots_of, span, worker
 from geomtaichi_kernels.geometry.hits import BROKEN, MISSING
 from geomtaichi_kernels.runtime.annotations import (
     DoubleRows,
@@ -75,7 +75,7 @@ def search_all(
     first_task: Int,
     task_total: Int,
 ):
-    for number in range(task_count(task_total)):
+    for number in range(task_total):
         task = first_task + number
         item, begin, end = span(task, hits.shape[1], block)
         query_slot, radius_slot, cloud = slots_of(slots, item, 3)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from geomtaichi_kernels.dsl.lanes import INF, NO_ID, across, inline, maximum, minimum, real, spread, where
-from geomtaichi_kernels.dsl.tasks import task_count
 from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs2, RealRows, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
@@ -47,7 +46,7 @@ def farthest_wide(
     first: Int,
     steps: Int,
 ):
-    for item in range(task_count(chosen.shape[0])):
+    for item in range(chosen.shape[0]):
         lanes = ti.static(rows.element_shape()[0])
         count = info[item, 0]
         for step in range(first + 1, minimum(first + steps + 1, count)):

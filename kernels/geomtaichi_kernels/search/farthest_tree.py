@@ -28,7 +28,7 @@ from geomtaichi_kernels.dsl.lanes import (
     real_as_id,
     where,
 )
-from geomtaichi_kernels.dsl.tasks import task_count, worker
+from geomtaichi_kernels.dsl.tasks import worker
 from geomtaichi_kernels.runtime.annotations import (
     Int,
     IntRows,
@@ -117,7 +117,7 @@ def farthest_pruned(
     first_step: Int,
     steps: Int,
 ):
-    for item in range(task_count(chosen.shape[0])):
+    for item in range(chosen.shape[0]):
         tree = View(False, rows, info, item, first_leaf, leaves_at, size)
         stack, first = Stack(True, stack_rows, worker(True, item), tree.lanes), item * (nodes + first_leaf)
         for step in range(first_step, minimum(first_step + steps, tree.note(COUNT) - 1)):
@@ -133,7 +133,7 @@ def search(backend: Backend, tree: Tree, points: Tensor, chosen: Tensor) -> None
     items, lanes, first_leaf = tree.info[..., 0].numel(), tree.rows.shape[-1], tree.layout.first_leaf
     nodes = first_leaf + points.shape[-2] // lanes + 1
     gaps = empty(points, items * (nodes + first_leaf), lanes).fill_(-1)
-    values = points, gaps, stack_rows(backend.threads, lanes), chosen, nodes, *tree.arguments()
+    values = points, gaps, stack_rows(backend, lanes), chosen, nodes, *tree.arguments()
 
     def run(first: int, count: int) -> None:
         launch(backend, farthest_pruned, points.dtype, (), *values, first, count, serial=items == 1)

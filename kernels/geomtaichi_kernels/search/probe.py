@@ -19,7 +19,7 @@ from geomtaichi_kernels.dsl.lanes import (
     real_as_id,
     where,
 )
-from geomtaichi_kernels.dsl.tasks import slot, slots_of, span, task_count, worker
+from geomtaichi_kernels.dsl.tasks import slot, slots_of, span, worker
 from geomtaichi_kernels.geometry.hits import BROKEN, MISSING
 from geomtaichi_kernels.runtime.annotations import (
     DoubleRows,
@@ -201,7 +201,7 @@ def search_tree(
 ):
     """`a` to `e` are what the probe reads. Then come a scheduler's `Plan`, and the tree."""
     wide = ti.static(scheduler.wide)
-    for counted in range(task_count(count)):
+    for counted in range(count):
         number = first_task + counted
         item, begin, end = span(number, hits.shape[1], block)
         tree = View(kind.triangles, rows, info, slot(slots, item, MOST_READ), first_leaf, leaves_at, size)

@@ -3,7 +3,6 @@
 A scheduler's `plan` runs on the host. In the kernel, `queue` gives a task's queries, and `run` answers them.
 """
 
-from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from geomtaichi_kernels.tree.build import in_order
 from geomtaichi_kernels.tree.layout import COUNT, Tree
 
 SHORT_BLOCK, LONGEST_BLOCK = 1 << 12, 1 << 16
-FEW = 256  # So many queries are not worth waking the pool.
+FEW = 256  # So many queries are not worth waking other threads.
 # Without AVX-512 a row takes several registers, and there are half as many. Packets then repay putting the
 # queries in order only for many of them, and a packet's lists of neighbours not at all.
 ROW_FITS_REGISTER = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -58,9 +57,9 @@ class OneByOne:
     @classmethod
     def plan(cls, backend: Backend, job: Job) -> Plan:
         block = _brief(min(grain(backend, prod(job.batch), job.rows, FEW // 2), LONGEST_BLOCK), job.cost)
-        order = _short_order(backend.threads) if block <= SHORT_BLOCK else _order(backend.threads, block)
+        order = _order(backend, block)
         best = candidate_rows(backend, job.queries, backend.threads, job.k)
-        return Plan(block, order, None, stack_rows(backend.threads, job.tree.rows.shape[-1]), best)
+        return Plan(block, order, None, stack_rows(backend, job.tree.rows.shape[-1]), best)
 
     @staticmethod
     @inline
@@ -86,7 +85,7 @@ class InPackets:
     @classmethod
     def plan(cls, backend: Backend, job: Job) -> Plan:
         records = in_order(backend, job.queries) if job.records is None else job.records
-        stack = stack_rows(backend.threads, job.tree.rows.shape[-1])
+        stack = stack_rows(backend, job.tree.rows.shape[-1])
         best = job.kind.packets[job.k > 1].scratch(backend, job.queries, job.k)
         return Plan(_brief(PACKED_BLOCK, job.cost), None, records, stack, best)
 
@@ -153,14 +152,21 @@ def _packet(kind: Any, task: Bundle, first: Any, count: Any) -> Any:
     return kind.packets[bool(task.many)](kind, task, first, count)
 
 
-def _order(threads: int, block: int = SHORT_BLOCK) -> Tensor:
-    return torch.empty(threads, 3 * block + 32, dtype=torch.int32, device="cpu")
+def _order(backend: Backend, block: int) -> Tensor:
+    shape = backend.threads, 3 * max(block, SHORT_BLOCK) + 32
+    return (
+        _shared(backend, shape)
+        if block <= SHORT_BLOCK
+        else torch.empty(shape, dtype=torch.int32, device="cpu")
+    )
 
 
-# Calls share these two, as allocating them shows in a small one's time. Launches never overlap.
-_short_order = lru_cache(maxsize=4)(_order)
+def stack_rows(backend: Backend, lanes: int) -> Tensor:
+    return _shared(backend, (backend.threads * STACK_ROWS, lanes))
 
 
-@lru_cache(maxsize=4)
-def stack_rows(threads: int, lanes: int) -> Tensor:
-    return torch.empty(threads * STACK_ROWS, lanes, dtype=torch.int32, device="cpu")
+def _shared(backend: Backend, shape: tuple[int, int]) -> Tensor:
+    """One thread's calls share these, as allocating them shows in a small one's time."""
+    if shape not in backend.scratch:
+        backend.scratch[shape] = torch.empty(shape, dtype=torch.int32, device="cpu")
+    return backend.scratch[shape]

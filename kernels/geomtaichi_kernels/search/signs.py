@@ -1,5 +1,6 @@
 """Probes that need the winding number: alone, and with the nearest face."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ from geomtaichi_kernels.search import winding
 from geomtaichi_kernels.search.faces import NearestFace
 from geomtaichi_kernels.search.probe import Inputs, Probe
 from geomtaichi_kernels.search.winding import SIGN_ONLY, Winding
+from geomtaichi_kernels.tree import reuse
 from geomtaichi_kernels.tree.layout import (
     BOUNDARY,
     COUNT,
@@ -53,7 +55,8 @@ class WithWinding(Probe):
     @classmethod
     def tree_for(cls, backend: Backend, inputs: Inputs, kept: Kept | None) -> Tree:
         tree = super().tree_for(backend, inputs, kept)
-        winding.prepare(backend, tree, inputs.target_faces.shape[-2], kept is not None)
+        with nullcontext() if kept is None else reuse.lock:
+            winding.prepare(backend, tree, inputs.target_faces.shape[-2], kept is not None)
         return tree
 
     @classmethod

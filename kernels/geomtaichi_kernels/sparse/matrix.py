@@ -20,7 +20,7 @@ from geomtaichi_kernels.runtime.batch import empty, grain
 from geomtaichi_kernels.runtime.compiler import impl, ti
 from geomtaichi_kernels.runtime.launch import launch
 
-WORTH_THREADS = 200_000  # With fewer entries, a pass ends about as soon as the pool has woken.
+WORTH_THREADS = 25_000  # With fewer entries, a pass ends about as soon as other threads have woken.
 
 
 class Pattern(NamedTuple):
@@ -116,14 +116,12 @@ def sparse_sort(rows: Longs2, columns: Longs2, starts: Ints2, index: Ints2, sour
 @ti.kernel
 def sparse_pack(
     general: Static,
-    serial: Static,
     source: Ints2,
     values: Reals3,
     derivatives: RealRows,
     weights: Reals1,
     block: Int,
 ):
-    ti.loop_config(serialize=serial)
     for task in range(count_tasks(source, block)):
         item, begin, end = span(task, source.shape[1], block)
         slot, first = minimum(item, values.shape[0] - 1), item * source.shape[1]
@@ -139,7 +137,6 @@ def sparse_pack(
 @ti.kernel
 def sparse_product(
     general: Static,
-    serial: Static,
     starts: Ints2,
     index: Ints1,
     derivatives: RealRows,
@@ -149,7 +146,6 @@ def sparse_product(
     first_line: Int,
     block: Int,
 ):
-    ti.loop_config(serialize=serial)
     for task in range(count_tasks(result, block)):
         item, begin, end = span(task, result.shape[1], block)
         lines = Lines(starts, index, ti.static(derivatives if general else weights), 0)
@@ -169,10 +165,6 @@ def padded(x: Tensor) -> Tensor:
     if x.shape[-1] == 1:
         return empty(x, *x.shape[:-1], 4).copy_(x)
     return pad(x, (0, 1)).contiguous()
-
-
-def _serial(backend: Backend, entries: int) -> bool:
-    return backend.variant.wide and entries < WORTH_THREADS
 
 
 def _by_kind(values: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -205,9 +197,10 @@ def pack(backend: Backend, pattern: Pattern, values: Tensor) -> Matrix:
     general = values.shape[-1] == 3
     packed = empty(values, items, places, *[4] * general)
     if places:
-        statics = general, _serial(backend, items * places)
         arguments = pattern.source, values, *_by_kind(packed), grain(backend, items, places, 4096)
-        launch(backend, sparse_pack, values.dtype, statics, *arguments)
+        launch(
+            backend, sparse_pack, values.dtype, (general,), *arguments, serial=items * places < WORTH_THREADS
+        )
     return Matrix(pattern, packed)
 
 
@@ -217,8 +210,8 @@ def product(backend: Backend, matrix: Matrix, x: Tensor, transposed: bool) -> Te
     count = starts.shape[1] - 1 - rows if transposed else rows
     result = empty(x, len(x), count, 1 if general and not transposed else 3)
     if result.numel():
-        statics = general, _serial(backend, len(x) * index.shape[1] // 2)
+        serial = len(x) * index.shape[1] // 2 < WORTH_THREADS
         plan = rows if transposed else 0, grain(backend, len(x), count, 1024)
         arguments = starts, index, *_by_kind(matrix.values), padded(x), result, *plan
-        launch(backend, sparse_product, x.dtype, statics, *arguments)
+        launch(backend, sparse_product, x.dtype, (general,), *arguments, serial=serial)
     return result

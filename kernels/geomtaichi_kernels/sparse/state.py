@@ -4,6 +4,7 @@ from typing import Any
 
 from geomtaichi_kernels.dsl.lanes import Bundle, at, inline, let, minimum
 from geomtaichi_kernels.dsl.tasks import span
+from geomtaichi_kernels.runtime import compiler
 from geomtaichi_kernels.runtime.backend import Backend
 
 STATUS, ITERATIONS = range(2)  # The columns of `counts`.
@@ -21,7 +22,7 @@ def gpu_threads(backend: Backend, items: int) -> int:
 
     The number is compiled in, as a loop whose range is not would need one more launch to set it.
     """
-    threads = max(8 * backend.program.config().saturating_grid_dim, 64)
+    threads = max(8 * compiler.program().config().saturating_grid_dim, 64) if backend.cuda else 64
     return threads << max((items - 1) // threads, 0).bit_length()
 
 

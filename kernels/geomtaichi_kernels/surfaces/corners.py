@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from geomtaichi_kernels.dsl.lanes import V3, Bundle, cells, cross, dot, flat, inline, let, minimum, put, where
-from geomtaichi_kernels.dsl.tasks import task_count
 from geomtaichi_kernels.evaluate.rows import SMALL
 from geomtaichi_kernels.runtime.annotations import Int, Ints3, Reals1, Reals3
 from geomtaichi_kernels.runtime.backend import Backend
@@ -24,7 +23,7 @@ NODE = CHOICE + 5
 # Ranks: a vertex moves on the surface; moves along its two sharp edges; stays, as they turn; or always stays.
 FREE, ON_CURVE, BEND, JUNCTION = range(4)
 CROWDED = 32  # A vertex with more faces is not collapsed, so that no search round it takes long.
-FEW = 1024  # Vertices that are not worth waking the pool.
+FEW = 128  # Vertices that are not worth waking other threads.
 
 
 class Arrays(NamedTuple):
@@ -119,7 +118,7 @@ class CornerTable(Bundle):
 
 @inline
 def vertex_tasks(nodes: Any, block: Any) -> Any:
-    return task_count((nodes.shape[1] - 1) // block + 1)
+    return (nodes.shape[1] - 1) // block + 1
 
 
 def for_vertices(
@@ -133,7 +132,7 @@ def for_vertices(
 
 @ti.kernel
 def link_corners(corners: Ints3, nodes: Ints3):
-    for _ in range(task_count(1)):
+    for _ in range(1):
         mesh = CornerTable(None, corners, nodes)
         for corner in range(corners.shape[1]):
             mesh.adopt(mesh.corner(corner), corner)
@@ -155,7 +154,7 @@ def link(backend: Backend, points: Tensor, faces: Tensor, ranks: Tensor) -> Arra
 
 @ti.kernel
 def measure_sides(points: Reals3, corners: Ints3, stretch: Reals1, block: Int):
-    for task in range(task_count((corners.shape[1] - 1) // block + 1)):
+    for task in range((corners.shape[1] - 1) // block + 1):
         mesh = CornerTable(points, corners, None)
         for corner in range(task * block, minimum(task * block + block, corners.shape[1])):
             stretch[corner] = mesh.stretch(*mesh.others(corner))

@@ -26,7 +26,7 @@ from geomtaichi_kernels.dsl.lanes import (
     vector,
     where,
 )
-from geomtaichi_kernels.dsl.tasks import slots_of, span, task_count
+from geomtaichi_kernels.dsl.tasks import slots_of, span
 from geomtaichi_kernels.evaluate.rows import SMALL
 from geomtaichi_kernels.runtime.annotations import (
     Int,
@@ -139,7 +139,7 @@ def classify_nodes(
     count: Int,
     block: Int,
 ):
-    for task in range(task_count(count)):
+    for task in range(count):
         grid = Grid(bits, x, y, z)
         item, begin, end = span(task, x * grid.plane, block)
         field_slot, frame_slot = slots_of(slots, item, 2)
@@ -164,7 +164,7 @@ def classify_nodes(
 
 @ti.kernel
 def mark_cells(bits: Ints3, x: Int, y: Int, z: Int, words: Int, block: Int):
-    for task in range(task_count((words - 1) // block + 1)):
+    for task in range((words - 1) // block + 1):
         grid = Grid(bits, x, y, z)
         for word in range(task * block, minimum(task * block + block, words)):
             mixed, active = _mixed(grid.corners(LOW, word)), 0
@@ -189,7 +189,7 @@ def count_crossings(
     faces: Ints1,
     block: Int,
 ):
-    for task in range(task_count((busy.shape[0] - 1) // block + 1)):
+    for task in range((busy.shape[0] - 1) // block + 1):
         grid = Grid(bits, x, y, z)
         for place in range(task * block, minimum(task * block + block, busy.shape[0])):
             word = ti.i32(busy[place])
@@ -209,7 +209,7 @@ def write_surface(
     bits: Ints3, x: Int, y: Int, z: Int, table: Ints2, busy: Longs1, edges: Ints1, vertices: Longs1,
     faces: Longs1, firsts: Longs2, hits: Ints3, triangles: Longs3, block: Int,
 ):  # fmt: skip
-    for task in range(task_count((busy.shape[0] - 1) // block + 1)):
+    for task in range((busy.shape[0] - 1) // block + 1):
         grid = Grid(bits, x, y, z)
         for place in range(task * block, minimum(task * block + block, busy.shape[0])):
             word = ti.i32(busy[place])

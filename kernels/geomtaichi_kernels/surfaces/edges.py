@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from geomtaichi_kernels.dsl.lanes import cells, flat, inline, let, maximum, minimum, put, store, where
-from geomtaichi_kernels.dsl.tasks import task_count
 from geomtaichi_kernels.evaluate.rows import SMALL
 from geomtaichi_kernels.runtime.annotations import Ints3, Longs3
 from geomtaichi_kernels.runtime.backend import Backend
@@ -37,7 +36,7 @@ def _next(starts: Any, item: Any, bucket: Any, which: int) -> Any:
 def sort_edges(
     faces: Longs3, starts: Ints3, by_high: Ints3, by_low: Ints3, edges: Longs3, face_edges: Longs3
 ):
-    for item in range(task_count(faces.shape[0])):
+    for item in range(faces.shape[0]):
         sides = by_low.shape[1]
         for face in range(faces.shape[1]):
             ends = _ends(faces, item, face)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomtaichi_kernels.dsl.tasks import task_count
 from geomtaichi_kernels.evaluate import repeatable
 from geomtaichi_kernels.evaluate.rows import LEAST, LONG_SUM, SMALL
 from geomtaichi_kernels.geometry.hits import BROKEN
@@ -35,7 +34,7 @@ def terms_forward(
     result: Reals3, totals: Reals1, counts: Reals1,
     slots: Ints2, tasks: Int, rows: Int, block: Int,
 ):  # fmt: skip
-    for i in range(task_count(tasks)):
+    for i in range(tasks):
         task = Forward(result, plan, i, rows, block, slots, [a, b, c, d, cells, targets, da, db, dc, dd])
         while task.row < task.end:
             task.count = 0
@@ -70,7 +69,7 @@ def terms_adjoint(
     to_a: Given3, to_b: Given3, to_c: Given3, to_d: Given3,
     slots: Ints2, tasks: Int, rows: Int, block: Int,
 ):  # fmt: skip
-    for i in range(task_count(tasks)):
+    for i in range(tasks):
         task = Backward(
             plan,
             i,
@@ -105,7 +104,7 @@ def forward(
         block = grain(backend, prod(batch), rows, LEAST)
         _launch(backend, terms_forward, term, batch, arrays, [results[0], None, None], block)
     elif term.into is Into.CORNERS:
-        spill = repeatable.wanted(backend, results[0])
+        spill = repeatable.wanted(backend)
         sums = clear(backend, _spilled(results[0], batch, rows * targets.shape[-1]) if spill else results[0])
         _launch(backend, terms_forward, term, batch, arrays, [sums, None, None], _whole(backend, rows), spill)
         if spill:
@@ -127,7 +126,7 @@ def adjoints(
 ) -> bool:
     """Inputs as for `forward`, and the cotangent. Fills all gradients that are not None in one pass."""
     term, rows, cells, cotangent = TERMS[number], _count(inputs), inputs[INPUTS], inputs[INPUTS + 2]
-    spill, shared = repeatable.wanted(backend, inputs[0]), False
+    spill, shared = repeatable.wanted(backend), False
     sinks: list[Any] = [None] * INPUTS
     for i, (gradient, read) in enumerate(zip(gradients, term.reads)):
         if gradient is None:

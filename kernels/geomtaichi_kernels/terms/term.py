@@ -29,7 +29,7 @@ from geomtaichi_kernels.dsl.lanes import (
 from geomtaichi_kernels.evaluate.rows import matters
 from geomtaichi_kernels.geometry.hits import BROKEN, MISSING
 from geomtaichi_kernels.runtime.compiler import ti
-from geomtaichi_kernels.runtime.launch import TYPES
+from geomtaichi_kernels.runtime.signature import TYPES
 
 INPUTS = 4
 

@@ -18,7 +18,7 @@ from geomtaichi_kernels.dsl.lanes import (
     real,
     where,
 )
-from geomtaichi_kernels.dsl.tasks import task_count, worker
+from geomtaichi_kernels.dsl.tasks import worker
 from geomtaichi_kernels.runtime.annotations import Int, Ints1, Ints2, Longs1, Longs3, RealRows, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
@@ -30,7 +30,7 @@ from geomtaichi_kernels.tree.layout import COUNT, NOT_FINITE, OUT_OF_RANGE, POWE
 from geomtaichi_kernels.tree.slabs import BINS
 from geomtaichi_kernels.tree.source import row_kind, source_of, top_exponent, write_record
 
-LEAST_SHARED, FACE_COST = 8192, 2  # Fewer points are not worth waking the pool, and a face counts double.
+LEAST_SHARED, FACE_COST = 2048, 2  # Fewer points are not worth other threads, and a face counts double.
 LEAST_PART, MOST_PARTS = 512, 256
 COUNTING, SCATTERING, SHARPENING, ALL_STEPS = range(4)
 # What a part finds in the survey. The notes of all parts follow the tallies.
@@ -150,7 +150,7 @@ def build_wide(
     last, order and fill each part. Tasks start in order, so waiting for the stage before cannot deadlock.
     With a single stage, a task does it all, or with `old_rows` refits. Without `rows` it only orders.
     """
-    for task in range(task_count(stages * info.shape[0] * parts)):
+    for task in range(stages * info.shape[0] * parts):
         part = Part(tallies, info.shape[0], task, parts, 2 * lanes << 2 * part_level, threads)
         stage, item, half = task // (info.shape[0] * parts), part.item, records.shape[0] >> 1
         tree = View(triangles, rows, info, item, first_leaf, leaves_at, size)

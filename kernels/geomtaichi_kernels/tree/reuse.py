@@ -6,24 +6,35 @@ inference tensors. A tree over tensors that nobody else can write to needs no co
 
 import ctypes
 import sys
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from geomtaichi_kernels.runtime import process
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty
+from geomtaichi_kernels.runtime.replay import holds
 from geomtaichi_kernels.tree.build import allocate, build
 from geomtaichi_kernels.tree.layout import Kept, Tree, tree_in
 
 _libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
 _libc.memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
+lock = process.lock()  # Held while a kept tree is brought up to date, which two threads may want at once.
 
 # For kept rows that do not fit a query, a tree that does. That is after a change of back end or precision.
 _substitutes: WeakKeyDictionary[Any, Kept] = WeakKeyDictionary()
+
+
+def _equal(size: int, first: int, second: int) -> bool:
+    return not _libc.memcmp(first, second, size)
+
+
+def _aligned(address: int) -> bool:
+    return address % 64 == 0
 
 
 def _same(backend: Backend, *pairs: tuple[Tensor | None, Any]) -> bool:
@@ -34,19 +45,12 @@ def _same(backend: Backend, *pairs: tuple[Tensor | None, Any]) -> bool:
             continue
         if source.shape != copy.shape:
             source = source.expand_as(copy).contiguous()
-        if backend.cuda and not backend.copies(source):
+        if backend.cuda:
             bits = torch.int32 if copy.element_size() == 4 else torch.int64
             differs.append((copy.view(bits) != source.view(bits)).any())
-        elif _libc.memcmp(copy.data_ptr(), source.data_ptr(), copy.nbytes):
+        elif not holds(backend, partial(_equal, copy.nbytes), copy, source):
             return False
     return not differs or not reduce(torch.logical_or, differs)
-
-
-def _remember(copy: Tensor, source: Tensor) -> None:
-    if source.is_cuda or source.shape != copy.shape:
-        copy.copy_(source)
-    else:  # torch would wake its own threads, which then spin against ours.
-        ctypes.memmove(copy.data_ptr(), source.data_ptr(), copy.nbytes)
 
 
 def _fits(backend: Backend, kept: Kept, verts: Tensor, cells: Tensor | None) -> bool:
@@ -58,7 +62,7 @@ def _fits(backend: Backend, kept: Kept, verts: Tensor, cells: Tensor | None) -> 
         backend.variant.lanes(verts.dtype),
     ):
         return False
-    return rows.data_ptr() % 64 == 0 and (
+    return holds(backend, _aligned, rows) and (
         kept.verts is None
         or (
             kept.verts.shape[-2:] == verts.shape[-2:]
@@ -87,13 +91,18 @@ def keep(backend: Backend, kept: Kept, verts: Tensor, faces: Any, lengths: Any, 
     build(backend, verts, faces, lengths, old if refit else None, tree_in(kept.rows, kept.info, verts, faces))
     for copy, source in (kept.verts, verts), (kept.cells, cells):
         if copy is not None:
-            _remember(copy, source)
+            copy.copy_(source)
 
 
 def current(backend: Backend, kept: Kept | None, verts: Tensor, faces: Any, lengths: Any) -> Tree:
     """A tree that is right for these tensors: the kept one, rebuilt in place if they have changed."""
     if kept is None:
         return build(backend, verts, faces, lengths)
+    with lock:
+        return _updated(backend, kept, verts, faces, lengths)
+
+
+def _updated(backend: Backend, kept: Any, verts: Tensor, faces: Any, lengths: Any) -> Tree:
     cells = lengths if faces is None else faces
     if not _fits(backend, kept, verts, cells):
         owner = kept.rows.untyped_storage()
