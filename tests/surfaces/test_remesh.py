@@ -46,7 +46,7 @@ def test_the_result_is_the_same_for_any_order_of_threads(device, dtype, on_cuda,
     verts, faces = gt.ico_sphere(2, dtype=dtype, device=device)
     verts = verts * verts.new_tensor([1, 2, 0.5]) + 0.02 * torch.randn_like(verts)
     first = gt.remesh(verts, faces[8:], 0.3)
-    monkeypatch.setattr(backend, "forced_variant", None)
+    monkeypatch.setattr(backend, "cpu_variant", backend.WIDE)
     again = gt.remesh(verts, faces[8:], 0.3)
     assert torch.equal(first.faces, again.faces) and euler(first.faces) == euler(faces[8:])
     assert least_angles(*first[:2]).mean() > 45

@@ -16,6 +16,7 @@ from tests.support import reference
 
 th = pytest.importorskip("theseus")
 
+from geomtaichi.autograd import operator
 from geomtaichi.theseus import (  # noqa: E402
     ForwardAutoDiffCost,
     PointMeshCost,
@@ -83,11 +84,18 @@ def same_linearization(actual, expected):
     close(actual.jacobians(), expected.jacobians())
 
 
+def unplanned(backend, key, inputs, allocate, fill):
+    """A replayed search could not be counted."""
+    fill(results := allocate())
+    return results
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """The names of the searches ("find") and of the builds and refits ("keep") that have run."""
     seen = []
     keep, find = reuse.keep, Probe.run.__func__
+    monkeypatch.setattr(operator, "planned", unplanned)
     monkeypatch.setattr(reuse, "keep", lambda *args: seen.append("keep") or keep(*args))
     monkeypatch.setattr(Probe, "run", classmethod(lambda *args: seen.append("find") or find(*args)))
     return seen
