@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import geomtaichi as gt
+from geomtaichi.autograd import operator
 from geomtaichi_kernels.search.probe import Probe
 from geomtaichi_kernels.tree import reuse
 from tests.support import reference
 
 th = pytest.importorskip("theseus")
 
-from geomtaichi.autograd import operator
 from geomtaichi.theseus import (  # noqa: E402
     ForwardAutoDiffCost,
     PointMeshCost,
