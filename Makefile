@@ -34,7 +34,7 @@ $(VENV)/.ptxas: $(VENV)/.core
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.core
-	for peer in open3d fcpw python-fcl fpsample warp-lang libigl pykdtree pynanoflann vtk gpytoolbox pot small_gicp; do $(PIP) $$peer || echo "no $$peer here"; done
+	for peer in open3d fcpw python-fcl fpsample warp-lang libigl pykdtree pynanoflann vtk gpytoolbox fast-simplification pot small_gicp; do $(PIP) $$peer || echo "no $$peer here"; done
 	touch $@
 
 # torch's threads would otherwise spin against the other test process.

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-import trimesh
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -217,11 +216,3 @@ def scenes(seed: int, files: tuple[str, ...] = ()) -> Iterator[Scene]:
         yield template("mismatched", f"{name}, partial and turned", turned, front, direction="target_to_mesh")
         options = {"direction": "target_to_mesh", "robust": "welsch", "scale": 0.003}
         yield template("mismatched", f"{name}, small scale", turned, front, **options)
-
-    fingers = Figure(hand(uniform(1.3, 1.7)), 0.02)
-    for name, shape in (shapes | {"hand": gt.Mesh(fingers.verts, fingers.faces)}).items():
-        # As many faces as the spheres above have.
-        options = {"edge_length": (float(trimesh.Trimesh(*shape).area) / 20_480 / 0.433) ** 0.5}
-        yield Scene("sphere, remeshed", name, gt.ico_sphere(3), shape, shape, options)
-        points = (cloud(shape, 20_000, 0.002),)
-        yield Scene("sphere to a cloud, remeshed", name, gt.ico_sphere(3), points, shape, options)

@@ -109,9 +109,9 @@ def solve_whole_mesh(sphere: gt.Mesh, index: gt.MeshIndex) -> Tensor:
 
 
 def fit(sphere: gt.Mesh, mesh: gt.Mesh) -> gt.Mesh:
-    gt.fit_mesh(*gt.ico_sphere(1), *mesh, edge_length=0.1)  # Compiles.
-    result, seconds = timed(lambda: gt.fit_mesh(*sphere, *mesh, edge_length=0.02))
-    print(f"The same sphere by fit_mesh, remeshed to {len(result.verts):,} vertices: {seconds:.2f} s")
+    gt.fit_mesh(*gt.ico_sphere(1), *mesh)  # Compiles.
+    result, seconds = timed(lambda: gt.fit_mesh(*sphere, *mesh))
+    print(f"The same sphere by fit_mesh: {seconds:.2f} s")
     print(f"  surface error {result.relative_error:.1e} of the diagonal; folded edges: {result.folded_edges}")
     return gt.Mesh(result.verts, result.faces)
 

@@ -15,10 +15,11 @@ from geomtaichi.mesh.container import Mesh
 from geomtaichi.mesh.conversions import as_mesh
 from geomtaichi.mesh.normals import face_normals, vertex_normals
 from geomtaichi.mesh.primitives import ico_sphere
-from geomtaichi.mesh.sampling import SurfaceSamples, sample_surface
+from geomtaichi.mesh.sampling import SurfaceSamples, interpolate, sample_surface
 from geomtaichi.mesh.topology import MeshTopology, mesh_edges
 from geomtaichi.metrics.matching import Matching, emd_loss, match_points
-from geomtaichi.metrics.scores import Comparison, compare, volume_iou
+from geomtaichi.metrics.scores import Comparison, compare
+from geomtaichi.metrics.volumes import volume_iou
 from geomtaichi.ops import (
     ClosestPoint,
     DistanceJacobian,
@@ -52,9 +53,11 @@ from geomtaichi.status import Status
 from geomtaichi.stored import publish as _publish
 from geomtaichi.surfaces.isosurfaces import isosurface
 from geomtaichi.surfaces.orientation import orient_normals
-from geomtaichi.surfaces.remeshing import Remeshed, remesh
+from geomtaichi.surfaces.poisson import poisson_field
+from geomtaichi.surfaces.reconstruction import reconstruct
+from geomtaichi.surfaces.remeshing import Remeshed, decimate, remesh
 from geomtaichi.surfaces.subdivision import subdivide
-from geomtaichi.surfaces.welding import Welded, weld
+from geomtaichi.surfaces.welding import Welded, components, weld
 
 __version__ = "0.2.0"
 
@@ -85,7 +88,9 @@ __all__ = [
     "collate",
     "collision_loss",
     "compare",
+    "components",
     "contains",
+    "decimate",
     "edge_loss",
     "edge_point_distance",
     "emd_loss",
@@ -95,6 +100,7 @@ __all__ = [
     "farthest_points",
     "fit_mesh",
     "ico_sphere",
+    "interpolate",
     "intersections",
     "isosurface",
     "knn",
@@ -113,7 +119,9 @@ __all__ = [
     "point_face_distance",
     "point_face_jacobian",
     "point_mesh_loss",
+    "poisson_field",
     "raycast",
+    "reconstruct",
     "register",
     "remesh",
     "sample_surface",

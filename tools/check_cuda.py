@@ -28,9 +28,10 @@ CPU_ONLY = {
     "sort_edges",
     "sparse_sort",
 }
-# Registration finds features in float32, and poses in float64. Marching cubes reads only signs.
+# Registration finds features in float32, and poses in float64, as quadrics are. Marking reads only signs.
 ONE_PRECISION = {
-    **dict.fromkeys(["mark_cells", "count_crossings", "write_surface"], (32,)),
+    "mark_cells": (32,),
+    **dict.fromkeys(["sum_planes", "price_edges", "collapse_cheapest"], (64,)),
     **dict.fromkeys(["neighborhood_axes", "pair_histograms", "compatible_matches"], (32,)),
     **dict.fromkeys(["pair_sums", "place_scan", "pose_step"], (64,)),
 }

@@ -14,15 +14,19 @@ from tqdm import tqdm
 
 from geomtaichi import fitting, registration
 from geomtaichi.cli.inputs import Shape, check_options, read_inputs
-from geomtaichi.cli.outputs import draw, save
-from geomtaichi.core.checks import check_count
+from geomtaichi.cli.outputs import draw, save, save_with_colors
+from geomtaichi.core.checks import check_count, check_positive
+from geomtaichi.io.formats import format_of
+from geomtaichi.io.load import load_geometry
 from geomtaichi.io.transform import load_transform
+from geomtaichi.mesh.container import Mesh
 from geomtaichi.mesh.primitives import ico_sphere
+from geomtaichi.mesh.sampling import sample_evenly
 from geomtaichi.metrics.scores import OneWay, one_way, scores
 from geomtaichi.registration.result import explained
-from geomtaichi.solve.targets.inputs import check_positive
-from geomtaichi.solve.targets.shape import sample_evenly
 from geomtaichi.status import Status
+from geomtaichi.surfaces import reconstruction
+from geomtaichi.surfaces.welding import components
 
 Report = dict[str, Any]
 
@@ -33,12 +37,7 @@ def fit(options: Namespace) -> Report:
     """Deform a mesh, or a sphere, onto a mesh or cloud."""
     device = check_options(options)
     check_count("--steps", options.steps, 1)
-    length = options.edge_length
-    check_positive(**{"--stiffness": options.stiffness, "--scale": options.scale, "--edge-length": length})
-    if length and (options.partial or options.regularizer == "arap"):
-        raise ValueError(
-            "--edge-length replaces the vertices, but --partial and arap refer to the given ones"
-        )
+    check_positive(**{"--stiffness": options.stiffness, "--scale": options.scale})
     sphere = re.fullmatch(r"sphere(?::(\d))?", options.source)
     start = Shape(*ico_sphere(int(sphere[1] or 4), device=device)) if sphere else None
     source, target, contents = read_inputs(options, device, start, needs_faces=True)
@@ -47,9 +46,8 @@ def fit(options: Namespace) -> Report:
         source.verts,
         source.faces,
         *target,
-        regularizer=options.regularizer or ("laplacian" if sphere or length else "arap"),
+        regularizer=options.regularizer or ("laplacian" if sphere else "arap"),
         direction=_DIRECTIONS[options.partial],
-        edge_length=length,
         stiffness=options.stiffness,
         steps=options.steps,
         align=not options.no_align,
@@ -59,11 +57,41 @@ def fit(options: Namespace) -> Report:
     )
     fitted = Shape(result.verts, result.faces)
     draw(options, fitted, target, "fitted")
-    save(options, None if length else contents, fitted)
+    save(options, contents, fitted)
     if not result.converged:
         warnings.warn(f"the fit did not converge: {result.message}", stacklevel=1)
     report = {key: getattr(result, key) for key in ("error", "relative_error", "folded_edges", "converged")}
     return report | {"status": result.status.name.lower(), "steps": len(result.history)}
+
+
+def reconstruct(options: Namespace) -> Report:
+    """Make a closed, even mesh from a scan or from a mesh in any state."""
+    device = check_options(options)
+    format_of(options.output, "mesh")
+    check_positive(**{"--edge-length": options.edge_length, "--faces": options.faces})
+    with _stages("reconstruct", "reconstructing", options) as advance:
+        verts, faces, contents = load_geometry(
+            options.source, device=device, columns=options.columns, everything=True
+        )
+        source = Shape(verts, faces)
+        advance()
+        result = Shape(
+            *reconstruction.reconstruct(
+                verts if faces is None else Mesh(verts, faces),
+                edge_length=options.edge_length,
+                num_faces=options.faces,
+            )
+        )
+        advance()
+        draw(options, result, source, "reconstructed", "source")
+        save_with_colors(options, contents, source, result)
+    assert result.faces is not None
+    return {
+        "vertices": len(result.verts),
+        "faces": len(result.faces),
+        "pieces": int(components(result.verts, result.faces).max()) + 1,
+        "error": float(result.distance_from(verts if faces is None else verts[faces.unique()]).nanmean()),
+    }
 
 
 def register(options: Namespace) -> Report:

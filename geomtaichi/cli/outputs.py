@@ -11,20 +11,22 @@ from torch import Tensor
 
 from geomtaichi import plot
 from geomtaichi.cli.inputs import Shape
-from geomtaichi.io.attributes import NORMAL
+from geomtaichi.io.attributes import COLOR, NORMAL
 from geomtaichi.io.geometry import Geometry
 from geomtaichi.io.save import save_geometry, save_mesh
 from geomtaichi.mesh.normals import vertex_normals
+from geomtaichi.mesh.sampling import interpolate
+from geomtaichi.ops import closest_point, knn
 from geomtaichi.plot.pictures import pyplot
 
 
-def draw(options: Namespace, result: Shape, target: Shape, title: str) -> None:
+def draw(options: Namespace, result: Shape, target: Shape, title: str, other: str = "target") -> None:
     if options.plot is None:
         return
     figure = pyplot().Figure((12, 5.5), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
-    for ax, name, shape, other in zip(panels, (title, "target"), (result, target), (target, result)):
-        errors = other.distance_from(shape.verts)
+    for ax, name, shape, second in zip(panels, (title, other), (result, target), (target, result)):
+        errors = second.distance_from(shape.verts)
         plot.show(*shape, values=errors, ax=ax, title=name, up=options.up, colorbar="distance to the other")
     plot.save(options.plot, figure)
 
@@ -52,6 +54,26 @@ def save(
         moved.corners.pop(NORMAL, None)
         moved.attributes |= dict(zip(NORMAL, vertex_normals(result.verts, result.faces).cpu().numpy().T))
     save_geometry(options.output, moved)
+
+
+def save_with_colors(options: Namespace, contents: Geometry, source: Shape, result: Shape) -> None:
+    """Save a new mesh with the colours of the nearest places on the source. Its other values are not kept."""
+    assert result.faces is not None
+    new = Geometry(result.verts.cpu().numpy(), result.faces.cpu().numpy())
+    if contents.has(COLOR):
+        given = contents.take(COLOR)
+        colors = source.verts.new_tensor(given.astype(np.float64))
+        if source.faces is None:
+            colors = colors[knn(result.verts, source.verts).index[:, 0]]
+        else:
+            colors = interpolate(
+                colors, source.faces, *closest_point(result.verts, source.verts, source.faces)[2:]
+            )
+        found = (colors if given.dtype.kind == "f" else colors.round()).cpu().numpy().astype(given.dtype)
+        new.attributes = dict(zip(COLOR, found.T))
+    others = [*contents.attributes, *(names[0] for names in contents.corners)]
+    new.unread = [*(name for name in others if name not in NORMAL), *contents.unread]
+    save_geometry(options.output, new)
 
 
 def _turn_normals(geometry: Geometry, linear: np.ndarray) -> None:

@@ -22,7 +22,9 @@ def _starts(text: str) -> int | str:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="geomtaichi", description="Fit, align, compare and check meshes and point clouds.")
+    parser = _Parser(
+        prog="geomtaichi", description="Reconstruct, fit, align, compare and check meshes and clouds."
+    )
     parser.add_argument("--version", action="version", version=f"geomtaichi {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
@@ -60,15 +62,20 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--regularizer",
         choices=["laplacian", "arap"],
-        help="(default: laplacian for sphere or with --edge-length, else arap)",
+        help="(default: laplacian for sphere, else arap)",
     )
-    add("--edge-length", type=float, metavar="D", help="remesh on the way, down to edges of this length")
     add("--partial", choices=["source", "target"], help="which of the two covers only part of the other")
     add("--stiffness", type=float, default=1.0, metavar="X", help="raise it for noisy targets (default: 1)")
     add("--steps", type=int, default=30, metavar="N", help="annealing steps (default: 30)")
     add("--scale", type=float, metavar="D", help=outliers)
     add("--no-align", action="store_true", help="start from the source where it is")
     add("--allow-intersections", action="store_true", help="do not keep the mesh from crossing itself")
+
+    add = command(commands.reconstruct, "a cloud or mesh file", compares=False)
+    add("-o", "--output", metavar="FILE", required=True, help="where to save the mesh")
+    add("--edge-length", type=float, metavar="D", help="of the mesh (default: by the spacing of the points)")
+    add("--faces", type=int, metavar="N", help="about how many faces to make instead")
+    add("--columns", metavar="X,Y,Z", help="a table's columns of x, y and z, by name or by number from 0")
 
     add = command(commands.register, "the scan to move: a cloud or mesh file")
     add("-o", "--output", metavar="FILE", help="where to save the moved scan")

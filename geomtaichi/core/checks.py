@@ -1,5 +1,6 @@
 """Argument checks shared by the public functions. Each error names the argument at fault."""
 
+import math
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, Protocol, TypeGuard
@@ -73,6 +74,14 @@ def check_count(name: str, value: Any, least: int = 0) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
     return int(value)
+
+
+def check_positive(**values: float | None) -> None:
+    for name, value in values.items():
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise TypeError(f"{name} must be one number, got a tensor of shape {tuple(value.shape)}")
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive and finite, got {value}")
 
 
 def check_choice(name: str, value: Any, *choices: Any) -> None:

@@ -1,7 +1,9 @@
-"""Which rows are equal, and which nodes are connected. Both are repeatable on any device."""
+"""Which rows are equal, connected or near. All are repeatable on any device."""
 
 import torch
 from torch import Tensor
+
+from geomtaichi.core.vectors import divide
 
 _MIXER = 0x9E3779B97F4A7C15 - 2**64  # 2**64 over the golden ratio, for Knuth's multiplicative hash.
 
@@ -52,3 +54,10 @@ def components(links: Tensor, count: int, opposed: Tensor | None = None) -> tupl
             held = shorter
         links, odd = links[apart], odd[apart]
     return held >> 1, held & 1 == 1
+
+
+def cell_by_cell(points: Tensor) -> Tensor:
+    """An order in which near points are mostly near in memory, which makes walks on a mesh faster."""
+    low, high = points.double().aminmax(dim=0)
+    cells = (31.7 * divide(points - low, (high - low).max())).long()
+    return ((cells[:, 0] * 32 + cells[:, 1]) * 32 + cells[:, 2]).argsort(stable=True)

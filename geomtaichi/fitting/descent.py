@@ -8,14 +8,13 @@ from torch import Tensor
 
 from geomtaichi.core.vectors import divide
 from geomtaichi.fitting.guard import Guard
-from geomtaichi.fitting.levels import Level, levels_of, refine
+from geomtaichi.fitting.levels import Level, refine
 from geomtaichi.fitting.pairs import DataTerm, Expansion, Goal
 from geomtaichi.fitting.schedules import Recipe, Stage, between
 from geomtaichi.solve.hierarchy import levels_for
 from geomtaichi.solve.linear import Limits, Method
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.system import PlacedBlocks, System
-from geomtaichi.surfaces.remeshing import remesh
 
 AT_REST = 1e-3  # The mean move across the surface, in target radii, under which a fit has settled.
 _STILL = 1e-6  # After a smaller one, the stiffness falls faster: a template that fits already ends soon.
@@ -26,7 +25,6 @@ _TOLERANCE, _ITERATIONS, _SLIDING_ITERATIONS = 0.03, 80, 30  # Of a step's linea
 
 class Iterate(NamedTuple):
     verts: Tensor  # after the step
-    faces: Tensor
     level: int
     stiffness: float
     distance: float  # before the step
@@ -43,18 +41,14 @@ def deform(
     verts = level.rest
     done = 0.0
     for stage in stages:
-        if stage.edge:
-            (level,) = levels_of(*remesh(verts, level.faces, stage.edge, steps=1)[:2], recipe.coarsest)
-            verts = level.rest
-        elif level is not levels[stage.level]:
+        if level is not levels[stage.level]:
             level = levels[stage.level]
             verts = refine(levels, stage.level, verts)
         last = stage is stages[-1]
         guard = Guard(level, goal.target.frame, whole=last) if guarded and (last or stage.guarded) else None
         if guard and last:
-            # If that fails, fixed faces start again from rest. New ones go on, and the verdict says so.
+            # If that fails, it starts again from rest.
             untangled = guard.untangle(verts)
-            guard = None if untangled is None and stage.edge else guard
             verts = level.rest if untangled is None else untangled
         stepper = _Vertices(goal, recipe, stage, level, verts, guard, last)
         while not stepper.finished:
@@ -72,7 +66,6 @@ class _Vertices:
         last: bool,
     ) -> None:  # fmt: skip
         self.stage = stage
-        self.faces = level.faces
         self.verts = verts
         self.guard = guard
         self.last = last
@@ -132,4 +125,4 @@ class _Vertices:
         pace = _HURRY if movement < _STILL else 1
         self.clock = min(self.clock + pace, count) if self.clock < count else self.clock + 1
         level = self.stage.level
-        return Iterate(self.verts, self.faces, level, self.stiffness, distance, movement, done, checked)
+        return Iterate(self.verts, level, self.stiffness, distance, movement, done, checked)

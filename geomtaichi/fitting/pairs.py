@@ -100,26 +100,23 @@ class DataTerm:
         normals = sum_corners(face_normals[:, None], self.faces, len(verts))
         bridges = torch.zeros_like(verts[:, 0])
         friction = between(stage.friction, progress)
-        narrowed = stage.narrowed[0] + progress * (stage.narrowed[1] - stage.narrowed[0])
         if pairs is not None:
             found = pairs.closest
             kept = torch.ones_like(found.distance) if self.border is None else ~pairs.on(self.border)
             means.append(divide((found.distance * kept).sum(), kept.sum()))
             multiple = _MESH_SCALE if goal.target.mesh else _CLOUD_SCALE
             kept = self._facing(face_normals.index_select(0, found.face), self.normals, kept)
-            weights = self.share * kept * self._trust(found.distance, means[-1], multiple, narrowed)
+            weights = self.share * kept * self._trust(found.distance, means[-1], multiple, progress)
             terms = _terms(found.point - self.samples, self.normals, weights, friction * _SAMPLE_TANGENTIAL)
             shares = (found.barycentric[..., None] * terms[:, None]).flatten(0, 1)
             sums.scatter_add_(0, self.faces.index_select(0, found.face).view(-1, 1).expand_as(shares), shares)
         if match is not None:
             kept = torch.ones_like(match.distance) if self.border is None else ~match.beyond
             means.append(divide((match.distance * kept).sum(), kept.sum()))
-            weights = self._trust(match.distance, means[-1], _VERTEX_SCALE, narrowed)
+            weights = self._trust(match.distance, means[-1], _VERTEX_SCALE, progress)
             if bridged:  # A vertex of a bridge has the target beside it, and not above or below.
                 aside = torch.linalg.cross(match.offset, normalize(normals, eps=1e-30)).square().sum(1)
                 bridges = divide(aside, aside + edge_vectors(verts, self.edges).square().sum(1).mean())
-            if stage.edge:  # Remeshing can remove such a vertex, so it need not find a place on the target.
-                weights = weights * (1 - bridges)
             weights = weights * self._facing(normals, match.normal, kept)
             sums += _terms(match.offset, match.direction, weights, friction * _VERTEX_TANGENTIAL)
         if len(self.positions):
@@ -130,14 +127,14 @@ class DataTerm:
             sums.index_add_(0, self.landmarks, _terms(offsets, torch.zeros_like(offsets), weights, 1))
         return Expansion(sums[:, :3], sums[:, 3:], normals, torch.stack(means).mean(), bridges)
 
-    def _trust(self, distance: Tensor, mean: Tensor, multiple: float, narrowed: float) -> Tensor:
+    def _trust(self, distance: Tensor, mean: Tensor, multiple: float, progress: float) -> Tensor:
         robust = self.goal.robust
         last = self.goal.scale
         if robust is None:
             return torch.ones_like(distance)
         if last is not None:
-            return robust_weight(robust, distance / (last * max(1, _WIDEST_SCALE / last) ** (1 - narrowed)))
-        scale = multiple * _FIRST_WIDENING ** (1 - narrowed) * mean.clamp(min=_LEAST_MEAN / self.count**0.5)
+            return robust_weight(robust, distance / (last * max(1, _WIDEST_SCALE / last) ** (1 - progress)))
+        scale = multiple * _FIRST_WIDENING ** (1 - progress) * mean.clamp(min=_LEAST_MEAN / self.count**0.5)
         return robust_weight(robust, distance / scale)
 
     def _facing(self, ours: Tensor, theirs: Tensor, kept: Tensor) -> Tensor:

@@ -6,23 +6,14 @@ import torch
 from torch import Tensor
 
 from geomtaichi.core.connectivity import components, first_equal
-from geomtaichi.core.vectors import area_vectors, divide
+from geomtaichi.core.vectors import area_vectors
 from geomtaichi.ops import knn, point_face_distance, self_intersections
-from geomtaichi.solve.targets.frame import quantile
 from geomtaichi.solve.targets.patches import NEIGHBORS
 from geomtaichi.solve.targets.shape import UnitShape
-from geomtaichi_kernels.clouds.principal import (
-    SPREADS,
-    principal_axes,
-)
+from geomtaichi.surfaces.strays import on_surface
 
 # Shares of the whole area: the most for a small piece, and for all stray ones together.
 _SMALL, _ALL_STRAYS = 0.05, 0.25
-_SPARSE = 3  # A point whose neighbours are this many times as far as is usual may be on no surface.
-_FLAT = 0.06  # The most of a neighbourhood's variance that lies across it, if it is a surface.
-_MANY_SHEETS = (
-    0.2  # If this share of the sparse points is flat, they are a surface that was scanned from afar.
-)
 _LINKS, _LINK_LENGTH = 5, 1.5  # The neighbours that join a point to a piece, within so many of their radii.
 
 
@@ -65,19 +56,9 @@ def trimmed(name: str, verts: Tensor, faces: Tensor | None, gap: float) -> UnitS
         stray = stray_faces(whole.mesh.verts, whole.mesh.faces, gap)
         return UnitShape(name, verts, whole.mesh.faces[~stray]) if stray.any() else whole
     points = whole.rounded
-    distance, neighbors = knn(points, points, min(NEIGHBORS, len(points)))
-    radii = distance[:, -1]
-    variances = principal_axes(neighbors, points)[:, SPREADS].square()
-    smooth = torch.stack([radii.clamp(min=1e-7).log(), divide(variances[:, 0], variances.sum(1))], 1)
-    for _ in range(2):
-        smooth = smooth[neighbors].mean(1)
-    # Points that are as dense as most count, and sparser ones too if they form sheets, as outliers do not.
-    usual = smooth[:, 0].exp()
-    trusted = radii <= _SPARSE * quantile(radii, 0.5)
-    even = ~trusted & (radii <= _SPARSE * radii[neighbors].amin(1))
-    flat = even & (smooth[:, 1] < _FLAT)
-    if flat.sum() >= (_MANY_SHEETS * even.sum()).clamp(min=NEIGHBORS):
-        trusted |= radii <= 2 * quantile(radii[flat], 0.9)
+    distance, neighbors = found = knn(points, points, min(NEIGHBORS, len(points)))
+    radii, trusted = distance[:, -1], on_surface(points, found)
+    usual = radii.clamp(min=1e-7).log()[neighbors].mean(1)[neighbors].mean(1).exp()
     areas = usual.square() * trusted
 
     def near(stray: Tensor) -> Tensor:

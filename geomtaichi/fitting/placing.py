@@ -8,10 +8,11 @@ from torch import Tensor
 from geomtaichi.autograd.functions.rotations import best_rotation
 from geomtaichi.fitting.quality import gaps, mean_gap
 from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.mesh.sampling import sample_evenly
 from geomtaichi.registration import register
 from geomtaichi.registration.poses import moved
 from geomtaichi.solve.targets.frame import Frame
-from geomtaichi.solve.targets.shape import UnitShape, sample_evenly
+from geomtaichi.solve.targets.shape import UnitShape
 
 _SAMPLES, _DENSE_SAMPLES, _STARTS = 500, 5000, 24
 # The mean gap, in target radii, under which no other pose is tried; and that over which a part may be in the

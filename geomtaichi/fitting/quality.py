@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from geomtaichi.core.gathers import sum_corners
+from geomtaichi.core.statistics import quantile
 from geomtaichi.fitting.levels import Level
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.mesh.normals import face_normals
+from geomtaichi.mesh.sampling import sample_evenly
 from geomtaichi.mesh.topology import topology_of
-from geomtaichi.solve.targets.frame import quantile
-from geomtaichi.solve.targets.shape import UnitShape, sample_evenly
+from geomtaichi.solve.targets.shape import UnitShape
 from geomtaichi.solve.targets.surface import Surface
 
 _FOLD = 2 + 3**0.5  # |m + n|^2 for the unit normals of two faces that are 30 degrees from lying shut

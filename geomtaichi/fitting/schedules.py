@@ -4,17 +4,11 @@ import math
 from typing import NamedTuple
 
 from geomtaichi.fitting.levels import Level
-from geomtaichi.fitting.regularizers import Bending, Displacement, Redistributing, Regularizer, Rigid
+from geomtaichi.fitting.regularizers import Displacement, Redistributing, Regularizer, Rigid
 
 Range = tuple[float, float]  # A value at the start and at the end. It changes by a constant factor.
-_BETWEEN = 3  # Steps between two remeshings, each of which costs about as much as one.
-_LONGEST = 0.13  # The longest first edges, in target radii. Longer ones would step over limbs.
 _REFERENCE_COUNT, _STIFFEST = 2500, 4  # The vertices that `first` is for, and the most that it is scaled by.
 _ONE_LEVEL_STEPS = 0.8, 0.75  # The share of their steps that the rough and fine stage keep on the whole mesh.
-_NEAR_START, _EDGES_DONE = (
-    0.75,
-    0.9,
-)  # Where in the remeshings a near mesh starts, and edges reach their length.
 
 
 class Stage(NamedTuple):
@@ -27,8 +21,6 @@ class Stage(NamedTuple):
     damping: float
     guarded: bool = False  # whether crossings are taken back, as they always are in the last stage
     level: int = 0
-    edge: float | None = None  # the length to remesh to first
-    narrowed: Range = (0, 1)  # how far the robust scale has come; this one changes by constant steps
 
 
 class Recipe(NamedTuple):
@@ -63,11 +55,6 @@ BEND = Recipe(
     rough=Stage(1, (1, 300), friction=(1, 1e-3), momentum=0.85, damping=1e-5),
     fine=Stage(0.9, (1000, 1), friction=(0.1, 1e-3), momentum=0.85, damping=1e-5),
 )  # fmt: skip
-REMESH = Recipe(
-    Bending, first=3, power=0, last=0.05, last_on_cloud=0.2, samples=2, coarsest=math.inf, near=0.01,
-    rough=Stage(1.4, (1, 1), friction=(1, 1), momentum=0, damping=0.02),
-    fine=Stage(0.13, (1.5, 1), friction=(1, 1), momentum=0, damping=0.02),
-)  # fmt: skip
 
 
 def between(values: Range, progress: float) -> float:
@@ -92,19 +79,3 @@ def on_levels(recipe: Recipe, levels: list[Level], last: float, steps: int, gap:
     stages = [rough._replace(stiffness=(max(first, end), end), level=len(levels) - 1)]
     stages += [fine._replace(level=level) for level in reversed(range(max(len(levels) - 1, 1)))]
     return [stage._replace(steps=math.ceil(stage.steps * steps)) for stage in stages]
-
-
-def remeshing(recipe: Recipe, edge: float, last: float, steps: int, gap: float) -> list[Stage]:
-    """Short stages that each remesh, with edges that start about as long as the gap, then a fine stage."""
-    count = math.ceil(recipe.rough.steps * steps / _BETWEEN)
-    stiffness = (max(recipe.first, last), last)
-    edges = (max(min(gap, _LONGEST), edge), edge)
-    stages = []
-    for number in range(0 if gap > recipe.near else int(_NEAR_START * count), count):
-        done = number / count
-        weight = between(stiffness, done)
-        length = between(edges, min(done / _EDGES_DONE, 1))
-        stage = recipe.rough._replace(steps=_BETWEEN, edge=length)
-        stages.append(stage._replace(stiffness=(weight, weight), narrowed=(done, done)))
-    fine = recipe.fine._replace(steps=math.ceil(recipe.fine.steps * steps), edge=edge, narrowed=(1, 1))
-    return [*stages, fine._replace(stiffness=(fine.stiffness[0] * last, last))]

@@ -8,12 +8,20 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from geomtaichi.core.checks import MeshLike, as_floats, as_long, check_choice, check_count, check_shape
-from geomtaichi.core.connectivity import first_equal, numbered
+from geomtaichi.core.checks import (
+    MeshLike,
+    as_floats,
+    as_long,
+    check_choice,
+    check_count,
+    check_positive,
+    check_shape,
+)
+from geomtaichi.core.connectivity import cell_by_cell, first_equal, numbered
 from geomtaichi.core.reprs import brief
 from geomtaichi.core.robust import PENALTIES
+from geomtaichi.core.solving import solving
 from geomtaichi.core.value_checks import checked_cells
-from geomtaichi.core.vectors import area_vectors
 from geomtaichi.fitting.descent import AT_REST, deform
 from geomtaichi.fitting.guard import Guard
 from geomtaichi.fitting.levels import finest, levels_of
@@ -21,13 +29,12 @@ from geomtaichi.fitting.pairs import Goal
 from geomtaichi.fitting.pieces import stray_faces, trimmed
 from geomtaichi.fitting.placing import place, turn
 from geomtaichi.fitting.quality import distorted, folded_edges, gaps, mean_gap, missed
-from geomtaichi.fitting.schedules import BEND, DISPLACE, GROW, REMESH, on_levels, remeshing
+from geomtaichi.fitting.schedules import BEND, DISPLACE, GROW, on_levels
 from geomtaichi.index import PointIndex
 from geomtaichi.ops import self_intersections
 from geomtaichi.solve.targets.frame import mesh_frame
-from geomtaichi.solve.targets.inputs import check_positive, finite_rows, solving, unpacked
+from geomtaichi.solve.targets.inputs import finite_rows, unpacked
 from geomtaichi.status import Status
-from geomtaichi.surfaces.isotropic import FACE_AREA, check_faces
 
 # How far from the rest, in target radii, a small piece of the target is stray. Shadows cut up a partial scan.
 _GAPS = {"both": 0.02, "target_to_mesh": 0.3, "mesh_to_target": math.inf}
@@ -56,7 +63,7 @@ class MeshFit(NamedTuple):
 
     Attributes:
         verts: (V, 3), the fitted vertices.
-        faces: (F, 3), as given unless it was remeshed.
+        faces: (F, 3), as given.
         error: the mean distance between the surfaces, over the directions that were fitted.
         relative_error: the same over the diagonal of the target's bounding box.
         folded_edges: how many edges have faces that meet at under 30 degrees. A few are natural on a thin
@@ -94,7 +101,6 @@ def fit_mesh(
     *,
     regularizer: str = "laplacian",
     direction: str = "both",
-    edge_length: float | None = None,
     stiffness: float = 1.0,
     steps: int = 30,
     align: bool = True,
@@ -119,9 +125,6 @@ def fit_mesh(
         direction: "both"; "target_to_mesh" if the target is a partial scan; or "mesh_to_target" if the
             mesh covers only part of the target. One way, pairs that land on a border are dropped, so the two
             may overlap in part, and "laplacian" smooths the displacement instead.
-        edge_length: remesh on the way, from coarse to this length, so that the result has new vertices and
-            faces. It needs the default `regularizer` and `direction`, and no `landmarks`. A length that
-            would give over 2^24 faces is refused.
         stiffness: multiplies the regulariser's final weight. Raise it for noisy targets.
         steps: the number over which that weight is lowered. Up to half as many again let the mesh settle.
         align: first lay the mesh over the target. A two-way "laplacian" fit stretches it to the target's
@@ -134,8 +137,8 @@ def fit_mesh(
         robust, scale: "huber", "cauchy", "welsch" or None, and the distance at which outliers begin by the
             last step. By default that follows the mean distance.
         allow_intersections: do not check for them. Otherwise a mesh that starts without any ends so.
-        callback: gets each `FitStep` and the vertices (V, 3) after it, whose number changes with
-            `edge_length`. Those meshes may intersect themselves. Returning True stops the fit.
+        callback: gets each `FitStep` and the vertices (V, 3) after it. Those meshes may intersect
+            themselves. Returning True stops the fit.
         progress: draw a bar on standard error.
     """
     check_shape("verts", verts, "V", 3, batched=False)
@@ -149,19 +152,13 @@ def fit_mesh(
     check_choice("robust", robust, None, *PENALTIES)
     if robust is None and scale is not None:
         raise ValueError(f"scale={scale} needs a robust weight, but robust is None")
-    check_positive(stiffness=stiffness, landmark_weight=landmark_weight, scale=scale, edge_length=edge_length)
+    check_positive(stiffness=stiffness, landmark_weight=landmark_weight, scale=scale)
     steps = check_count("steps", steps, 1)
     whole = direction == "both"
     verts, target_verts = as_floats(
         verts=verts, target_verts=target_verts[: length if length is None else int(length)]
     )
     recipe = BEND if regularizer == "arap" else GROW if whole else DISPLACE
-    if edge_length and (recipe is not GROW or landmarks is not None):
-        raise ValueError(
-            'edge_length replaces the vertices, but landmarks, "arap" and one-way fits refer to the given '
-            "ones; remesh the template first, or pass the result of such a fit to a second one"
-        )
-    recipe = REMESH if edge_length else recipe
 
     layout = "{l_bar}{bar}| {elapsed}{postfix}"
     with (
@@ -176,8 +173,6 @@ def fit_mesh(
         # A mesh with loose pieces of its own needs those of the target.
         apart = math.inf if stray_faces(own.enter(start), cells, _GAPS["both"]).any() else _GAPS[direction]
         target = trimmed("target_verts", target_verts, target_faces, apart)
-        if edge_length and not target.mesh:  # Thin parts collapse unless a pair can tell their sides apart.
-            target.orient()
         frame = target.frame
         radius = target.frame.radius
         start = start.double()
@@ -196,21 +191,12 @@ def fit_mesh(
         )
         levels = levels_of(start, cells, math.inf if gap < recipe.near else recipe.coarsest)
         last = stiffness * (recipe.last if target.mesh else recipe.last_on_cloud)
-        if edge_length:
-            area = float(area_vectors(start[cells]).norm(dim=1).sum())
-            check_faces(area * (radius / edge_length) ** 2 / FACE_AREA)
-            stages = remeshing(recipe, edge_length / radius, last, steps, gap)
-        else:
-            stages = on_levels(recipe, levels, last, steps, gap)
+        stages = on_levels(recipe, levels, last, steps, gap)
         guard = Guard(levels[0], frame)
-        guarded = not allow_intersections and (bool(edge_length) or guard.crossing(start) is None)
+        guarded = not allow_intersections and guard.crossing(start) is None
 
         def finished(fitted: Tensor) -> Tensor:
-            return (
-                frame.leave(fitted)
-                if edge_length
-                else frame.leave(fitted)[rows].where(rows[:, None] >= 0, verts)
-            )
+            return frame.leave(fitted)[rows].where(rows[:, None] >= 0, verts)
 
         history: list[FitStep] = []
         faults: dict[Status, str | None] = {}
@@ -227,19 +213,13 @@ def fit_mesh(
                 break
 
         fitted = finest(levels, step.level, step.verts)
-        if edge_length:
-            faces = cells = step.faces
-            if guarded and not step.checked:
-                faults[Status.SELF_INTERSECTING] = (
-                    "the mesh crosses itself; its topology may differ from the target's"
-                )
-        elif guarded and not step.checked:
+        if guarded and not step.checked:
             fitted = start if (untangled := guard.untangle(fitted)) is None else untangled
         found = gaps(fitted, cells, target, direction, overlap=1 if whole else _LEAST_OVERLAP)
         error = mean_gap(found)
         diagonal = target.diagonal()
         if far := missed(found, diagonal, clutter=scale is not None):
-            faults[Status.POOR_FIT] = far + "; for long limbs, give an edge_length" * (recipe is GROW)
+            faults[Status.POOR_FIT] = far + "; for long limbs, use reconstruct" * (recipe is GROW)
         if recipe in (BEND, DISPLACE):
             faults[Status.DISTORTED] = distorted(fitted, levels[0])
         if doubtful:
@@ -261,17 +241,10 @@ def _welded(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     used = faces.unique()
     first, merged = numbered(first_equal(verts[used]))
     kept = verts[used[first]]
-    order = _cell_by_cell(kept)
+    order = cell_by_cell(kept)
     rows = torch.full((len(verts),), -1, device=verts.device).index_put((used,), order.argsort()[merged])
     faces = rows[faces]
     return kept[order], faces[faces[:, 0].argsort(stable=True)], rows
-
-
-def _cell_by_cell(points: Tensor) -> Tensor:
-    """An order in which near points are mostly near in memory, which the sparse products are faster for."""
-    low, high = points.double().aminmax(dim=0)
-    cells = ((points - low) * (31.7 / (high - low).max())).long()
-    return ((cells[:, 0] * 32 + cells[:, 1]) * 32 + cells[:, 2]).argsort(stable=True)
 
 
 def _checked_landmarks(

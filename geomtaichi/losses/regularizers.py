@@ -74,8 +74,8 @@ def normal_consistency_loss(
 ) -> Tensor:
     """The mean of 1 - cos(bend) over all pairs of faces that share an edge: 0 if flat, 2 if folded shut.
 
-    `verts` is (..., V, 3) and `faces` (..., F, 3). Winding is ignored. A pair with a collapsed face
-    scores 1. `reduction` is "mean", "sum" or "none", over the leading dimensions.
+    `verts` is (..., V, 3) and `faces` (..., F, 3). Winding is ignored. A face with no area has no
+    normal, and is in no pair. `reduction` is "mean", "sum" or "none", over the leading dimensions.
     """
     verts, topology = checked_topology(verts, faces)
     sums = WINGS.sums(topology.faces, topology.face_edges, topology.edges.shape[-2], verts)

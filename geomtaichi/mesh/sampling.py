@@ -1,13 +1,17 @@
-"""Random points on a surface."""
+"""Points on a surface, and the values there."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from geomtaichi.autograd.functions.mesh_terms import BLEND, ROOT_AREA
+from geomtaichi.autograd.functions.mesh_terms import BLEND, ROOT_AREA, WEIGHTED
 from geomtaichi.autograd.functions.samples import draw, pick_places, running_odds
-from geomtaichi.core.checks import batch_shape, check_count, check_result
+from geomtaichi.core.checks import as_floats, batch_shape, check_count, check_result, check_shape
+from geomtaichi.core.gathers import take_rows
+from geomtaichi.core.statistics import spread_evenly
+from geomtaichi.core.value_checks import checked_cells
 from geomtaichi.mesh.normals import checked_mesh
 
 
@@ -54,3 +58,34 @@ def sample_surface(
     pick, u, v = (torch.rand(*odds.shape[:-1], count, **options) for _ in range(3))
     face, corners, barycentric = draw(faces, running_odds(odds), pick, u, v, verts.dtype == torch.float64)
     return SurfaceSamples(BLEND.rows(corners, verts, barycentric), face, barycentric)
+
+
+def sample_evenly(verts: Tensor, faces: Tensor, count: int) -> SurfaceSamples:
+    """Like `sample_surface`, but repeatable, and each face gets its share to within about one point."""
+    check_result((count, 3))
+    generator = torch.Generator(verts.device).manual_seed(0)
+    u, v = torch.rand(2, count, generator=generator, dtype=torch.float64, device=verts.device)
+    return place_on_faces(verts, faces, spread_evenly(face_odds(verts, faces), count), u, v)
+
+
+def interpolate(values: Tensor, faces: Tensor, face: Tensor, barycentric: Tensor) -> Tensor:
+    """The vertices' `values` (..., V, C) at places on the mesh `faces` (..., F, 3), as (..., P, C).
+
+    A place is a row `face` (..., P) of `faces` with the weights `barycentric` (..., P, 3) of its corners, as
+    samples, closest points, ray hits and remeshings give them. Where `face` is -1 the result is zero. P may
+    be several axes, such as an image's: all those after the batch axes of `values` and `faces`. The result is
+    differentiable in the values and the weights.
+    """
+    check_shape("values", values, "V", "C")
+    check_shape("face", face, "P")
+    check_shape("barycentric", barycentric, *face.shape, 3, batched=False)
+    values, barycentric = as_floats(values=values, barycentric=barycentric)
+    faces = checked_cells("faces", faces, 3, values)
+    first = min(max(values.ndim, faces.ndim) - 2, face.ndim - 1)
+    rows = checked_cells("face", face.flatten(first)[..., None], 1, faces)[..., 0]
+    corners = take_rows(faces + 1, rows) - 1
+    # The kernel takes three channels, so further ones become a batch axis.
+    channels = values.shape[-1]
+    triples = pad(values, (0, -channels % 3)).unflatten(-1, (-1, 3)).transpose(-2, -3)
+    mixed = WEIGHTED.rows(corners.unsqueeze(-3), triples, barycentric.flatten(first, -2).unsqueeze(-3))
+    return mixed.transpose(-2, -3).flatten(-2)[..., :channels].unflatten(-2, face.shape[first:])

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geomtaichi.core.checks import MeshLike, as_floats, check_count, check_result, check_shape
+from geomtaichi.core.checks import MeshLike, as_floats, check_count, check_shape
 from geomtaichi.core.gathers import take_corners, take_rows
 from geomtaichi.core.vectors import divide
 from geomtaichi.index import PointIndex, parts_of
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.mesh.sampling import SurfaceSamples, sample_surface
-from geomtaichi.ops import contains, knn
-from geomtaichi.ops.crossings import two_meshes
+from geomtaichi.ops import knn
 from geomtaichi.ops.faces import find_faces
 
 MeshOrCloud = tuple[Tensor, Tensor | None]  # A mesh, or a cloud with no faces.
@@ -49,6 +48,9 @@ class OneWay(NamedTuple):
 
 def one_way(shape: MeshOrCloud, samples: SurfaceSamples | None, other: MeshOrCloud) -> OneWay:
     (verts, faces), (points, cells) = shape, other
+    if cells is not None:  # A face with no area is no part of the surface, and has no normal to compare.
+        theirs = face_normals(points, cells)
+        cells = cells.long().where((theirs != 0).any(-1, keepdim=True), -1)
 
     def measure(queries: Tensor) -> tuple[Tensor, Tensor]:
         if cells is None:
@@ -63,7 +65,7 @@ def one_way(shape: MeshOrCloud, samples: SurfaceSamples | None, other: MeshOrClo
         corners = take_corners(measure(verts)[0][..., None], faces.long())  # Only vertices that a face uses.
         farthest = farthest.maximum(corners.amax((-3, -2, -1)))
         if cells is not None:
-            ours, theirs = take_rows(face_normals(verts, faces), samples.face), face_normals(points, cells)
+            ours = take_rows(face_normals(verts, faces), samples.face)
             cosine = (ours * take_rows(theirs, nearest)).sum(-1).abs().where(nearest >= 0, torch.nan).mean(-1)
     return OneWay(distance, farthest, cosine)
 
@@ -116,37 +118,3 @@ def compare(
     drawn = [None if f is None else sample_surface(v, f, count, generator=generator) for v, f in shapes]
     there, back = map(one_way, shapes, drawn, shapes[::-1])
     return scores(there, back, thresholds)
-
-
-def volume_iou(
-    verts_a: Tensor | MeshLike,
-    faces_a: Tensor | MeshLike,
-    verts_b: Tensor | None = None,
-    faces_b: Tensor | None = None,
-    *,
-    samples: int = 100_000,
-    generator: torch.Generator | None = None,
-) -> Tensor:
-    """The volume inside both meshes over that inside either (...), by `contains` at `samples` random points
-    of the box round both. It is NaN if no point is inside either, and has no derivative.
-
-    Call it with two meshes, as for `compare`, or with their vertices (..., V, 3) and faces (F, 3) or
-    (..., F, 3).
-    """
-    given = [x for x in (verts_a, faces_a, verts_b, faces_b) if x is not None]
-    parts = [part for x in given for part in parts_of(x)[:2] if part is not None]
-    if len(parts) != 4:
-        raise TypeError("volume_iou takes two meshes, or the vertices and faces of each")
-    meshes = [x.detach() for x in two_meshes(*parts)]
-    boxes = []
-    for verts, faces in meshes[:2], meshes[2:]:
-        corners, real = take_corners(verts, faces), faces[..., None] >= 0
-        both = torch.cat([corners, -corners], -1).where(real, -torch.inf).flatten(-3, -2)
-        boxes.append(torch.nn.functional.pad(both, (0, 0, 0, 1), value=-torch.inf).amax(-2, keepdim=True))
-    high, negated = torch.maximum(*boxes).split(3, -1)
-    count = check_count("samples", samples, 1)
-    check_result((*high.shape[:-2], count, 3))
-    shares = torch.rand(count, 3, generator=generator, dtype=high.dtype, device=high.device)
-    points = (-negated).lerp(high, shares)
-    first, second = contains(points, meshes[0], meshes[1]), contains(points, meshes[2], meshes[3])
-    return (first & second).sum(-1).to(high.dtype) / (first | second).sum(-1)

@@ -96,8 +96,8 @@ def signed_distance(points: Tensor, verts: Tensor, faces: Tensor) -> Tensor:
     """The distance (..., P) from each point to the mesh, negative inside.
 
     Inside means a generalised winding number above one half in absolute value, so the mesh may be
-    open, unwelded, overlapping or inside out. Its faces must be wound consistently: if some may be
-    flipped, pass them through `orient_faces` first. Shapes are as for `closest_point`.
+    open, unwelded, overlapping or inside out. Neighbours that are wound against each other raise
+    `ValueError`; `orient_faces` mends them. Shapes are as for `closest_point`.
     """
     return find_faces(points, verts, faces, signed=True).distance()
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from geomtaichi.autograd.functions.neighbors import (
@@ -120,3 +121,19 @@ def find_neighbors(
     limits = None if radius is None else as_limit("radius", radius, queries)
     hits, index = find(queries, points, k=k, limits=limits, lengths=lengths, kept=align_kept(kept, points))
     return NeighborHits(hits, index, queries, points, int(norm))
+
+
+def nearest_apart(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """For each of `points` (N, 3), the distance and row of the nearest with another label, or inf and -1.
+
+    Two labels differ in some bit, so it takes two searches for each bit.
+    """
+    names, labels = labels.unique(return_inverse=True)
+    least, nearest = torch.full_like(points[:, 0], torch.inf), torch.full_like(labels, -1)
+    for bit in range(max(len(names) - 1, 0).bit_length()):
+        sides = [(labels >> bit & 1 == side).nonzero()[:, 0] for side in (0, 1)]
+        for ours, theirs in sides, sides[::-1]:
+            distance, index = (found[:, 0] for found in knn(points[ours], points[theirs]))
+            nearest[ours] = theirs[index].where(distance < least[ours], nearest[ours])
+            least[ours] = distance.minimum(least[ours])
+    return least, nearest

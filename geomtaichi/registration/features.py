@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.core.statistics import quantile
 from geomtaichi.core.vectors import matmul
 from geomtaichi.ops import knn
 from geomtaichi.ops.clouds import voxel_downsample
 from geomtaichi.registration.descent import Problem
 from geomtaichi.registration.poses import fitted, size_of
-from geomtaichi.solve.targets.frame import quantile
 from geomtaichi_kernels.clouds.principal import (
     NORMAL,
     SPREADS,

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.core.statistics import quantile
 from geomtaichi.registration.descent import Problem, State, descend
 from geomtaichi.registration.features import feature_poses
 from geomtaichi.registration.poses import join, rotation, separation, size_of
 from geomtaichi.registration.verdict import Evidence, judge, unexplained
-from geomtaichi.solve.targets.frame import quantile
 from geomtaichi.solve.targets.patches import MARKERS, describe, flattened, is_flat, lone_points, spacings
 from geomtaichi_kernels.registration.residuals import COUNT, accumulate, gaps_of
 

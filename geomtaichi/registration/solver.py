@@ -7,14 +7,15 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from geomtaichi.core.checks import MeshLike, as_floats, batch_shape, check_count, check_shape
+from geomtaichi.core.checks import MeshLike, as_floats, batch_shape, check_count, check_positive, check_shape
 from geomtaichi.core.modules import identical
+from geomtaichi.core.solving import solving
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.registration.descent import Problem, descend
 from geomtaichi.registration.poses import Freedom, checked_initial, join, moved, size_of
 from geomtaichi.registration.result import Registration
 from geomtaichi.registration.search import MANY, SAMPLE, ambiguous, search
-from geomtaichi.solve.targets.inputs import check_positive, finite_rows, solving, unpacked
+from geomtaichi.solve.targets.inputs import finite_rows, unpacked
 from geomtaichi.solve.targets.patches import describe
 from geomtaichi.solve.targets.shape import UnitShape
 from geomtaichi.status import Status

@@ -1,80 +1,91 @@
 """The rounds of isotropic remeshing (Botsch and Kobbelt, 2004), on a mesh of about unit size."""
 
-from math import cos, radians
+from collections.abc import Callable
+from copy import copy
 
 import torch
 from torch import Tensor
 
-from geomtaichi.autograd.functions.mesh_terms import WINGS
-from geomtaichi.core.vectors import unit
 from geomtaichi.index import MeshIndex
-from geomtaichi.mesh.laplacian import edge_vectors
-from geomtaichi.mesh.topology import topology_of
+from geomtaichi.surfaces.editing import Edited, Original
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.surfaces import corners as table
 from geomtaichi_kernels.surfaces import edits, rings
-from geomtaichi_kernels.surfaces.corners import FIRST, FREE, JUNCTION, ON_CURVE, RANK, SHARP, VERTEX
+from geomtaichi_kernels.surfaces.corners import FREE, HELD, ON_CURVE, SHARP, VERTEX
 
-MOST_FACES = 1 << 24
+MOST_FACES = 1 << 21  # Remeshing needs about 1.5 KB for each.
 FACE_AREA = 0.433  # Of an equilateral triangle with unit sides.
-_BEND_ANGLE = 45.0  # The turn of a border that makes a corner, if there is no crease angle.
 _ROUNDS = 12  # Of collapses or flips. The few that are left wait for the next step.
+_FEW_LEFT = 0.05  # Of the vertices.
+_NONE = 2.0**-16  # An edge under this share of the wanted length has none.
 
 
-def check_faces(count: float) -> None:
+def check_faces(count: float, cause: str = "edge_length is too short for this mesh") -> None:
     if not count <= MOST_FACES:
-        raise ValueError(
-            f"edge_length is too short for this mesh: it would have about {count:,.0f} faces, "
-            f"and the limit is {MOST_FACES:,}"
-        )
+        raise ValueError(f"{cause}: it would have about {count:,.0f} faces, and the limit is {MOST_FACES:,}")
 
 
-def _features(verts: Tensor, faces: Tensor, crease_angle: float | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The sharp edges (S, 2), whether each corner's side is one (F, 3), and each vertex's rank."""
-    topology = topology_of(faces, len(verts))
-    edges, sides = topology.edges, topology.face_edges
-    upwards = sides[faces.roll(1, 1) > faces.roll(-1, 1)].bincount(minlength=len(edges))
-    sharp = (sides.flatten().bincount() != 2) | (upwards != 1)
-    if crease_angle is not None:
-        sums = WINGS.sums(faces, sides, len(edges), verts)
-        sharp |= (sums[:, 3] == 2) & (1 - sums[:, :3].square().sum(1) / 2 < cos(radians(crease_angle)))
-    curves = edges[sharp]
-    degree, along = curves.flatten().bincount(minlength=len(verts)), unit(edge_vectors(verts, curves))
-    turn = torch.zeros_like(verts).index_add_(0, curves.T.flatten(), torch.cat([along, -along]))
-    bent = 1 - turn.square().sum(1) / 2 < cos(radians(_BEND_ANGLE if crease_angle is None else crease_angle))
-    ranks = torch.where(degree == 0, FREE, torch.where(degree != 2, JUNCTION, ON_CURVE + bent))
-    return curves, sharp[sides], ranks.int()
+def mean_sizes(sizes: Tensor) -> Tensor:
+    """For the wanted lengths (F, 3) at faces' corners, the even one (F,) that gives as many new faces.
+
+    The mean of 1 / length^2 is a divided difference of the logarithm, whose points are moved a little apart.
+    """
+    low, high = sizes.double().aminmax(dim=1)
+    middle = (sizes.double().sum(1) - low - high).clamp(low, high) * (1 + 1e-4)
+    high = high * (1 + 2e-4)
+    slopes = [(b / a).log() / (b - a) for a, b in ((low, middle), (middle, high))]
+    return (2 * (slopes[0] - slopes[1]) / (high - low)).rsqrt().to(sizes.dtype)
 
 
-class Remeshing:
-    """`points` (V, 4) hold the wanted edge length last. `faces` (F, 3, 3) are corners as in `corners.py`."""
+class Remeshing(Edited):
+    """The length that `points` (V, 4) hold is the one that is wanted there."""
 
-    def __init__(self, backend: Backend, points: Tensor, faces: Tensor, crease_angle: float | None) -> None:
-        verts = points[:, :3].contiguous()
-        curves, sharp, self.ranks = _features(verts, faces, crease_angle)
-        self.backend, self.points, self.sizes = backend, points, points[:, 3]
-        self.faces = torch.stack([faces.int(), sharp.int(), sharp.int()], -1)
-        self.surface = MeshIndex(verts, faces, frozen=True)
-        self.curves = MeshIndex(verts, curves[:, [0, 1, 1]], frozen=True)
-        self._survey(self._table(), find_pinches=True)
+    def __init__(self, backend: Backend, old: Original, sizes: Tensor, crease_angle: float | None) -> None:
+        super().__init__(backend, torch.cat([old.points, sizes], 1), old.faces)
+        self.surface = old.surface, sizes[:, 0][old.faces]
+        if crease_angle is not None and (self.stretches() < _NONE**2).any():
+            self.find_features(None)  # Faces with no area would cut the creases into pieces.
+            self.collapse(_NONE)
+        curves = self.find_features(crease_angle)[:, [0, 1, 1]]
+        self.curves = MeshIndex(self.mesh[0], curves, frozen=True), self.points[:, 3][curves]
 
-    def _table(self) -> table.Arrays:
-        return table.link(self.backend, self.points, self.faces, self.ranks)
+    def holding(self, held: Tensor) -> "Remeshing":
+        """A copy in which the vertices that are `held` (V,) stay, and so do the edges between them."""
+        other = copy(self)
+        other.points, other.faces = self.points.clone(), self.faces.clone()
+        other.ranks = self.ranks % HELD + HELD * held
+        return other
 
-    def _survey(self, arrays: table.Arrays, find_pinches: bool = False) -> None:
-        table.for_vertices(self.backend, rings.survey_rings, (), arrays, find_pinches)
-        self.ranks = arrays.nodes[:, RANK]
+    def stretches(self) -> Tensor:
+        return table.stretches(self.backend, self.points, self.faces)
 
-    def even_out(self) -> None:
+    def plan(self, steps: int) -> list["Step"]:
+        """A fine mesh first goes half the way, so that a step which has to be taken again is short."""
+        if self.stretches().max() > edits.LONG**2:
+            return [Remeshing.begin, *[Remeshing.improve] * (steps - 1)]
+        return [lambda mesh: mesh.collapse(0.5), *[Remeshing.improve] * steps]
+
+    def begin(self) -> None:
         """Split until no edge is far too long. Collapses come between, or slivers would multiply."""
         self.collapse()
-        while self.split() > 2:
+        while self.split(exact=True) > 2:
             self.collapse()
+        self._settle()
 
-    def split(self) -> float:
-        """Halve the long edges, the longest of each face first. Gives the longest, over its wanted length."""
+    def improve(self) -> None:
+        self.split(exact=False)
+        self._settle()
+
+    def split(self, exact: bool) -> float:
+        """Halve the long edges, the longest of each face first. Gives the longest, over its wanted length.
+
+        A held edge is split only if it is `exact`ly on the old surface, so that its middle can be held too.
+        """
         count, total = len(self.points), len(self.faces)
-        stretch = table.stretches(self.backend, self.points, self.faces)
+        stretch = self.stretches()
+        if not exact and (held := self.ranks >= HELD).any():
+            held = held[self.faces[..., VERTEX]]
+            stretch = stretch.masked_fill(held.roll(1, 1) & held.roll(-1, 1), 0)
         touched = (stretch.amax(1) > edits.LONG**2).nonzero()[:, 0]
         if not len(touched):
             return 0
@@ -85,7 +96,8 @@ class Remeshing:
         keys, middles = (a.minimum(b) * count + a.maximum(b)).unique(return_inverse=True)
         self.points = torch.cat([self.points, (self.points[keys // count] + self.points[keys % count]) / 2])
         ranks = self.ranks.new_zeros(len(keys)).scatter_reduce_(0, middles, faces[..., SHARP][long], "amax")
-        self.ranks = torch.cat([self.ranks, ranks])
+        held = self.ranks[keys // count] & self.ranks[keys % count] & HELD
+        self.ranks = torch.cat([self.ranks, ranks + held])
         faces[..., 2] = torch.zeros_like(faces[..., 2]).masked_scatter_(long, count + middles.int())
         # Positive floats sort as their bits do.
         done, faces = [], torch.cat([faces, (stretch * long).float().view(torch.int32)[..., None]], 2)
@@ -101,39 +113,34 @@ class Remeshing:
         )
         return float(stretch.max()) ** 0.5
 
-    def collapse(self) -> None:
-        while self._collapse_rounds() > 0.05:
-            pass
+    def collapse(self, share: float = 1) -> None:
+        """Towards a `share` of the wanted length."""
+        self.points[:, 3] *= share
+        left = 1.0
+        while left > _FEW_LEFT:
+            arrays = self.linked()
+            left = edits.edit(self.backend, edits.Collapse, arrays, _ROUNDS)
+            self.compact(arrays)
+        self.points[:, 3] /= share
 
-    def _collapse_rounds(self) -> float:
-        """Gives the share of vertices that are still to go."""
-        arrays = self._table()
-        left = edits.edit(self.backend, edits.Collapse, arrays, _ROUNDS)
-        kept = arrays.nodes[:, FIRST] >= 0
-        self.faces = self.faces.index_select(0, (self.faces[:, 0, VERTEX] >= 0).nonzero()[:, 0])
-        numbers = kept.cumsum(0, dtype=torch.int32) - 1
-        self.faces[..., VERTEX] = numbers.index_select(0, self.faces[..., VERTEX].flatten()).view(-1, 3)
-        rows = kept.nonzero()[:, 0]
-        self.points, self.ranks = self.points.index_select(0, rows), self.ranks[rows]
-        return left
-
-    def flip_and_relax(self, sweeps: int) -> None:
-        arrays = self._table()
-        self._survey(arrays)
+    def _settle(self) -> None:
+        """Collapse, flip, smooth, and go back onto the old surface, which says what length is wanted."""
+        self.collapse()
+        arrays = self.surveyed()
         edits.edit(self.backend, edits.Flip, arrays, _ROUNDS)
-        for _ in range(sweeps):
+        for _ in range(2):
             self.points = torch.empty_like(self.points)
             table.for_vertices(self.backend, rings.relax_vertices, (), arrays, self.points)
             arrays = arrays._replace(points=self.points)
-
-    def project(self) -> None:
-        """Back onto the old surface and its curves, where each vertex finds its wanted length."""
-        for rank, index in (FREE, self.surface), (ON_CURVE, self.curves):
+        for rank, (index, sizes) in (FREE, self.surface), (ON_CURVE, self.curves):
             rows = (self.ranks == rank).nonzero()[:, 0]
             if len(rows):
                 found = index.closest_point(self.points.index_select(0, rows)[:, :3])
-                sizes = (self.sizes[index.faces[found.face]] * found.barycentric).sum(1, keepdim=True)
-                self.points.index_copy_(0, rows, torch.cat([found.point, sizes], 1))
+                wanted = (sizes.index_select(0, found.face) * found.barycentric).sum(1, keepdim=True)
+                self.points.index_copy_(0, rows, torch.cat([found.point, wanted], 1))
+
+
+Step = Callable[[Remeshing], None]
 
 
 def _bisected(faces: Tensor) -> Tensor:

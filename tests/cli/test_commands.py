@@ -21,12 +21,19 @@ def test_fit(run, source):
     assert gt.point_face_distance(gt.load_points("egg.ply"), *fitted).max() < 0.02
 
 
-@pytest.mark.parametrize("source", ["sphere:1", "ball.obj"])
-def test_fit_remeshes(run, source):
-    assert run(f"fit {source} egg.ply -o out.ply --edge-length 0.1")[0] == 0
-    verts, faces = gt.load_mesh("out.ply")
-    assert (verts[faces] - verts[faces.roll(1, 1)]).norm(dim=-1).mean() == pytest.approx(0.1, rel=0.15)
-    assert gt.point_face_distance(verts, *gt.load_mesh("egg.ply")).max() < 0.01
+@pytest.mark.parametrize("level", [None, 2], ids=["cloud", "mesh"])
+def test_reconstruct_carries_colours(run, level):
+    verts, faces = gt.ico_sphere(level or 4)
+    colors = (127 + 127 * verts).round().byte().numpy()
+    source = (
+        trimesh.Trimesh(verts, faces, vertex_colors=colors) if level else trimesh.PointCloud(verts, colors)
+    )
+    source.export("coloured.ply")
+    status, out, _ = run("reconstruct coloured.ply -o out.ply --edge-length 0.1 --json")
+    report, mesh = json.loads(out), trimesh.load("out.ply")
+    assert status == 0 and mesh.is_watertight and (report["pieces"], report["faces"]) == (1, len(mesh.faces))
+    assert mesh.edges_unique_length.mean() == pytest.approx(0.1, rel=0.15) and report["error"] < 0.01
+    assert abs(mesh.visual.vertex_colors[:, :3] - (127 + 127 * mesh.vertices)).max() < 8
 
 
 def test_fit_crosses_itself_only_if_allowed(run):
@@ -101,7 +108,7 @@ def test_warnings_take_one_line_each(run):
         ("fit sphere empty.ply -o old.obj", 1, "empty.ply: the file is empty"),
         ("fit cloud.xyz egg.ply -o old.obj", 1, "only a mesh"),
         ("fit sphere egg.ply -o old.obj --steps 0", 1, "steps must be at least 1"),
-        ("fit sphere egg.ply -o old.obj --edge-length 0.1 --partial target", 1, "replaces the vertices"),
+        ("reconstruct egg.ply -o old.obj --edge-length 0.1 --faces 100", 1, "not both"),
         ("fit sphere gone.obj -o out.xyz", 1, "cannot hold a mesh"),
         ("fit sphere gone.obj -o nowhere/out.obj", 1, "there is no folder"),
         ("fit sphere gone.obj -o old.obj --plot out.obj", 1, "kind of picture"),

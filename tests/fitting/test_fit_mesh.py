@@ -281,11 +281,6 @@ def test_the_arap_gradient_is_that_of_the_loss():
         ({"direction": "up"}, "direction must be one of"),
         ({"robust": None, "scale": 1.0}, "needs a robust weight"),
         ({"stiffness": -1.0}, "stiffness must be positive"),
-        ({"edge_length": 0.0}, "edge_length must be positive"),
-        ({"edge_length": 1e-5}, "faces"),
-        ({"edge_length": 0.1, "regularizer": "arap"}, "edge_length replaces the vertices"),
-        ({"edge_length": 0.1, "direction": "target_to_mesh"}, "edge_length replaces the vertices"),
-        ({"edge_length": 0.1, "landmarks": (torch.tensor([1]), torch.zeros(1, 3))}, "edge_length replaces"),
         ({"steps": 0}, "steps must be at least 1"),
         ({"landmarks": (torch.tensor([12]), torch.zeros(1, 3))}, "landmarks must name vertices"),
         ({"landmarks": (torch.tensor([1]), torch.zeros(2, 3))}, r"landmarks\[1\] must have shape"),
@@ -295,8 +290,3 @@ def test_bad_input(change, message):
     verts, faces = gt.ico_sphere()
     with pytest.raises(ValueError, match=message):
         gt.fit_mesh(**{"verts": verts, "faces": faces, "target_verts": verts, **change})
-
-
-def test_an_edge_length_for_each_vertex_is_refused():
-    with pytest.raises(TypeError, match="edge_length must be one number"):
-        gt.fit_mesh(*gt.ico_sphere(), *blob(), edge_length=torch.ones(12))

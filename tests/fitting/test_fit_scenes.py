@@ -36,51 +36,6 @@ def test_a_sphere_grows_legs_without_bridges_or_thin_faces(beast):
     assert gt.point_face_distance(fit.verts, beast.verts, beast.faces).max() < 0.02
 
 
-@pytest.mark.parametrize("shape", ["legs", "fingers"])
-def test_remeshing_reaches_into_long_limbs(shape):
-    bones, cell = (scenes.beast(0.7), 0.04) if shape == "legs" else (scenes.hand(1.5), 0.025)
-    figure = scenes.Figure(bones, cell)
-    fit = gt.fit_mesh(*gt.ico_sphere(3), figure.verts, figure.faces, edge_length=cell)
-    assert fit.converged and fit.self_intersections == 0 == fit.folded_edges
-    assert scenes.thin_share(*fit[:2]) < 0.001
-    assert gt.point_face_distance(fit.verts, figure.verts, figure.faces).max() < cell / 4
-    assert gt.point_face_distance(figure.verts, *fit[:2]).max() < cell / 4
-    lengths = (fit.verts[fit.faces] - fit.verts[fit.faces.roll(1, 1)]).norm(dim=-1)
-    assert lengths.mean() == pytest.approx(cell, rel=0.15)
-
-
-@pytest.mark.parametrize("unit", [1e-3, 1e3])
-def test_remeshing_onto_a_noisy_cloud_in_any_unit(beast, unit):
-    shape = gt.Mesh(beast.verts, beast.faces)
-    points = scenes.cloud(shape, 10_000, 0.002)
-    fit = gt.fit_mesh(*gt.ico_sphere(3), unit * points, edge_length=0.05 * unit)
-    assert fit.converged and fit.self_intersections == 0
-    noise = gt.point_face_distance(points, *shape).mean() / (shape.verts.amax(0) - shape.verts.amin(0)).norm()
-    assert scenes.surface_error((fit.verts / unit, fit.faces), shape) < noise
-
-
-def test_remeshing_keeps_the_topology_and_says_if_that_is_wrong():
-    verts, faces = ring = scenes.torus()
-    fit = gt.fit_mesh(verts * torch.tensor([1, 1, 1.5]), faces, *ring, edge_length=0.05, align=False)
-    assert fit.converged and 2 * len(fit.verts) == len(fit.faces) and fit.relative_error < 3e-4
-    assert not gt.fit_mesh(*gt.ico_sphere(3), *ring, edge_length=0.05).converged
-
-
-def test_a_remeshed_fit_that_is_stopped_gives_the_mesh_that_the_callback_saw(egg):
-    seen = []
-    fit = gt.fit_mesh(
-        *gt.ico_sphere(1),
-        *egg,
-        edge_length=0.05,
-        callback=lambda step, verts: seen.append(verts) or step.step == 7,
-    )
-    assert (
-        fit.status is gt.Status.STOPPED
-        and torch.equal(fit.verts, seen[-1])
-        and fit.faces.max() == len(fit.verts) - 1
-    )
-
-
 @pytest.mark.parametrize("direction", ["target_to_mesh", "mesh_to_target"])
 @pytest.mark.parametrize("regularizer", ["laplacian", "arap"])
 def test_views_that_overlap_in_part_stay_on_their_shape(egg, direction, regularizer):

@@ -10,7 +10,7 @@ from geomtaichi.solve.linear import Limits, Method
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.regularizers import difference_jacobian
 from geomtaichi.solve.residuals import Blocks
-from geomtaichi.solve.system import System, Term
+from geomtaichi.solve.system import PlacedBlocks, System
 from geomtaichi_kernels.registration.step import advance
 from geomtaichi_kernels.runtime import launch
 from geomtaichi_kernels.search import probe, queues
@@ -106,7 +106,7 @@ def test_farthest_points_runs_no_torch_op_for_a_pick():
 def test_an_iteration_of_conjugate_gradients_has_few_launches(multilevel):
     (verts, faces), started, totals = gt.ico_sphere(2), emulator.variable("launches"), []
     edges = gt.mesh_edges(faces)
-    term = Term(Blocks(verts[None, edges[:, 1]], (difference_jacobian(*edges.T, verts.dtype),)))
+    term = PlacedBlocks(Blocks(verts[None, edges[:, 1]], (difference_jacobian(*edges.T, verts.dtype),)))
     levels = levels_for(edges if multilevel else edges[:0], len(verts), verts.dtype)
     diagonal, depth = torch.eye(3, 6).sum(0).repeat(1, len(verts), 1), len(levels.bounds) - 1
     for iterations in 3, 8:

@@ -40,7 +40,7 @@ def test_a_call(name, default):
 @pytest.mark.parametrize(
     "options",
     [
-        {"edge_length": 0.3},
+        {},
         {"regularizer": "arap"},
         {"regularizer": "arap", "direction": "target_to_mesh"},
         {"direction": "mesh_to_target", "scale": 0.1},

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 import geomtaichi as gt
 from geomtaichi.compat.pytorch3d import ops, structures
 from geomtaichi.mesh.primitives import ico_sphere
-from geomtaichi.mesh.sampling import sample_surface
+from geomtaichi.mesh.sampling import interpolate, sample_surface
 
 VERTS = torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 3]])
 # Areas 0, 1/2, padding, 3/2 and 0.
@@ -89,3 +89,15 @@ def test_too_many_samples_are_refused_before_they_are_allocated():
     ):
         with pytest.raises(ValueError, match="over the limit"):
             call()
+
+
+def test_interpolation_at_the_pixels_of_a_batch(device):
+    values, faces = torch.randn(2, 6, 5), torch.randint(6, (4, 3))
+    face, weights = torch.randint(-1, 4, (2, 3, 7)), torch.rand(2, 3, 7, 3)
+    expected = torch.stack([(v[faces[f]] * w[..., None]).sum(-2) for v, f, w in zip(values, face, weights)])
+    missing = face[..., None] < 0
+    assert_close(
+        interpolate(values, faces, face, weights.masked_fill(missing, torch.nan)), expected * ~missing
+    )
+    with pytest.raises(ValueError, match=r"face must lie in \[0, 3\]"):
+        interpolate(values, faces, face + 1, weights)

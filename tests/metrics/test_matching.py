@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import geomtaichi as gt
+from geomtaichi_kernels.runtime import launch
 from geomtaichi_kernels.runtime.launch import launches
 from geomtaichi_kernels.search import auction
 
@@ -90,3 +91,17 @@ def test_bad_arguments_are_named():
         gt.emd_loss(x.T, x.T)
     with pytest.raises(ValueError, match="tolerance must be at least 0"):
         gt.emd_loss(x, x, tolerance=-1)
+
+
+def test_a_far_point_starts_no_price_war(monkeypatch):
+    x, y = torch.rand(2, 300, 3)
+    monkeypatch.setattr(auction, "SECOND", 300 * 1000)  # A launch then makes at most 1,000 bids.
+
+    def launched():
+        launch.launches.clear()
+        gt.emd_loss(x, y, squared=True, tolerance=0)
+        return launch.launches["auction_in_turn"]
+
+    usual = launched()
+    x[0] = 1e4
+    assert 0 < launched() < 5 * usual

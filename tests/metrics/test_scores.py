@@ -61,3 +61,23 @@ def test_the_command_prints_them(tmp_path, capsys):
         report[key] for key in ("chamfer_l1", "chamfer_l2", "normal_consistency", "fscore@0.2", "fscore@0.3")
     ]
     assert got == pytest.approx([0.25, 0.0625, 1, 0, 1])
+
+
+@pytest.mark.parametrize("kind", ["far speck", "slanted rods"])
+def test_the_iou_does_not_depend_on_the_box(kind):
+    ball, faces = gt.ico_sphere(2, dtype=torch.float64)
+    if kind == "slanted rods":
+        ball = 0.003 * ball + ball.sum(1, keepdim=True)
+    inner = gt.Mesh(0.8 * ball, faces)
+    if kind == "far speck":
+        inner = gt.Mesh(torch.cat([0.8 * ball, 0.01 * ball + 1e4]), torch.cat([faces, faces + len(ball)]))
+    assert gt.volume_iou(inner, (ball, faces)) == pytest.approx(0.8**3, abs=0.02)
+
+
+def test_faces_with_no_area_leave_the_scores_alone():
+    verts, faces = gt.ico_sphere(2)
+    clean, dirty = (
+        gt.compare((1.3 * verts, faces), (verts, rows), samples=5000).normal_consistency
+        for rows in (faces, torch.cat([faces[:, [0, 0, 1]], faces]))
+    )
+    assert abs(clean - dirty) < 0.001

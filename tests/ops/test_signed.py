@@ -268,3 +268,22 @@ def test_a_kept_index_prepares_once(change, device):
     first, before = index.signed_distance(points), launches.total()
     assert torch.equal(index.signed_distance(points), first)
     assert launches.total() - before <= 3
+
+
+@pytest.mark.parametrize("flipped", [1, 100])
+def test_flipped_faces_are_refused_by_every_signed_query(device, flipped):
+    verts, faces = gt.ico_sphere(2, device=device)
+    mixed = torch.cat([faces[:flipped].flip(1), faces[flipped:]])
+    soup, centre = gt.Mesh(verts[mixed].flatten(0, 1), torch.arange(960).view(-1, 3)), torch.zeros(1, 3)
+    index = gt.MeshIndex(verts, torch.stack([faces, mixed]))
+    assert index.winding_number(centre)[1] < 1
+    for query in index.contains, index.signed_distance, lambda points: gt.contains(points, *soup):
+        with pytest.raises(ValueError, match="orient_faces"):
+            query(centre)
+    assert gt.contains(centre, verts, gt.orient_faces(verts, mixed))
+
+
+def test_sheets_that_meet_at_one_edge_may_be_wound_in_any_way():
+    verts = torch.tensor([[0, 0, 0], [0, 0, 1], [1, 0, 0], [0, 1, 0], [-1, 0, 0], [0, -1, 0.0]])
+    faces = torch.tensor([[0, 1, 2], [0, 1, 3], [0, 1, 4], [1, 0, 5]])
+    assert gt.signed_distance(torch.tensor([[0, 0, 3.0]]), verts, faces) == 2

@@ -69,10 +69,15 @@ CALLS = {
     "isosurface": lambda p, v, f: gt.isosurface(
         p[:, 0].view(5, 5, 8), bounds=(-1, 1), offsets=p.view(5, 5, 8, 3)
     ),
-    "orient_normals": lambda p, v, f: gt.orient_normals(v, v.flip(0), 6),
+    "orient_normals": lambda p, v, f: gt.orient_normals(torch.cat([p, p + 9]), p.repeat(2, 1), 6),
     "remesh": lambda p, v, f: gt.remesh(v, f[9:], 0.3, steps=2, crease_angle=40),
     "subdivide": lambda p, v, f: gt.subdivide(v, f, method="loop"),
-    "weld": lambda p, v, f: gt.weld(v.repeat(2, 1), f),
+    "weld": lambda p, v, f: [gt.weld(v.repeat(2, 1), f, tolerance=x) for x in (0, 1.5)],
+    "components": lambda p, v, f: gt.components(v, f),
+    "decimate": lambda p, v, f: gt.decimate(v, f[9:], 30),
+    "interpolate": lambda p, v, f: gt.interpolate(v.repeat(1, 2), f, f[:, 0], p[:80]),
+    "poisson_field": lambda p, v, f: gt.poisson_field(v, v, spacing=0.5),
+    "reconstruct": lambda p, v, f: gt.reconstruct(torch.cat([v, p / p.norm(dim=1, keepdim=True)])),
     "mesh_edges": lambda p, v, f: gt.mesh_edges(f),
     "point_distance": lambda p, v, f: gt.point_distance(p[:, None], v),
     "point_edge_distance": lambda p, v, f: gt.point_edge_distance(p, v, f[:, :2]),

@@ -99,7 +99,7 @@ class TwoDevices(TorchFunctionMode):
                     )
         if kwargs.get("device") is not None:
             return torch.device(kwargs["device"])
-        return HOST if name == "cpu" else self.default if name == "tensor" else None
+        return HOST if name == "cpu" else self.default if name in ("tensor", "as_tensor") else None
 
 
 class Generator(torch.Generator):

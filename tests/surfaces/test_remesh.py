@@ -1,4 +1,4 @@
-"""remesh."""
+"""remesh and decimate."""
 
 import pytest
 import torch
@@ -144,6 +144,7 @@ def test_nothing_gives_nothing():
     [
         (1e-6, {}, "too short for this mesh"),
         (1e-30, {}, "too short for this mesh"),
+        (0.2 * gt.ico_sphere(0).verts[:, 2].abs() + 1e-7, {}, "too short for this mesh"),
         (0, {}, "positive and finite"),
         (torch.nan, {}, "positive and finite"),
         (torch.ones(5), {}, r"edge_length must have shape \(12\)"),
@@ -154,3 +155,81 @@ def test_nothing_gives_nothing():
 def test_bad_arguments(edge, options, message):
     with pytest.raises(ValueError, match=message):
         gt.remesh(*gt.ico_sphere(0), edge, **options)
+
+
+def thin_shapes():
+    verts, faces = gt.ico_sphere(4, dtype=torch.float64)
+    ball, few = gt.ico_sphere(2, dtype=torch.float64)
+    return {
+        "rod": (verts * verts.new_tensor([1, 0.02, 0.02]), faces),
+        "lens": (verts * verts.new_tensor([1, 0.7, 0.01]), faces),
+        "plate": tensors(trimesh.creation.box([2, 2, 0.02])),
+        "needle of long faces": tensors(trimesh.creation.cone(0.01, 2, sections=5)),
+        "hollow ball": (torch.cat([ball / 2, 0.495 * ball]), torch.cat([few, few.flip(1) + len(ball)])),
+    }
+
+
+@pytest.mark.parametrize("steps", [1, 8])
+@pytest.mark.parametrize("name", thin_shapes())
+def test_thin_parts_are_neither_lost_nor_crossed(name, steps):
+    verts, faces = thin_shapes()[name]
+    new = gt.remesh(verts, faces, 0.1, steps=steps)
+    old = torch.cat([verts, gt.sample_surface(verts, faces, 5000).points])
+    assert gt.point_face_distance(old, *new[:2]).max() < 0.1 and not len(gt.self_intersections(*new[:2]))
+    assert is_closed_manifold(new.faces) and euler(new.faces) == euler(faces)
+    assert lengths(*new[:2]).max() < 0.25
+    assert steps == 1 or len(new.faces) < 100 + 3 * area(verts, faces) / 0.00433
+
+
+def test_a_small_piece_keeps_its_width():
+    verts, faces = gt.ico_sphere(2)
+    new = gt.remesh(
+        torch.cat([verts, 0.1 * verts + 3]), torch.cat([faces, faces + len(verts)]), 0.2, steps=20
+    )
+    assert torch.pdist(new.verts[new.verts[:, 0] > 2]).max() > 0.1
+
+
+def test_faces_with_no_area_do_not_cut_creases():
+    nodes = torch.cartesian_prod(*[torch.arange(-8.0, 9.0).double()] * 3).view(17, 17, 17, 3)
+    new = gt.remesh(*gt.isosurface(nodes.abs().sum(-1) - 6), 1.0, crease_angle=30)
+    assert volume(*new[:2]) == pytest.approx(288, abs=1e-9) and least_angles(*new[:2]).min() > 10
+
+
+@pytest.mark.parametrize("count", [500, 2001])
+def test_decimation_is_nearer_than_even_faces_and_says_where_it_lies(count):
+    verts, faces = dolphin = gt.samples.dolphin()
+    new = gt.decimate(verts, faces, count)
+    assert count - 1 <= len(new.faces) <= count and is_closed_manifold(new.faces) and euler(new.faces) == 2
+    even = gt.remesh(verts, faces, (area(verts, faces) / count / 0.433) ** 0.5)
+    assert (
+        gt.compare(new, dolphin, samples=5000).chamfer_l1
+        < gt.compare(even, dolphin, samples=5000).chamfer_l1 / 2
+    )
+    below = (verts[faces[new.face]] * new.barycentric[..., None]).sum(1)
+    assert_close(below, gt.closest_point(new.verts, verts, faces).point)
+
+
+def test_decimation_finds_a_box_and_an_outline_again(device, monkeypatch):
+    box = gt.subdivide(*gt.subdivide(*tensors(trimesh.creation.box([1, 2, 3]))))
+    new = gt.decimate(*box, 12)
+    assert len(new.faces) == 12 and volume(*new[:2]) == pytest.approx(6, rel=1e-3)
+    monkeypatch.setattr(backend, "cpu_variant", backend.WIDE)
+    assert torch.equal(gt.decimate(*box, 12).faces, new.faces)
+    square = gt.decimate(box.verts, box.faces[box.verts[box.faces][..., 0].amin(1) == 0.5], 2)
+    assert len(square.faces) == 2 and area(square.verts.cpu(), square.faces.cpu()) == pytest.approx(6)
+    assert (gt.face_normals(*square[:2])[:, 0] == 1).all()
+
+
+def test_decimation_keeps_the_topology_and_gets_past_a_fan():
+    ring = gt.decimate(*tensors(trimesh.creation.torus(1, 0.3)), 1)
+    assert is_closed_manifold(ring.faces) and euler(ring.faces) == 0 and len(ring.faces) < 60
+    can = gt.decimate(*tensors(trimesh.creation.cylinder(1, 2, sections=300)), 100)
+    assert len(can.faces) == 100 and volume(*can[:2]) == pytest.approx(2 * torch.pi, rel=0.02)
+
+
+def test_decimated_vertices_move_with_their_faces():
+    verts, faces = gt.ico_sphere(1, dtype=torch.float64)
+    new = gt.decimate(verts, faces, 30)
+    expected = torch.func.jacrev(lambda v: (v[faces[new.face]] * new.barycentric[..., None]).sum(1))(verts)
+    assert_close(torch.func.jacfwd(lambda v: gt.decimate(v, faces, 30).verts)(verts), expected)
+    assert len(gt.decimate(verts, faces, 1000).faces) == 80

@@ -1,4 +1,4 @@
-"""isosurface, subdivide, weld and orient_normals."""
+"""isosurface, subdivide, weld, components and orient_normals."""
 
 import pytest
 import torch
@@ -29,6 +29,7 @@ def test_an_isosurface_is_closed_and_manifold(device, shape, kind):
     low = field < 0
     assert len(verts) == len(faces.unique()) == sum(low.diff(dim=axis).sum() for axis in range(3))
     assert is_closed_manifold(faces) and volume(verts, faces) > 0
+    assert kind != "noise" or not len(gt.self_intersections(verts, faces))
     at = (verts / (torch.tensor(field.shape) - 1) * 2 - 1).flip(1).view(1, 1, 1, -1, 3)
     assert torch.nn.functional.grid_sample(field[None, None], at, align_corners=True).abs().max() < 1e-4
 
@@ -92,6 +93,83 @@ def test_pytorch3ds_axes_and_winding():
     assert verts[1] == faces[1] == []
     assert_close(verts[0].sum(0) + 3, torch.tensor([0.25, 0.5, 1]))
     assert (gt.face_normals(verts[0], faces[0]) > 0).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(("value", "pieces"), [(0.9, 2), (1.1, 1)])
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 2, 0), (2, 0, 1)])
+def test_diagonal_nodes_are_joined_if_the_saddle_between_them_is_inside(sign, value, pieces, axes):
+    field = -torch.ones(4, 4, 3)
+    field[1, 1, 1] = field[2, 2, 1] = value
+    for turned in field, field.flip(0):
+        assert euler(gt.isosurface(sign * turned.permute(axes)).faces) == 2 * pieces
+
+
+def test_pytorch3d_always_joins_high_nodes():
+    volume = torch.zeros(1, 8, 8, 3)
+    volume[0, range(1, 7), range(1, 7), 1] = 0.6
+    (_,), (faces,) = marching_cubes(volume, 0.5)
+    assert (euler(faces), len(faces)) == (2, 68)
+
+
+def test_float64_bounds_promote_the_field():
+    field, bounds = (
+        distances(9, 9, 9, dtype=torch.float32)[0] - 0.7,
+        torch.tensor([5e6, 5e6 + 2], dtype=torch.float64),
+    )
+    for given in bounds, tuple(bounds):
+        assert torch.equal(
+            gt.isosurface(field, bounds=given).verts, gt.isosurface(field.double(), bounds=bounds).verts
+        )
+
+
+def test_a_mask_at_the_level_of_its_outside_is_refused():
+    mask = pad(torch.ones(2, 2, 2), (1,) * 6)
+    for field in mask, torch.stack([mask - 0.5, mask]):
+        with pytest.raises(ValueError, match="level is the field's lowest value"):
+            gt.isosurface(field)
+    assert not len(gt.isosurface(0 * mask).faces)
+
+
+def test_nodes_on_the_level_leave_a_regulariser_smooth():
+    def bending(radius):
+        field = (distances(21, 21, 21, dtype=torch.float32)[0] - radius).requires_grad_()
+        loss = gt.normal_consistency_loss(*gt.isosurface(field, bounds=(-1, 1)))
+        return torch.stack([loss, torch.autograd.grad(loss, field)[0].abs().max()])
+
+    assert (bending(0.5) < 3 * bending(0.501)).all()
+
+
+def test_loop_moves_both_sides_of_a_seam_alike():
+    verts, faces = gt.ico_sphere(1, dtype=torch.float64)
+    whole = gt.subdivide(verts, faces[3:], method="loop")
+    soup = gt.subdivide(verts[faces[3:]].flatten(0, 1), torch.arange(231).view(-1, 3), method="loop")
+    assert_close(soup.verts[soup.faces], whole.verts[whole.faces])
+    assert len(gt.weld(*soup).verts) == len(whole.verts)
+
+
+def test_too_large_a_subdivision_is_refused():
+    with pytest.raises(ValueError, match="the limit is"):
+        gt.subdivide(torch.eye(3), torch.arange(3).expand(2**23 + 1, 3))
+
+
+@pytest.mark.parametrize("tolerance", [0.002, 0.05, 0.3])
+def test_a_tolerance_welds_chains_against_all_pairs(device, tolerance):
+    verts = (torch.rand(20, 1, 3) + 0.003 * torch.randn(20, 30, 3)).flatten(0, 1).double()
+    linked = torch.cdist(verts, verts) <= tolerance
+    for _ in range(6):
+        linked = linked.float() @ linked.float() > 0
+    welded = gt.weld(verts, torch.arange(3)[None], tolerance=tolerance)
+    assert torch.equal(welded.index[:, None] == welded.index, linked)
+    assert_close(welded.verts[welded.index], linked.double() @ verts / linked.sum(1, keepdim=True))
+
+
+def test_pieces_are_numbered_by_falling_area(device):
+    verts, faces = gt.ico_sphere(0, device=device)
+    soup = torch.cat([verts, 3 * verts[faces].flatten(0, 1), 2 * verts])
+    rows = torch.cat([faces, torch.full((1, 3), -1), 12 + torch.arange(60).view(-1, 3), faces + 72])
+    assert gt.components(soup, rows).tolist() == [2] * 20 + [-1] + [0] * 20 + [1] * 20
+    assert gt.components(torch.stack([soup, soup]), rows[:0]).shape == (2, 0)
 
 
 def test_midpoints_keep_the_shape(device):
@@ -175,3 +253,34 @@ def test_orienting_leaves_padding_alone_and_a_plane_as_most_of_it_is(device):
     expected = normals.abs() * side
     expected[0, 0] = normals[0, 0]
     assert torch.equal(gt.orient_normals(points, normals), expected)
+
+
+def awkward_scans():
+    """Points, of which the first have these true normals."""
+    ball = torch.nn.functional.normalize(torch.randn(6000, 3), dim=1)
+    points, face, _ = gt.sample_surface(*gt.samples.dolphin(), 6000)
+    normals = gt.face_normals(*gt.samples.dolphin())[face]
+    around, across = torch.cartesian_prod(torch.arange(400) / 400, torch.arange(20) / 20).T * 2 * torch.pi
+    radial = torch.stack([around.cos(), around.sin(), 0 * around], 1)
+    tube = radial * across.cos()[:, None] + pad(across.sin()[:, None], (2, 0))
+    return {
+        "strays": (torch.cat([ball, 10 * torch.rand(40, 3) - 5]), ball),
+        "repeats": (points.repeat(8, 1), normals.repeat(8, 1)),
+        "near repeats": (ball[:500].repeat(20, 1) + 1e-4 * torch.randn(10_000, 3), ball[:500].repeat(20, 1)),
+        "scan lines": (radial + 0.5 * tube, tube),
+        "a ball in a ball": (torch.cat([ball, ball / 2]), ball.repeat(2, 1)),
+    }
+
+
+@pytest.mark.parametrize("name", ["strays", "repeats", "near repeats", "scan lines", "a ball in a ball"])
+def test_normals_of_awkward_scans_come_out_outwards(name):
+    points, truth = awkward_scans()[name]
+    normals = torch.cat([truth, torch.randn_like(points[len(truth) :])]) * torch.randn(len(points), 1).sign()
+    assert ((gt.orient_normals(points, normals)[: len(truth)] * truth).sum(1) < 0).float().mean() < 0.01
+
+
+def test_normals_agree_across_gaps():
+    plan = 2 * torch.rand(8000, 2) - 1
+    plan = plan[(plan.abs() > 0.07).all(1)]
+    points = torch.cat([plan, 0.1 * (3 * plan[:, :1]).sin()], 1)
+    assert gt.orient_normals(points, gt.estimate_normals(points))[:, 2].sign().std() == 0

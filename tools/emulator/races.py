@@ -7,6 +7,7 @@ KINDS = "read", "write", "atomic"
 
 # (kernel, one access, the other access): why no order of the two can change a result.
 HARMLESS = {
+    ("collapse_cheapest", "write", "write"): "two collapses wake the neighbour that they share alike",
     ("farthest_step", "read", "atomic"): "an old maximum is lower, and costs only a needless atomic",
     ("fill_leaves", "write", "write"): "every leaf that is unfit sets the same flag",
     ("sparse_solve", "write", "write"): "every singular block sets the same status",

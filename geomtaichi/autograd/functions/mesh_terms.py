@@ -63,22 +63,21 @@ def _face_normal(corners: Tensor, **_: Any) -> Tensor:
 
 
 def _wings(corners: Tensor, cells: Tensor, **_: Any) -> Tensor:
-    """For each edge of a face: its normal, whether it has one, and whether its corners are distinct.
+    """For each edge of a face: its normal, and whether it has one.
 
     The normal is turned by the direction in which the face runs along the edge, so that those of flat
     neighbours cancel.
     """
     normals, signs = _face_normal(corners)[..., None, :], (cells.roll(1, -1) - cells.roll(-1, -1)).sign()
-    flags = (normals != 0).any(-1), (signs != 0).all(-1, keepdim=True)
     turned = signs[..., None] * normals
-    return torch.cat([turned, *(flag[..., None].expand_as(turned[..., :1]) for flag in flags)], -1)
+    return torch.cat([turned, (normals != 0).any(-1, keepdim=True).expand_as(turned[..., :1])], -1)
 
 
 def _bend(sums: Tensor, **_: Any) -> Any:
     """The sum of 1 + m.n over an edge's pairs of normals follows from their sum, however many there are."""
-    solid, wings = sums[..., 3].detach(), sums[..., 4].detach()
+    wings = sums[..., 3].detach()
     pairs = wings * (wings - 1) / 2
-    return (norm(sums[..., :3], True) + (2 * pairs - solid)) / 2 * (pairs > 0), pairs
+    return (norm(sums[..., :3], True) + (2 * pairs - wings)) / 2 * (pairs > 0), pairs
 
 
 def extent(corners: Tensor, **_: Any) -> Tensor:
@@ -109,10 +108,19 @@ def _blend(corners: Tensor, weights: Tensor, **_: Any) -> Tensor:
     return a + (weights[..., 1:2] * (b - a) + weights[..., 2:] * (c - a))
 
 
+def _splat(place: Tensor, values: Tensor, **_: Any) -> Tensor:
+    """Share `values` out trilinearly among the eight corners of a cell, from a `place` in the unit cube."""
+    x, y, z = torch.stack([1 - place, place], -1).unbind(-2)
+    weights = x[..., :, None, None] * y[..., None, :, None] * z[..., None, None, :]
+    return weights.flatten(-3)[..., None] * values[..., None, :]
+
+
 def _crossing(values: Tensor, offsets: Tensor | None, frame: Tensor, cells: Tensor, **_: Any) -> Tensor:
     """Where the field meets the level on a grid's edge. A frame is the level, origin and spacing."""
     level, origin, spacing = frame[..., 0, :].split([1, 3, 3], -1)
     share = divide(level - values[..., 0, :], span(values))
+    miss = (share.round() - share).detach()
+    share = share + miss * (miss.abs() < kernels.ON_NODE * torch.finfo(share.dtype).eps)
     along = cells[..., 6:] == torch.arange(3, device=cells.device)
     point = origin + (cells[..., 3:6] + along * share) * spacing
     return point if offsets is None else point + offsets[..., 0, :] + span(offsets) * share
@@ -131,4 +139,6 @@ ANGLE_SHARES = TermOp(kernels.ANGLE_SHARES, _angle_shares)
 DIRECTION = TermOp(kernels.DIRECTION, lambda vectors, **_: unit(vectors))
 ROOT_AREA = TermOp(kernels.ROOT_AREA, _root_area)
 BLEND = TermOp(kernels.BLEND, _blend)
+WEIGHTED = TermOp(kernels.WEIGHTED, lambda corners, weights, **_: (corners * weights[..., None]).sum(-2))
+SPLAT = TermOp(kernels.SPLAT, _splat)
 CROSSING = TermOp(kernels.CROSSING, _crossing)

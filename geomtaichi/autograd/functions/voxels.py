@@ -58,9 +58,13 @@ class _Largest(Constant):
         return apply(_Largest, run, lengths), (None,)
 
 
+def largest(values: Tensor) -> float:
+    return float(apply(_Largest, lambda values: (values.amax(),), values)[0])
+
+
 def rows_for(lengths: Tensor, most: int) -> int:
     """How many rows hold `lengths` (...). A recorded graph has to allow for the `most` that there can be."""
     fake = type(lengths) is not Tensor
     if torch.compiler.is_compiling() or recording_graph() or fake or not lengths.numel():
         return most
-    return int(apply(_Largest, lambda values: (values.amax(),), lengths)[0])
+    return int(largest(lengths))

@@ -2,33 +2,13 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from geomtaichi.core.statistics import PICKS, quantile, spread_evenly
 from geomtaichi.core.vectors import area_vectors
 from geomtaichi.solve.targets.inputs import finite_rows
 
-_PICKS = 2048
-_GOLDEN = (5**0.5 - 1) / 2
 _FAR = 3  # A point is ignored beyond so many times the distance within which three quarters lie.
-
-
-def spread_evenly(weights: Tensor, count: int) -> Tensor:
-    """Indices (count,), each as frequent as its share of `weights` (N,). Nothing is random."""
-    # In integers, because CUDA has no deterministic running sum of floats.
-    running = (weights.double() / weights.max() * 2**31).ceil().long().cumsum(0)
-    order = torch.arange(count, dtype=torch.float64, device=weights.device)
-    # One pick in each equal share. A fixed stride could fall in step with the rows of a scanner.
-    picks = (order + (0.5 + order * _GOLDEN) % 1) / count
-    return torch.searchsorted(running, (picks * running[-1]).long(), right=True)
-
-
-def quantile(values: Tensor, share: float) -> Tensor:
-    """The value (...) that `share` of `values` (..., N) lie below, judged on an even sample of them."""
-    if values.shape[-1] > 2 * _PICKS:
-        values = values[..., spread_evenly(values.new_ones(values.shape[-1]), _PICKS)]
-    # Not by median or kthvalue, which have no deterministic form on CUDA.
-    return values.topk(int(share * (values.shape[-1] - 1)) + 1, largest=False, sorted=False).values.amax(-1)
 
 
 class Frame(NamedTuple):
@@ -49,7 +29,7 @@ def frame_of(name: str, points: Tensor, weights: Tensor) -> Frame:
     """The frame of `points` (N, 3) with `weights` (N,). Points far from the rest are ignored."""
     if not weights.any():
         raise ValueError(f"{name} is empty: there is nothing to fit")
-    points = points[spread_evenly(weights, _PICKS)].double()
+    points = points[spread_evenly(weights, PICKS)].double()
     reach = (points - quantile(points.T, 0.5)).norm(dim=1)
     points = points[reach <= _FAR * quantile(reach, 0.75)]
     if (points == points[0]).all():

@@ -1,29 +1,13 @@
 """Checks that the solvers share."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from geomtaichi.core.checks import check_shape, has_mesh
-from geomtaichi.core.torch_internals import transforms_active
 from geomtaichi.core.value_checks import checked_cells, checked_lengths
 from geomtaichi.index import PointIndex, parts_of
-
-
-@contextmanager
-def solving(name: str, device: torch.device) -> Iterator[None]:
-    """Run without a graph and in full precision."""
-    if transforms_active():  # They would take the missing graph for a zero.
-        raise RuntimeError(
-            f"{name} cannot run under a torch.func transform; "
-            "to differentiate through a solver, use the costs in geomtaichi.theseus"
-        )
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        yield
 
 
 def finite_rows(name: str, points: Tensor, used: Tensor | None = None) -> Tensor:
@@ -48,11 +32,3 @@ def unpacked(
     check_shape(name, target, "V", 3)
     faces = None if faces is None else checked_cells(faces_name, faces, 3, target)
     return target, faces, None if lengths is None else checked_lengths("target_lengths", lengths, target)
-
-
-def check_positive(**values: float | None) -> None:
-    for name, value in values.items():
-        if isinstance(value, Tensor) and value.numel() != 1:
-            raise TypeError(f"{name} must be one number, got a tensor of shape {tuple(value.shape)}")
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be positive and finite, got {value}")

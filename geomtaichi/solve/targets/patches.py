@@ -13,9 +13,9 @@ from torch import Tensor
 
 from geomtaichi.autograd.functions.neighbors import find_euclidean
 from geomtaichi.autograd.functions.trees import keep_tree
+from geomtaichi.core.statistics import quantile
 from geomtaichi.core.vectors import matmul
 from geomtaichi.ops import knn
-from geomtaichi.solve.targets.frame import quantile
 from geomtaichi_kernels.clouds.principal import (
     AXES,
     MEAN,

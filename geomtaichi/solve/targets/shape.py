@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from geomtaichi.autograd.functions.trees import keep_tree
-from geomtaichi.core.checks import check_result
 from geomtaichi.core.connectivity import first_equal, numbered
+from geomtaichi.core.statistics import spread_evenly
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.normals import face_normals
-from geomtaichi.mesh.sampling import SurfaceSamples, face_odds, place_on_faces
-from geomtaichi.solve.targets.frame import frame_of, mesh_frame, spread_evenly
+from geomtaichi.mesh.sampling import sample_evenly
+from geomtaichi.solve.targets.frame import frame_of, mesh_frame
 from geomtaichi.solve.targets.inputs import finite_rows
 from geomtaichi.solve.targets.patches import Patches, describe
 from geomtaichi.solve.targets.surface import Surface
-from geomtaichi.surfaces.orientation import orient_normals
 from geomtaichi_kernels.clouds.principal import NORMAL
 from geomtaichi_kernels.registration.residuals import REACH
 
@@ -30,14 +29,6 @@ class Match(NamedTuple):
     normal: Tensor  # (P, 3)
     direction: Tensor  # (P, 3), in which the distance changes fastest, with either sign
     beyond: Tensor  # (P,) bool, whether the query is past a border
-
-
-def sample_evenly(verts: Tensor, faces: Tensor, count: int) -> SurfaceSamples:
-    """Like `sample_surface`, but repeatable, and each face gets its share to within about one point."""
-    check_result((count, 3))
-    generator = torch.Generator(verts.device).manual_seed(0)
-    u, v = torch.rand(2, count, generator=generator, dtype=torch.float64, device=verts.device)
-    return place_on_faces(verts, faces, spread_evenly(face_odds(verts, faces), count), u, v)
 
 
 class UnitShape:
@@ -124,12 +115,6 @@ class UnitShape:
             rows = spread_evenly(self.weights, count)
             points = self.points[rows].to(self.dtype)
         return points, self.patches.rows[rows, NORMAL].to(self.dtype)
-
-    def orient(self) -> None:
-        """Turn the normals of a cloud that covers a whole shape outwards."""
-        normals = self.patches.rows[:, NORMAL]
-        normals[:] = orient_normals(self.rounded, normals.float())
-        self.surface.oriented = True
 
     def diagonal(self) -> float:
         points = self.mesh.verts[self.mesh.faces.flatten()] if self.mesh else self.points[self.weights > 0]

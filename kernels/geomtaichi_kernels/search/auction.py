@@ -68,7 +68,9 @@ class _Auction:
         """Find new matches for the points that would save more than `epsilon` (B,)."""
         backend, dtype, (items, count) = self.backend, self.points.dtype, self.match.shape
         epsilon = epsilon.to(dtype)
-        freed = self.report[..., 0] + self.report[..., 1] - self.report[..., 2] > epsilon[:, None]
+        cost, price, least = self.report.unbind(-1)
+        # A far point overbids by its own rounding. If that freed it, all others would have to catch up.
+        freed = cost + price - least > epsilon[:, None].maximum(8 * torch.finfo(dtype).eps * least)
         self.owner.masked_fill_(freed.gather(1, self.owner.long()), -1)
         values = self.match.masked_fill_(freed, -1), self.owner, epsilon
         if backend.variant.wide:

@@ -56,7 +56,13 @@ class WithWinding(Probe):
     def tree_for(cls, backend: Backend, inputs: Inputs, kept: Kept | None) -> Tree:
         tree = super().tree_for(backend, inputs, kept)
         with nullcontext() if kept is None else reuse.lock:
-            winding.prepare(backend, tree, inputs.target_faces.shape[-2], kept is not None)
+            consistent = winding.prepare(backend, tree, inputs.targets, inputs.target_faces, kept is not None)
+        if not consistent and inputs.limits is None:  # A winding number is defined for any faces.
+            raise ValueError(
+                "this mesh has no inside, as some neighbouring faces are wound against each other or "
+                "doubled. Use faces = geomtaichi.orient_faces(verts, faces), which mends all but a one-sided "
+                "surface"
+            )
         return tree
 
     @classmethod

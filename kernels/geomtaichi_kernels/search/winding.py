@@ -9,6 +9,7 @@ from math import pi
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from geomtaichi_kernels.dsl.lanes import (
     INF,
@@ -35,21 +36,40 @@ from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.compiler import ti
 from geomtaichi_kernels.search.walk import walk
 from geomtaichi_kernels.tree import boundary, moments
-from geomtaichi_kernels.tree.layout import BOUNDARY, HAS_WINDING, USE_MOMENTS, Tree, View, leaf_corners
+from geomtaichi_kernels.tree.layout import (
+    BOUNDARY,
+    CONSISTENT,
+    FLIPPED,
+    HAS_WINDING,
+    USE_MOMENTS,
+    Tree,
+    View,
+    leaf_corners,
+)
 
 # The error that a first round allows one block of edges, and one node. They affect only the time.
 BLOCK_ERROR, NODE_ERROR = 1 / 8, 1 / 256
 SIGN_ONLY = -1.0  # In place of a tolerance.
 
 
-def prepare(backend: Backend, tree: Tree, faces: int, kept: bool) -> None:
-    """Store in a tree over this many faces what `Winding` reads, unless a kept one has it already."""
-    if faces == 0 or tree.info.numel() == 0 or (kept and tree.info[..., HAS_WINDING].all()):
-        return
+def prepare(backend: Backend, tree: Tree, verts: Tensor, faces: Tensor, kept: bool) -> bool:
+    """Store in a mesh's tree what `Winding` reads, unless a kept one has it already. Gives whether its faces
+    are wound consistently."""
+    states, count = tree.info[..., HAS_WINDING], faces.shape[-2]
+    if count == 0 or states.numel() == 0:
+        return True
+    if kept and all(known := states.flatten().tolist()):
+        return FLIPPED not in known
     with torch.inference_mode():  # The tree may have been made in that mode.
-        if boundary.find_boundary(backend, tree, faces):
-            moments.find_moments(backend, tree, faces)
-        tree.info[..., HAS_WINDING].fill_(1)
+        many_edges, doubts = boundary.find_boundary(backend, tree, count)
+        if many_edges:
+            moments.find_moments(backend, tree, count)
+        mesh = [
+            x.expand(*states.shape, -1, -1).reshape(states.numel(), -1, 3) for x in (verts, faces) if doubts
+        ]
+        flipped = any(boundary.has_flipped(mesh[0][item], mesh[1][item]) for item in doubts)
+        states.fill_(FLIPPED if flipped else CONSISTENT)
+    return not flipped
 
 
 @inline

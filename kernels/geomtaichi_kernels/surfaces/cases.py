@@ -1,33 +1,41 @@
-"""The 256 cases of marching cubes, derived from one rule: on each face of a cell, every run of high corners
-is cut off by a segment of its own. Two cells see their shared face alike, so their surfaces join.
+"""The cases of marching cubes, derived from one rule: on each face of a cell, every run of high corners is
+cut off by a segment of its own. Where that is ambiguous, the face may join its high corners and cut off the
+low ones instead. Two cells see their shared face alike, so their surfaces join.
 
 Corner n of a cell is at (n >> 2, n >> 1 & 1, n & 1). An edge is its two corners, the lower number first.
 """
 
 from collections.abc import Iterator
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, product
 from math import dist, inf
 
 Edge = tuple[int, int]
 Triangles = list[tuple[Edge, Edge, Edge]]
-MOST = 5  # Triangles in a cell.
+MOST = 10  # Triangles in a cell.
+COUNT, DOUBTS, VARIANTS, CODES = range(4)  # The columns of the table.
+_IN_FACE = 100  # The cost of a diagonal that lies in a face: more than that of all others.
+
+# The corners of each face, anticlockwise from outside.
+FACES = [
+    face
+    for out, u, v in ((4, 2, 1), (2, 1, 4), (1, 4, 2))
+    for face in ([0, v, u + v, u], [out, out + u, out + u + v, out + v])
+]
 
 
-def _faces() -> Iterator[list[int]]:
-    """The corners of each face, anticlockwise from outside."""
-    for out, u, v in (4, 2, 1), (2, 1, 4), (1, 4, 2):
-        yield [0, v, u + v, u]
-        yield [out, out + u, out + u + v, out + v]
+def _crossed(low: int, face: list[int]) -> list[Edge]:
+    return [(a, b) for a, b in pairwise(face + face[:1]) if (low >> a ^ low >> b) & 1]
 
 
-def _loops(low: int) -> Iterator[list[Edge]]:
+def _loops(low: int, joined: list[int]) -> Iterator[list[Edge]]:
     """The closed chains of crossed edges, where the bits of `low` are the corners under the level."""
     following = {}
-    for face in _faces():
-        sides = [(a, b) for a, b in pairwise(face + face[:1]) if (low >> a ^ low >> b) & 1]
-        for rising, falling in pairwise(sides + sides[:1]):
+    for number, face in enumerate(FACES):
+        sides = _crossed(low, face)
+        for place, rising in enumerate(sides):
             if low >> rising[0] & 1:
+                falling = sides[(place + (-1 if number in joined else 1)) % len(sides)]
                 following[min(falling), max(falling)] = min(rising), max(rising)
     while following:
         loop = [min(following)]
@@ -36,10 +44,13 @@ def _loops(low: int) -> Iterator[list[Edge]]:
         yield loop
 
 
+@cache
 def _diagonal(a: Edge, b: Edge) -> float:
-    """Its length. One that lies in a face is ruled out: the next cell might draw it too."""
-    if any({*a, *b} <= {*face} for face in _faces()):
-        return inf
+    """Its length. Some loops need one that lies in a face, which the next cell must not draw too. So one
+    cell may join that face's adjacent edges, and the other its opposite ones."""
+    for number, face in enumerate(FACES):
+        if {*a, *b} <= {*face}:
+            return _IN_FACE if bool({*a} & {*b}) == number % 2 else inf
     return dist(*([(p >> n & 1) + (q >> n & 1) for n in range(3)] for p, q in (a, b)))
 
 
@@ -57,14 +68,23 @@ def _triangulated(loop: tuple[Edge, ...]) -> tuple[float, Triangles]:
     return min(options)
 
 
+def _row(low: int, joined: list[int]) -> list[int]:
+    edges = [edge for loop in _loops(low, joined) for face in _triangulated(tuple(loop))[1] for edge in face]
+    codes = [4 * a + (4, 2, 1).index(b - a) for a, b in edges]
+    return [len(codes) // 3, 0, 0, *codes, *[0] * (3 * MOST - len(codes))]
+
+
 @cache
 def table() -> list[list[int]]:
-    """For each case: its number of triangles, then for each corner 4 * the edge's start + its axis."""
-    rows = []
+    """A row has its COUNT of triangles, and from CODES on, 4 * the edge's start + its axis for each corner.
+
+    The first 256 rows join no high corners. Their DOUBTS have a bit for each ambiguous face, and their
+    VARIANTS the first of the rows for each choice of those, counted in binary.
+    """
+    rows = [_row(low, []) for low in range(256)]
     for low in range(256):
-        edges = [
-            edge for loop in _loops(low) for corners in _triangulated(tuple(loop))[1] for edge in corners
-        ]
-        codes = [4 * a + (4, 2, 1).index(b - a) for a, b in edges]
-        rows.append([len(codes) // 3, *codes, *[0] * (3 * MOST - len(codes))])
+        if doubts := [number for number, face in enumerate(FACES) if len(_crossed(low, face)) == 4]:
+            rows[low][DOUBTS], rows[low][VARIANTS] = sum(1 << number for number in doubts), len(rows)
+            for choice in product((0, 1), repeat=len(doubts)):
+                rows.append(_row(low, [number for number, join in zip(doubts, choice) if join]))
     return rows

@@ -22,6 +22,7 @@ RANK, FIRST, FACES, EXCESS, AWAKE, CHOICE = range(6)  # The columns of a node. A
 NODE = CHOICE + 5
 # Ranks: a vertex moves on the surface; moves along its two sharp edges; stays, as they turn; or always stays.
 FREE, ON_CURVE, BEND, JUNCTION = range(4)
+HELD = 4  # Added to a rank for a while: the vertex stays, and so does an edge between two such.
 CROWDED = 32  # A vertex with more faces is not collapsed, so that no search round it takes long.
 FEW = 128  # Vertices that are not worth waking other threads.
 
@@ -50,6 +51,8 @@ def normal(a: V3, b: V3, c: V3) -> V3:
 
 @inline
 class CornerTable(Bundle):
+    width = 4  # Of a point's row.
+
     def __init__(self, points: Any, corners: Any, nodes: Any) -> None:
         self.points, self.corners, self.nodes = points, corners, nodes
 
@@ -63,11 +66,11 @@ class CornerTable(Bundle):
 
     @inline
     def point(self, vertex: Any) -> V3:
-        return V3(*cells(self.points, 0, vertex, 4)[:3])
+        return V3(*cells(self.points, 0, vertex, self.width)[:3])
 
     @inline
     def size(self, vertex: Any) -> Any:
-        return flat(self.points, 4 * vertex + 3)
+        return flat(self.points, self.width * vertex + 3)
 
     @inline
     def others(self, corner: Any) -> list[Any]:

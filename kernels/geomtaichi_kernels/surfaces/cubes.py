@@ -16,6 +16,7 @@ from geomtaichi_kernels.dsl.lanes import (
     Bundle,
     across,
     add,
+    at,
     flat,
     inline,
     let,
@@ -126,6 +127,41 @@ def _case(low: list[Any], bit: Any) -> Any:
     return let(sum((word >> bit & 1) << corner for corner, word in enumerate(low)))
 
 
+@inline
+def _joins_high(cell: Bundle, face: int) -> Any:
+    """The asymptotic decider (Nielson and Hamann, 1991): whether an ambiguous face's saddle is high.
+
+    It has no product to overflow and no sum to fuse, so both its cells agree in every kernel.
+    """
+    steps = [(n >> 2) * cell.y * cell.z + (n >> 1 & 1) * cell.z + (n & 1) for n in sorted(cases.FACES[face])]
+    a, b, c, d = (let(flat(cell.field, cell.node + step) - cell.level) for step in steps)
+    left, right = magnitude(a / b), magnitude(c / d)
+    return where(a < 0.0, left < right, left > right)
+
+
+@ti.func
+def _variant(table: Static, cell: Static, case: Int):
+    """The table's row for a cell. Without a field, every face joins its high corners."""
+    row, doubts = case, table[case, cases.DOUBTS]
+    if doubts != 0:
+        row = 0
+        for face in ti.static(range(6)):
+            if doubts >> face & 1 != 0:
+                row = 2 * row + 1
+                if cell.field.shape[0] > 0:
+                    row -= where(_joins_high(cell, face), 0, 1)
+        row += table[case, cases.VARIANTS]
+    return row
+
+
+@inline
+def _cell(grid: Grid, field: Any, frame: Any, slots: Any, place: list[Any], bit: Any) -> Bundle:
+    item, i, j, k = place
+    field_slot, frame_slot = slots_of(slots, item, 2)
+    node = let(((field_slot * grid.x + i) * grid.y + j) * grid.z + k + bit)
+    return Bundle(field=field, level=let(at(frame, frame_slot, 0, 0)), node=node, y=grid.y, z=grid.z)
+
+
 @ti.kernel
 def classify_nodes(
     wide: Static,
@@ -178,36 +214,31 @@ def mark_cells(bits: Ints3, x: Int, y: Int, z: Int, words: Int, block: Int):
 
 @ti.kernel
 def count_crossings(
-    bits: Ints3,
-    x: Int,
-    y: Int,
-    z: Int,
-    table: Ints2,
-    busy: Longs1,
-    edges: Ints1,
-    vertices: Ints1,
-    faces: Ints1,
-    block: Int,
-):
+    bits: Ints3, x: Int, y: Int, z: Int, field: Reals3, frame: Reals3, slots: Ints2, table: Ints2,
+    busy: Longs1, edges: Ints1, vertices: Ints1, faces: Ints1, block: Int,
+):  # fmt: skip
     for task in range((busy.shape[0] - 1) // block + 1):
         grid = Grid(bits, x, y, z)
         for place in range(task * block, minimum(task * block + block, busy.shape[0])):
             word = ti.i32(busy[place])
             low, left, count = grid.corners(LOW, word), grid.word(ACTIVE, word), 0
-            crossed = grid.crossed(word, low)
+            crossed, start = grid.crossed(word, low), grid.place(word)
             for axis in ti.static(range(3)):
                 edges[3 * place + axis] = crossed[axis]
                 vertices[3 * place + axis + 1] = ti.math.popcnt(crossed[axis])
             while left != 0:
-                count, left = count + table[_case(low, _lowest(left)), 0], left & (left - 1)
+                bit = _lowest(left)
+                case = _variant(table, _cell(grid, field, frame, slots, start, bit), _case(low, bit))
+                count, left = count + table[case, cases.COUNT], left & (left - 1)
             faces[place + 1] = count
             put(grid.word(BUSY, word), place)
 
 
 @ti.kernel
 def write_surface(
-    bits: Ints3, x: Int, y: Int, z: Int, table: Ints2, busy: Longs1, edges: Ints1, vertices: Longs1,
-    faces: Longs1, firsts: Longs2, hits: Ints3, triangles: Longs3, block: Int,
+    bits: Ints3, x: Int, y: Int, z: Int, field: Reals3, frame: Reals3, slots: Ints2, table: Ints2,
+    busy: Longs1, edges: Ints1, vertices: Longs1, faces: Longs1, firsts: Longs2, hits: Ints3,
+    triangles: Longs3, block: Int,
 ):  # fmt: skip
     for task in range((busy.shape[0] - 1) // block + 1):
         grid = Grid(bits, x, y, z)
@@ -229,9 +260,11 @@ def write_surface(
             )
             while left != 0:
                 bit = _lowest(left)
-                case = _case(low, bit)
-                for corner in range(3 * table[case, 0]):
-                    code = table[case, 1 + corner]
+                case = _variant(
+                    table, _cell(grid, field, frame, slots, [item, i, j, k], bit), _case(low, bit)
+                )
+                for corner in range(3 * table[case, cases.COUNT]):
+                    code = table[case, cases.CODES + corner]
                     along = bit + (code >> 2 & 1)
                     owner = word + (code >> 4) * grid.plane + (code >> 3 & 1) * grid.row + (along >> 5)
                     entry = 3 * grid.word(BUSY, owner) + (code & 3)
@@ -247,9 +280,12 @@ def _table(device: torch.device) -> Tensor:
 
 
 def extract(
-    backend: Backend, batch: Any, inputs: list[Tensor], results: list[Tensor], y: int, z: int
+    backend: Backend, batch: Any, inputs: list[Tensor], results: list[Tensor], y: int, z: int, decide: bool
 ) -> None:
-    """From the field (..., X Y Z, 1) and a frame that starts with the level, to hits and faces."""
+    """From the field (..., X Y Z, 1) and a frame that starts with the level, to hits and faces.
+
+    An ambiguous face of a cell joins its high corners, unless its values are to `decide`.
+    """
     field, items = inputs[0], prod(batch)
     if not items * field.shape[-2]:
         return
@@ -258,12 +294,12 @@ def extract(
     bits = empty(field, 1, 4, items * each + 2 * margin, dtype=torch.int32)
     bits[..., :margin], bits[..., -margin:] = 0, 0
 
-    def run(kernel: Any, size: int, *values: Any) -> None:
+    def run(kernel: Any, real: torch.dtype, size: int, *values: Any) -> None:
         block = grain(backend, 1, size, 256) // 4 + 1
-        launch(backend, kernel, torch.float32, (), bits, x, y, z, *values, block, serial=16 * size <= SMALL)
+        launch(backend, kernel, real, (), bits, x, y, z, *values, block, serial=16 * size <= SMALL)
 
-    block = grain(backend, items, each, 256)
-    values = *inputs, slot_table(batch, *inputs), bits, x, y, z, tasks(items, each, block), block
+    block, slots = grain(backend, items, each, 256), slot_table(batch, *inputs)
+    values = *inputs, slots, bits, x, y, z, tasks(items, each, block), block
     launch(
         backend,
         classify_nodes,
@@ -272,13 +308,14 @@ def extract(
         *values,
         serial=16 * items * each <= SMALL,
     )
-    run(mark_cells, items * each, items * each)
+    run(mark_cells, torch.float32, items * each, items * each)
     busy = bits[0, BUSY, margin:-margin].nonzero()[:, 0]
     if not len(busy):
         return
-    table, edges = _table(field.device), empty(bits, 3 * len(busy))
+    edges = empty(bits, 3 * len(busy))
+    cells = field if decide else None, inputs[1], slots, _table(field.device), busy, edges
     counts = [clear(backend, empty(bits, n * len(busy) + 1)) for n in (3, 1)]
-    run(count_crossings, len(busy), table, busy, edges, *counts)
+    run(count_crossings, field.dtype, len(busy), *cells, *counts)
     vertices, faces = (count.cumsum(0) for count in counts)
     starts = torch.searchsorted(busy, torch.arange(items + 1, device=busy.device) * each)
     firsts = torch.stack([vertices[3 * starts], faces[starts]])
@@ -288,4 +325,4 @@ def extract(
         for result in results:
             result.fill_(-1)
     if most[1]:
-        run(write_surface, len(busy), table, busy, edges, vertices, faces, firsts, *results)
+        run(write_surface, field.dtype, len(busy), *cells, vertices, faces, firsts, *results)

@@ -22,6 +22,7 @@ from geomtaichi_kernels.surfaces.corners import (
     FACES,
     FIRST,
     FREE,
+    HELD,
     JUNCTION,
     LINK,
     RANK,
@@ -36,18 +37,19 @@ from geomtaichi_kernels.surfaces.corners import (
 )
 
 SHORT, LONG = 4 / 5, 4 / 3  # Of the wanted length: shorter edges are collapsed, and longer ones split.
+_MANY = 1024  # Vertices.
 SIXTY = 16  # The unit of a vertex's excess: one face, or 60 degrees.
 
 
 @inline
-def _agrees(new: V3, old: V3, size: Any) -> Any:
+def agrees(new: V3, old: V3, size: Any) -> Any:
     """Whether a face has turned by less than 60 degrees. One that had next to no area had no direction."""
     lean, before2, area = dot(new, old), dot(old, old), let(1e-5 * size * size)
     return let(((lean > 0.0) & (4.0 * lean * lean > dot(new, new) * before2)) | (before2 < area * area))
 
 
 @inline
-def _tag(vertex: Any) -> Any:
+def tag(vertex: Any) -> Any:
     """A different number for each vertex, in an order that has no long monotone chains."""
     mixed = let(ti.cast(vertex, ti.u32) * 0x3779B1F5)
     return ti.cast((mixed ^ (mixed >> 15)) * 0x2C1B3C6D, ti.i64)
@@ -85,7 +87,7 @@ class Collapse(Edit):
             u, shortest, longest = self._shortest(v, rank, tried)
             if u < 0:
                 break
-            if self._allowed(v, u, longest):
+            if self.allowed(v, u, longest):
                 order = ti.i32(ti.sqrt(shortest) * 8)
                 self.note(v, [u, u, u])
                 break
@@ -104,13 +106,22 @@ class Collapse(Edit):
                     stretch = self.stretch(v, x)
                     longest = maximum(stretch, longest)
                     if (stretch < shortest) & (stretch > tried):
-                        if (rank == FREE) or (self.corner(side, SHARP) != 0 and self.node(x, RANK) >= rank):
+                        if (rank == FREE) or (
+                            self.corner(side, SHARP) != 0 and self.node(x, RANK) % HELD >= rank
+                        ):
                             u, shortest = x, stretch
             corner, count = self.next(corner), count + 1
         return where(count <= CROWDED, u, -1), shortest, longest
 
+    @inline
+    def fits(self, v: Any, u: Any, x: Any, y: Any, longest: Any) -> Any:
+        """Whether the face (v, x, y) may become (u, x, y)."""
+        b, c = self.point(x), self.point(y)
+        upright = agrees(normal(self.point(u), b, c), normal(self.point(v), b, c), self.size(v))
+        return let(upright & (maximum(self.stretch(u, x), self.stretch(u, y)) <= longest))
+
     @ti.func
-    def _allowed(self, v: Int, u: Int, longest: float):
+    def allowed(self, v: Int, u: Int, longest: float):
         corner, valid, wings, far = self.first(v), True, ti.i64(0), ti.i64(0)
         while (corner >= 0) & valid:
             x, y = self.others(corner)
@@ -118,9 +129,7 @@ class Collapse(Edit):
                 valid = self.corner(where(x == u, after(corner), before(corner)), SHARP) == 0
                 wings = wings << 32 | (x + y - u + 1)
             else:
-                b, c = self.point(x), self.point(y)
-                upright = _agrees(normal(self.point(u), b, c), normal(self.point(v), b, c), self.size(v))
-                valid = upright & (maximum(self.stretch(u, x), self.stretch(u, y)) <= longest)
+                valid = self.fits(v, u, x, y, longest)
                 far |= _bit(x) | _bit(y)
             corner = self.next(corner)
         # The link condition (Dey et al., 1999): both ends share only what their shared faces give them.
@@ -140,7 +149,7 @@ class Collapse(Edit):
         return valid
 
     @ti.func
-    def claim(self, v: Int, claims: Static, key: Static):
+    def claim(self, v: Int, claims: Static, key: ti.i64):
         corner = self.first(v)
         while corner >= 0:
             x, y = self.others(corner)
@@ -185,7 +194,10 @@ class Flip(Edit):
         corner, best = self.first(a), 0
         while (corner >= 0) & (self.node(a, FACES) <= CROWDED):
             b, c = self.others(corner)
-            if (self.corner(before(corner), SHARP) == 0) & ((a < b) | (self.node(b, FACES) > CROWDED)):
+            loose = (self.corner(before(corner), SHARP) == 0) & (
+                self.node(a, RANK) & self.node(b, RANK) < HELD
+            )
+            if loose & ((a < b) | (self.node(b, FACES) > CROWDED)):
                 twin = self.first(a)
                 while twin >= 0:
                     d, end = self.others(twin)
@@ -204,7 +216,7 @@ class Flip(Edit):
     def _keeps_shape(self, *vertices: Any) -> Any:
         (a, b, c, d), size = map(self.point, vertices), let(self.size(vertices[0]))
         olds, news = (normal(a, b, c), normal(b, a, d)), (normal(a, d, c), normal(b, c, d))
-        first, second = (_agrees(new, olds[0], size) & _agrees(new, olds[1], size) for new in news)
+        first, second = (agrees(new, olds[0], size) & agrees(new, olds[1], size) for new in news)
         return let(first & second)
 
     @ti.func
@@ -250,16 +262,17 @@ def propose_edits(
     claims: Longs1,
     counts: Ints1,
     turn: Int,
+    share: Int,
     block: Int,
 ):
     for task in range(vertex_tasks(nodes, block)):
         mesh, count = kind(points, corners, nodes), 0
         for v in range(task * block, minimum(task * block + block, nodes.shape[1])):
-            if (turn == 1) | (mesh.node(v, AWAKE) != 0):
+            if (mesh.node(v, AWAKE) != 0) & ((ti.i32(tag(v) >> 8) + turn) & (share - 1) == 0):
                 order = mesh.choose(v)
                 put(mesh.node(v, AWAKE), where(order >= 0, 1, 0))
                 if order >= 0:
-                    key, count = ti.i64(order - 256 * turn) << 32 | _tag(v), count + 1
+                    key, count = ti.i64(order - 256 * turn) << 32 | tag(v), count + 1
                     ti.atomic_min(claims[v], key)
                     mesh.claim(v, claims, key)
         if count > 0:
@@ -275,7 +288,7 @@ def make_edits(
         for v in range(task * block, minimum(task * block + block, nodes.shape[1])):
             key = claims[v]
             if key >> 40 == -turn:
-                if (mesh.node(v, AWAKE) != 0) & (key - (key >> 32 << 32) == _tag(v)):
+                if (mesh.node(v, AWAKE) != 0) & (key - (key >> 32 << 32) == tag(v)):
                     b, c, d = mesh.node(v, CHOICE), mesh.node(v, CHOICE + 1), mesh.node(v, CHOICE + 2)
                     if (claims[b] == key) & (claims[c] == key) & (claims[d] == key):
                         mesh.make(v)
@@ -286,9 +299,12 @@ def edit(backend: Backend, kind: type[Edit], mesh: Arrays, rounds: int) -> float
     """Make edits of one kind, for at most so many rounds. Gives the share of vertices that want more."""
     claims = mesh.nodes.new_zeros(len(mesh.nodes), dtype=torch.int64)
     counts, busy = mesh.nodes.new_zeros(rounds + 1), len(mesh.nodes)
+    mesh.nodes[:, AWAKE] = 1
     for turn in range(1, rounds + 1):
-        for_vertices(backend, propose_edits, (kind,), mesh, claims, counts, turn, busy=4 * busy)
-        if not (busy := int(counts[turn])):
+        # Where most vertices want an edit, one in four wins nearly as many as all would.
+        share = 4 if turn > 1 and 4 * busy > max(len(mesh.nodes), _MANY) else 1
+        for_vertices(backend, propose_edits, (kind,), mesh, claims, counts, turn, share, busy=4 * busy)
+        if not (busy := share * int(counts[turn])) and share == 1:
             break
         for_vertices(backend, make_edits, (kind,), mesh, claims, turn, busy=busy // 4)
     return busy / len(mesh.nodes)

@@ -24,6 +24,8 @@ from geomtaichi_kernels.surfaces.corners import (
 )
 from geomtaichi_kernels.surfaces.edits import SIXTY
 
+_FLAT_ENOUGH = 0.6  # The length of a ring's mean normal. At the corner of a cube it is 0.58.
+
 
 @ti.func
 def _fan(mesh: Static, v: Int, most: Int):
@@ -68,15 +70,18 @@ def _zero() -> V3:
 
 @ti.func
 def _across_surface(mesh: Static, v: Int, step: Static):
-    """To the mean of the neighbours, within the tangent plane."""
-    own, area, pull, total, corner = mesh.point(v), _zero(), _zero(), 0.0, mesh.first(v)
+    """To the mean of the neighbours, within the tangent plane. A tip or a fold has none, and stays."""
+    own, area, pull, total, unsigned, corner = mesh.point(v), _zero(), _zero(), 0.0, 0.0, mesh.first(v)
     while corner >= 0:
         x, y = mesh.others(corner)
         b, c = mesh.point(x), mesh.point(y)
-        area.set(area + normal(own, b, c))
+        part = normal(own, b, c)
+        area.set(area + part)
+        unsigned += root(dot(part, part))
         pull.set(pull + (b - own))
         corner, total = mesh.next(corner), total + 1.0
-    step.set((pull - area * (dot(pull, area) * inverse(dot(area, area)))) * inverse(total))
+    if root(dot(area, area)) >= _FLAT_ENOUGH * unsigned:
+        step.set((pull - area * (dot(pull, area) * inverse(dot(area, area)))) * inverse(total))
 
 
 @ti.func

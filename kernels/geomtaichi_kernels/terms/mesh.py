@@ -26,6 +26,9 @@ from geomtaichi_kernels.terms.term import Into, Read, Term
 Local = tuple[Any, Callable[..., Any] | None]
 CORNERS, ROW, NUMBER = Read(3, slice(None)), Read(3), Read(1)
 SIZES = Read(1, slice(None))
+# An isosurface's vertex within so many roundings of a node is put on it. The faces between such vertices then
+# have no area, where they would have had a normal that is noise.
+ON_NODE = 128
 
 
 def apart(of_span: V3) -> list[V3]:
@@ -98,17 +101,14 @@ def _wings(cell: list[Any], corners: list[V3]) -> Local:
     normal, pull = _face_normal(cell, corners)
     signs = [where(cell[k - 1] > cell[k - 2], 1.0, -1.0) for k in range(3)]
     solid = where(dot(normal, normal) > 0.0, 1.0, 0.0)
-    wing = where((cell[0] != cell[1]) & (cell[1] != cell[2]) & (cell[2] != cell[0]), 1.0, 0.0)
-    return [[normal * sign, solid, wing] for sign in signs], lambda g: pull(
-        mix([V3(*x[:3]) for x in g], signs)
-    )
+    return [[normal * sign, solid] for sign in signs], lambda g: pull(mix([V3(*x[:3]) for x in g], signs))
 
 
 def _bend(cell: Any, sums: list[Any]) -> Local:
-    summed, (solid, wings) = V3(*sums[:3]), sums[3:]
+    summed, wings = V3(*sums[:3]), sums[3]
     pairs, hinge = let(wings * (wings - 1.0) * 0.5), where(wings > 1.0, 1.0, 0.0)
-    value = (dot(summed, summed) + (2.0 * pairs - solid)) * 0.5 * hinge
-    return [value, pairs], lambda g: [[summed * (g * hinge), 0.0, 0.0]]
+    value = (dot(summed, summed) + (2.0 * pairs - wings)) * 0.5 * hinge
+    return [value, pairs], lambda g: [[summed * (g * hinge), 0.0]]
 
 
 def _size(cell: Any, corners: list[V3]) -> Local:
@@ -156,10 +156,37 @@ def _blend(cell: Any, corners: list[V3], weights: V3) -> Local:
     return corners[0] + mix(sides, [second, third]), pull
 
 
+def _weighted(cell: Any, corners: list[V3], weights: V3) -> Local:
+    return mix(corners, weights), lambda g: [[g * x for x in weights], [dot(g, x) for x in corners]]
+
+
+def _splat(cell: Any, place: V3, values: list[Any]) -> Local:
+    sides = [(let(1.0 - x), x) for x in place]
+    corners = [[sides[axis][n >> 2 - axis & 1] for axis in range(3)] for n in range(8)]
+    weights = [let(x * y * z) for x, y, z in corners]
+
+    def pull(g: list[Any]) -> Any:
+        of_weights = [let(sum(map(mul, row, values))) for row in g]
+        of_place = [
+            sum(
+                of_weights[n]
+                * corners[n][axis - 1]
+                * corners[n][axis - 2]
+                * (2.0 * (n >> 2 - axis & 1) - 1.0)
+                for n in range(8)
+            )
+            for axis in range(3)
+        ]
+        return [of_place, [sum(map(mul, column, weights)) for column in zip(*g)]]
+
+    return [[x * weight for x in values] for weight in weights], pull
+
+
 def _crossing(cell: list[Any], values: list[Any], offsets: list[V3] | None, frames: list[Any]) -> Local:
     (level, *frame), rise = frames[0], let(values[1] - values[0])
     per_rise = where(rise < 0.0, -1.0, 1.0) * inverse(magnitude(rise))
     share = where(per_rise != 0.0, (level - values[0]) / rise, 0.0)
+    share = where(share < ON_NODE * real().eps, 0.0, where(share > 1.0 - ON_NODE * real().eps, 1.0, share))
     along = V3(*(where(cell[6] == axis, 1.0, 0.0) for axis in range(3)))
     place, spacing = along * share + V3(*cell[3:6]), V3(*frame[3:])
     point, edge = V3(*frame[:3]) + pairwise(mul, place, spacing), pairwise(mul, along, spacing)
@@ -179,14 +206,16 @@ COTANGENTS = Term(_cotangents, [CORNERS], Into.CORNERS, wide=True)
 RING_SUMS = Term(_ring_sums, [CORNERS, NUMBER], Into.CORNERS, 4)
 RING_OFFSET = [Term(partial(_ring_offset, squared), [Read(4)], Into.TOTAL) for squared in (False, True)]
 FACE_NORMAL = Term(_face_normal, [CORNERS], Into.ROWS, 3, wide=True)
-WINGS = Term(_wings, [CORNERS], Into.CORNERS, 5, wide=True)
-BEND = Term(_bend, [Read(5)], Into.TOTAL)
+WINGS = Term(_wings, [CORNERS], Into.CORNERS, 4, wide=True)
+BEND = Term(_bend, [Read(4)], Into.TOTAL)
 SIZE = Term(_size, [CORNERS], Into.CORNERS)
 AREA_SHARES = Term(_area_shares, [CORNERS, SIZES], Into.CORNERS, 3, wide=True)
 ANGLE_SHARES = Term(_angle_shares, [CORNERS], Into.CORNERS, 3, wide=True)
 DIRECTION = Term(_direction, [ROW], Into.ROWS, 3, wide=True)
 ROOT_AREA = Term(_root_area, [CORNERS], Into.ROWS, wide=True)
 BLEND = Term(_blend, [CORNERS, ROW], Into.ROWS, 3, missing=NAN, crowded=True)
+WEIGHTED = Term(_weighted, [CORNERS, ROW], Into.ROWS, 3, crowded=True)
+SPLAT = Term(_splat, [ROW, Read(4)], Into.CORNERS, 4)
 CROSSING = Term(
     _crossing,
     [Read(1, slice(2)), Read(3, slice(2)), Read(7, slice(2, 3))],

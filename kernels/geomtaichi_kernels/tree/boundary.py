@@ -11,6 +11,7 @@ from math import isqrt
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from geomtaichi_kernels.dsl.lanes import (
     V3,
@@ -33,7 +34,7 @@ from geomtaichi_kernels.dsl.lanes import (
 )
 from geomtaichi_kernels.dsl.tasks import span
 from geomtaichi_kernels.geometry.solid_angle import edge
-from geomtaichi_kernels.runtime.annotations import Int, Ints2, Longs2, RealRows, Static
+from geomtaichi_kernels.runtime.annotations import Int, Ints1, Ints2, Longs2, RealRows, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, grain
 from geomtaichi_kernels.runtime.compiler import ti
@@ -170,6 +171,7 @@ def mark_edges(
     tables: Longs2,
     marks: Longs2,
     counts: Ints2,
+    doubled: Ints1,
     rows: RealRows,
     info: Ints2,
     first_leaf: Int,
@@ -177,7 +179,10 @@ def mark_edges(
     size: Int,
     block: Int,
 ):
-    """Bit 3 i + k of a leaf's mark is set if the edge from corner k of its face i is kept."""
+    """Bit 3 i + k of a leaf's mark is set if the edge from corner k of its face i is kept.
+
+    An edge that seems to be run twice the same way sets `doubled` for its item.
+    """
     for task in range(info.shape[0] * ((marks.shape[1] - 1) // block + 1)):
         item, begin, end = span(task, marks.shape[1], block)
         tree = View(True, rows, info, item, first_leaf, leaves_at, size)
@@ -191,6 +196,12 @@ def mark_edges(
                         if _cell(tables, 2 * item, key) != 0 and _cell(tables, 2 * item + 1, key) != 0:
                             mark |= ti.i64(1) << ti.i64(3 * i + k)
                             count += 1
+                            twice = 2 * ti.i64(lane(hashes.weights[k], i))
+                            if (
+                                _cell(tables, 2 * item, key) == twice
+                                or _cell(tables, 2 * item + 1, key) == twice
+                            ):
+                                ti.atomic_max(doubled[item], 1)
             marks[item, leaf], counts[item, leaf] = mark, count
 
 
@@ -259,8 +270,9 @@ def _most_edges(faces: int, lanes: int) -> int:
     return min(room // _group_rows(lanes) * lanes**2, EDGES_PER_ROOT * isqrt(faces))
 
 
-def find_boundary(backend: Backend, tree: Tree, faces: int) -> bool:
-    """Store the boundary of each item's `faces`, and say whether any needs moments instead."""
+def find_boundary(backend: Backend, tree: Tree, faces: int) -> tuple[bool, list[int]]:
+    """Store the boundary of each item's `faces`. Gives whether any needs moments instead, and the items in
+    which an edge is run twice more one way than the other."""
     rows, info, wide = tree.rows, tree.info, backend.variant.wide
     items, lanes = info[..., 0].numel(), rows.shape[-1]
     leaves = -(-faces // lanes)
@@ -275,17 +287,27 @@ def find_boundary(backend: Backend, tree: Tree, faces: int) -> bool:
         *tree.arguments(),
         leaves,
     )
-    step = grain(backend, items, leaves, 64)
-    launch(backend, mark_edges, rows.dtype, (), tables, marks, counts, *tree.arguments(), step)
+    step, doubled = grain(backend, items, leaves, 64), info.new_zeros(items)
+    launch(backend, mark_edges, rows.dtype, (), tables, marks, counts, doubled, *tree.arguments(), step)
 
     ends = counts.cumsum(1, dtype=torch.int32)
-    sizes = info[..., COUNT].flatten().tolist()
-    found = [
-        n if n <= _most_edges(size, lanes) else USE_MOMENTS for n, size in zip(ends[:, -1].tolist(), sizes)
-    ]
+    sizes, totals, doubts = torch.stack([info[..., COUNT].flatten(), ends[:, -1], doubled]).tolist()
+    found = [n if n <= _most_edges(size, lanes) else USE_MOMENTS for n, size in zip(totals, sizes)]
     info[..., BOUNDARY] = info.new_tensor(found).view(info.shape[:-1])
     if max(found) > 0:
         blocks = -(-max(found) // lanes)
         arrays = marks, ends, *tree.arguments()
         launch(backend, gather_edges, rows.dtype, (), *arrays, blocks, grain(backend, items, blocks, 64))
-    return USE_MOMENTS in found
+    return USE_MOMENTS in found, [item for item, doubt in enumerate(doubts) if doubt]
+
+
+def has_flipped(verts: Tensor, faces: Tensor) -> bool:
+    """Whether the only two faces at some edge run it the same way. Where more meet, that may be meant."""
+    starts = (
+        (verts[faces[faces[:, 0] >= 0]].flatten(0, 1) + 0).unique(dim=0, return_inverse=True)[1].view(-1, 3)
+    )
+    starts = starts[(starts != starts.roll(1, 1)).all(1)]
+    ends = starts.roll(1, 1)
+    edge = (starts.minimum(ends) * faces.numel() + starts.maximum(ends)).unique(return_inverse=True)[1]
+    uses = edge.flatten().bincount()
+    return bool(((uses == 2) & (edge[starts < ends].bincount(minlength=len(uses)) != 1)).any())

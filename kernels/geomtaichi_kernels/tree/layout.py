@@ -49,6 +49,7 @@ ROW_MASK = (1 << 29) - 1
 # BOUNDARY is the number of boundary edges, or USE_MOMENTS.
 COUNT, POWER, STATE, UNFIT, PROGRESS, HAS_WINDING, BOUNDARY, INFO_COLUMNS = range(8)
 USE_MOMENTS = -1
+CONSISTENT, FLIPPED = 1, 2  # Values of HAS_WINDING: whether two neighbours are wound against each other.
 # Values of STATE.
 VALID, NOT_FINITE, OUT_OF_RANGE = range(3)
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from geomtaichi.core.checks import check_shape
-from geomtaichi.surfaces.isosurfaces import isosurface
+from geomtaichi.surfaces.isosurfaces import contour
 
 
 def marching_cubes(
@@ -21,7 +21,7 @@ def marching_cubes(
     all_faces: list[Any] = []
     for volume in vol_batch:
         level = (volume.max() + volume.min()).detach() / 2 if isolevel is None else isolevel
-        verts, faces = isosurface(volume, level=level, bounds=(-1, 1) if return_local_coords else None)
+        verts, faces = contour(volume, level, (-1, 1) if return_local_coords else None, None, decide=False)
         all_verts.append(verts.flip(1) if len(faces) else [])
         all_faces.append(faces.flip(1) if len(faces) else [])  # Swapping x and z is a reflection.
     return all_verts, all_faces
