@@ -206,6 +206,13 @@ def scenes(seed: int, files: tuple[str, ...] = ()) -> Iterator[Scene]:
         yield template("bent, to a cloud", name, figure.bent(35, 4), lambda mesh: (uneven(mesh, 10),))
         yield template("partial", name, figure.bent(10, 4), front, direction="target_to_mesh")
 
+        back = pose(180, 0, torch.eye(3)[2])
+        for degrees in 15, 30:
+            turned = apply(back, figure.bent(degrees, 6))
+            yield template(
+                "back to front", f"{name}, {degrees}", turned, lambda mesh: (cloud(mesh, 8000, 0.001),)
+            )
+
     # These are at or beyond the method's limits, and test the verdict.
     yield Scene("mismatched", "sphere, torus", gt.ico_sphere(4), torus(), torus(), {})
     yield Scene("mismatched", "person, beast", shapes["person"], shapes["beast"], shapes["beast"], arap)

@@ -2,7 +2,8 @@
 
     python benchmarks/registration.py [--seed N] [--rounds N] [MESH ...]
 
-The solver's constants were chosen on seeds 1 to 8. Mesh files are added to the shapes that are scanned.
+The solver's constants (geomtaichi/registration/tuning.py) were chosen on seeds 1 to 8.
+Mesh files are added to the shapes that are scanned.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 import geomtaichi as gt
-from scan_scenes import Scene, apply, depth_scan, pose, scenes, shapes
+from scan_scenes import Scene, apply, depth_scan, lookalikes, pose, scenes, shapes
 from timing import ms, once, table
 
 try:
@@ -155,6 +156,7 @@ def main() -> None:
     parser.add_argument("meshes", nargs="*", metavar="MESH")
     options = parser.parse_args()
     cases = list(scenes(options.seed, options.rounds, tuple(options.meshes)))
+    cases += lookalikes(options.seed, 3 * options.rounds)
     for target in cases[0].target, shapes(options.seed, tuple(options.meshes))[0]:  # Compile the kernels.
         gt.register(cases[0].scan, *target, starts="features")
     if open3d is not None:

@@ -206,6 +206,51 @@ def one_of_each(mesh: gt.Mesh, number: int) -> Iterator[Scene]:
     yield Scene("another shape", scan, (depth_scan(mesh, 3.2 * direction(), noise),), scan, 0.0)
 
 
+def bracket() -> gt.Mesh:
+    """Upright boxes on a plate, as one surface. Many of its faces fit others."""
+    axis = torch.linspace(-1.3, 1.3, 53)
+    nodes, field = torch.cartesian_prod(axis, axis, axis), []
+    for low, high in (
+        ((0.7, 0.4, 0.1), (1, 0.7, 0.25)),
+        ((0.15, 0.3, 0.4), (0.35, 0.6, 0.6)),
+        ((0.1,) * 3, (0.3,) * 3),
+    ):
+        half = torch.tensor(low).lerp(torch.tensor(high), torch.rand(3))
+        centre = torch.tensor([uniform(-0.55, 0.55), uniform(-0.2, 0.2), float(half[2])]) * bool(field)
+        field.append(((nodes - centre).abs() - half).amax(1))
+    return normalized(gt.isosurface(torch.stack(field).amin(0).view(53, 53, 53), bounds=(-1.3, 1.3)))
+
+
+def nearly_symmetric(folds: int) -> tuple[gt.Mesh, Tensor]:
+    """A shape that turns into itself about z but for one low bump, and the direction of that."""
+    verts, faces = gt.ico_sphere(5)
+    bump, angle = direction(), verts[:, 1].atan2(verts[:, 0])
+    lobes = 0.2 * (folds * angle).cos() * (1 - verts[:, 2] ** 2) + 0.15 * (4 * verts[:, 2] + 1).sin()
+    radii = 1 + lobes + uniform(0.02, 0.08) * (uniform(15, 40) * (verts @ bump - 1)).exp()
+    return normalized(gt.Mesh(verts * radii[:, None] * torch.tensor([1, 1, 0.6]), faces)), bump
+
+
+def blob() -> gt.Mesh:
+    verts, faces = gt.ico_sphere(4)
+    waves = sum(0.06 * (k * verts @ direction() + uniform(0, 7)).sin() for k in (2, 3, 3, 4))
+    return normalized(gt.Mesh(verts * (1 + waves[:, None]) * (0.5 + 0.5 * torch.rand(3)), faces))
+
+
+def lookalikes(seed: int, rounds: int) -> Iterator[Scene]:
+    """One view of a shape that also fits it fairly well in other poses."""
+    for number in range(rounds):
+        torch.manual_seed(number + 1000 * seed)
+        noise = (0.0005, 0.001, 0.002)[number % 3]
+        made = {"bracket": (bracket(), direction()), "blob": (blob(), direction())}
+        made["near symmetry"] = nearly_symmetric((2, 2, 3, 4)[number % 4])
+        found = []
+        for kind, (mesh, side) in made.items():
+            scan = depth_scan(mesh, 4 * normalize(side + 0.3 * direction(), dim=0), noise, 110)
+            target = tuple(mesh) if number % 2 else (gt.sample_surface(*mesh, 30_000).points,)
+            found.append(Scene(kind, scan, target, scan))
+        yield from found
+
+
 def scenes(seed: int, rounds: int, files: tuple[str, ...] = ()) -> Iterator[Scene]:
     """`rounds` scenes of each kind. `files` adds meshes."""
     meshes = shapes(seed, files)

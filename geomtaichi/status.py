@@ -15,7 +15,7 @@ class Status(IntEnum):
         LOW_OVERLAP: too little of the scan lies on the target.
         UNCONSTRAINED: the scan could slide or turn on the target.
         UNSUPPORTED: the parts of the scan that would hold it in place do not lie on the target.
-        SELF_INTERSECTING: the mesh crosses itself.
+        SELF_INTERSECTING: a remeshed fit, stored by an earlier release, crosses itself.
         DISTORTED: parts of the template are badly stretched or squeezed.
         STOPPED: the callback ended it.
         UNKNOWN: it did not converge, and was stored by a release that did not say why.

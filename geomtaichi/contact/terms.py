@@ -148,7 +148,11 @@ def _solids(meshes: Sequence[Tensor], solid: str) -> list[Tensor]:
 
 def contact_between(meshes: Sequence[Tensor], margin: float | Tensor, solid: str) -> Contact:
     """A buried face is left to its depth: its crossing line can also be shortened by going further in."""
-    meshes = verts_a, faces_a, verts_b, faces_b = two_meshes(*meshes)
+    verts_a, faces_a, verts_b, faces_b = two_meshes(*meshes)
+    if torch.compiler.is_compiling():  # Give both a tangent if one has: it could not make up zeros later.
+        zero = verts_a[..., :0, :].sum() + verts_b[..., :0, :].sum()
+        verts_a, verts_b = verts_a + zero, verts_b + zero
+    meshes = verts_a, faces_a, verts_b, faces_b
     limit, solids = as_limit("margin", margin, verts_a), _solids(meshes, solid)
     pairs = _padded(find_crossings(*meshes, (), MAX_PAIRS))
     ends = find_features(pairs, meshes, ends=True)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from geomtaichi.core.vectors import divide
+from geomtaichi.fitting import tuning
 from geomtaichi.fitting.guard import Guard
+from geomtaichi.fitting.job import Job
 from geomtaichi.fitting.levels import Level, refine
 from geomtaichi.fitting.pairs import DataTerm, Expansion, Goal
 from geomtaichi.fitting.schedules import Recipe, Stage, between
@@ -15,12 +17,6 @@ from geomtaichi.solve.hierarchy import levels_for
 from geomtaichi.solve.linear import Limits, Method
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.system import PlacedBlocks, System
-
-AT_REST = 1e-3  # The mean move across the surface, in target radii, under which a fit has settled.
-_STILL = 1e-6  # After a smaller one, the stiffness falls faster: a template that fits already ends soon.
-_HURRY = 8  # So many times as fast.
-_FADING = 5  # Momentum fades over the last fifth of a stage.
-_TOLERANCE, _ITERATIONS, _SLIDING_ITERATIONS = 0.03, 80, 30  # Of a step's linear solve.
 
 
 class Iterate(NamedTuple):
@@ -33,9 +29,16 @@ class Iterate(NamedTuple):
     checked: bool  # whether it is known not to cross itself
 
 
-def deform(
-    goal: Goal, recipe: Recipe, levels: list[Level], stages: list[Stage], guarded: bool
-) -> Iterator[Iterate]:
+def trial(goal: Goal, recipe: Recipe, level: Level, stage: Stage) -> Tensor:
+    """The vertices after one unguarded stage."""
+    stepper = _Vertices(goal, recipe, stage, level, level.rest, None, False)
+    while not stepper.finished:
+        stepper.step()
+    return stepper.verts
+
+
+def deform(job: Job, guarded: bool) -> Iterator[Iterate]:
+    goal, recipe, levels, stages = job[:4]
     level = levels[stages[0].level]
     planned = sum(stage.steps for stage in stages)
     verts = level.rest
@@ -45,7 +48,7 @@ def deform(
             level = levels[stage.level]
             verts = refine(levels, stage.level, verts)
         last = stage is stages[-1]
-        guard = Guard(level, goal.target.frame, whole=last) if guarded and (last or stage.guarded) else None
+        guard = Guard(level, goal.target.frame) if guarded and (last or stage.guarded) else None
         if guard and last:
             # If that fails, it starts again from rest.
             untangled = guard.untangle(verts)
@@ -76,7 +79,10 @@ class _Vertices:
         slides = self.regularizer.slides
         edges = level.rings.edges
         limits = Limits(
-            _TOLERANCE, _SLIDING_ITERATIONS if slides else _ITERATIONS, entrywise=False, check_every=40
+            tuning.TOLERANCE,
+            tuning.SLIDING_ITERATIONS if slides else tuning.ITERATIONS,
+            entrywise=False,
+            check_every=40,
         )
         hierarchy = levels_for(edges if slides else edges[:0], len(verts), verts.dtype)
         self.method = Method(hierarchy, limits, checked=False)
@@ -95,7 +101,7 @@ class _Vertices:
         stage = self.stage
         regularizer = self.regularizer
         # Nesterov's (1983) momentum, which fades towards the end. Sliding is slow without it.
-        verts = self.verts + stage.momentum * min(_FADING * (1 - self.progress), 1) * self.velocity
+        verts = self.verts + stage.momentum * min(tuning.FADING * (1 - self.progress), 1) * self.velocity
         data = self.data.expand(
             verts, self.data.pair(verts), stage, self.progress, regularizer.shrinks_bridges
         )
@@ -121,8 +127,8 @@ class _Vertices:
         distance, movement = torch.stack([data.distance, moved]).tolist()  # One wait for a GPU.
         checked = bool(guard and self.last and not guard.waited)
         done = min(self.clock / count, 1)
-        self.finished = (ending and movement < AT_REST) or self.clock >= self.steps
-        pace = _HURRY if movement < _STILL else 1
+        self.finished = (ending and movement < tuning.AT_REST) or self.clock >= self.steps
+        pace = tuning.HURRY if movement < tuning.STILL else 1
         self.clock = min(self.clock + pace, count) if self.clock < count else self.clock + 1
         level = self.stage.level
         return Iterate(self.verts, level, self.stiffness, distance, movement, done, checked)

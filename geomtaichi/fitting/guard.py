@@ -3,32 +3,30 @@
 import torch
 from torch import Tensor
 
+from geomtaichi.fitting import tuning
 from geomtaichi.fitting.levels import Level
-from geomtaichi.ops import self_intersections
+from geomtaichi.ops import point_face_distance, self_intersections
 from geomtaichi.solve.regularizers import Laplacian
 from geomtaichi.solve.targets.frame import Frame
 from geomtaichi.solve.targets.surface import Surface
-
-_SMOOTHINGS = 6
-_PATIENCE = 4  # The most steps between two tests.
-_MOST_SMOOTHED = 0.5  # Smoothing a larger share of the vertices would shrink the whole mesh.
-_HOLD_SPREAD = 1.5  # A neighbour is held by this times the mean hold round it.
-_TOUCHED, _SMOOTHING_RATE = 0.01, 0.8  # The least mean that grows a region, and a smoothing's step.
 
 
 class Guard:
     """Positions are tested after they leave `frame`, so that rounding cannot undo the answer.
 
-    Unless the level is the `whole` mesh, the faces that coarsening made cross are not watched.
+    Faces that cross at rest are not watched, nor are those near them, which the crossing may move to.
     """
 
-    def __init__(self, level: Level, frame: Frame, whole: bool = True) -> None:
+    def __init__(self, level: Level, frame: Frame) -> None:
         self.faces = level.faces
         self.frame = frame
         self.laplacian = Laplacian(level.rings, level.rest.dtype)
-        if not whole:
-            pairs = self_intersections(frame.leave(level.rest), level.faces)
-            self.faces = level.faces[pairs.flatten().bincount(minlength=len(level.faces)) == 0]
+        if len(pairs := self_intersections(frame.leave(level.rest), level.faces)):
+            apart = (
+                point_face_distance(level.rest, level.rest, level.faces[pairs.unique()])
+                > tuning.NEAR_CROSSING
+            )
+            self.faces = level.faces[apart[level.faces].all(1)]
         self.mesh = Surface(level.rest, self.faces)
         self.safe = level.rest
         self.waited = 0
@@ -59,9 +57,9 @@ class Guard:
         while (hit := self.crossing(verts)) is not None:
             held = held.maximum(hit)
             for _ in range(2):  # Neighbours are held too, or the stopped vertices would become spikes.
-                held = held.maximum((_HOLD_SPREAD * self._around(held)).clamp(max=1))
+                held = held.maximum((tuning.HOLD_SPREAD * self._around(held)).clamp(max=1))
             verts = torch.where(held >= 1, self.safe, wanted.lerp(self.safe, held))
-        self.patience = min(self.patience + 1, _PATIENCE) if verts is wanted else 1
+        self.patience = min(self.patience + 1, tuning.PATIENCE) if verts is wanted else 1
         self.safe = verts
         self.drag = (self.drag + held) / 2
         self.waited = 0
@@ -74,17 +72,17 @@ class Guard:
         """
         region = torch.zeros_like(verts)
         self.mesh = Surface(verts, self.faces)  # The last tree may suit another shape.
-        for count in range(_SMOOTHINGS + 1):
+        for count in range(tuning.UNTANGLINGS + 1):
             if (hit := self.crossing(verts)) is None:
                 self.safe = verts
                 return verts
             region = region.maximum(hit)
             for _ in range(1 + count // 2):
-                region = (self._around(region) > _TOUCHED).to(verts.dtype)
-            if count == _SMOOTHINGS or region.mean() > _MOST_SMOOTHED:
+                region = (self._around(region) > tuning.TOUCHED).to(verts.dtype)
+            if count == tuning.UNTANGLINGS or region.mean() > tuning.MOST_SMOOTHED:
                 break
             for _ in range(3 * 2**count):
-                verts = verts.lerp(self._around(verts), _SMOOTHING_RATE * region)
+                verts = verts.lerp(self._around(verts), tuning.UNTANGLING_RATE * region)
         return None
 
     def _around(self, values: Tensor) -> Tensor:

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.fitting import tuning
 from geomtaichi.mesh.topology import mesh_edges
 from geomtaichi.solve.hierarchy import clusters
 from geomtaichi.solve.regularizers import Laplacian
 from geomtaichi.solve.rings import Rings
-
-_SMOOTHINGS, _SMOOTHING_RATE = 6, 0.7  # Enough to blend the moves of neighbouring clusters.
 
 
 class Level(NamedTuple):
@@ -53,6 +52,6 @@ def refine(levels: list[Level], index: int, verts: Tensor) -> Tensor:
     level = levels[index]
     move = (verts - levels[index + 1].rest)[level.parent]
     laplacian = Laplacian(level.rings, verts.dtype)
-    for _ in range(_SMOOTHINGS):
-        move = move - _SMOOTHING_RATE * laplacian(move[None]).errors[0]
+    for _ in range(tuning.SMOOTHINGS):
+        move = move - tuning.SMOOTHING_RATE * laplacian(move[None]).errors[0]
     return level.rest + move

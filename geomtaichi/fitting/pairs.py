@@ -9,25 +9,12 @@ from torch.nn.functional import normalize
 from geomtaichi.core.gathers import sum_corners
 from geomtaichi.core.robust import robust_weight
 from geomtaichi.core.vectors import area_vectors, divide
+from geomtaichi.fitting import tuning
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.schedules import Stage, between
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.solve.targets.shape import Match, UnitShape
 from geomtaichi.solve.targets.surface import Pairs, Surface
-
-# A pair's point-to-point weight, against 1 for point-to-plane.
-_VERTEX_TANGENTIAL, _SAMPLE_TANGENTIAL = 0.03, 0.1
-# Where outliers begin, in mean distances. A vertex far from the target usually lies over a hole or a
-# concavity, and a large weight there folds the mesh. A sample far from the mesh is usually on a part that the
-# mesh has yet to reach, and is hardly ever clutter if the target is a mesh.
-_VERTEX_SCALE, _CLOUD_SCALE, _MESH_SCALE = 5, 30, 200
-_WIDEST_SCALE = 0.5  # A scale that the caller gives is annealed down from this one.
-_FIRST_WIDENING = 6  # One that follows the mean distance starts so many times as wide.
-_LEAST_MEAN = (
-    0.07  # Over sqrt(V), about a fiftieth of an edge. Without it, a box's corners would be outliers.
-)
-_LEAST_SAMPLED = 1000  # A coarser mesh gets as many samples as one of so many vertices.
-_CLEAR_VOTE = 0.3  # The majority by which pairs must agree on which way the two surfaces face.
 
 
 class Goal(NamedTuple):
@@ -63,7 +50,7 @@ class DataTerm:
         self.faces = level.faces
         self.edges = level.rings.edges
         self.count = len(verts)
-        self.samples, self.normals = goal.target.sample(int(samples * max(self.count, _LEAST_SAMPLED)))
+        self.samples, self.normals = goal.target.sample(int(samples * max(self.count, tuning.LEAST_SAMPLED)))
         known = len(self.samples if goal.target.mesh else goal.target.points)
         self.share = min(self.count, 2 * known) / len(self.samples)
         self.mesh = Surface(verts, level.faces)
@@ -104,21 +91,23 @@ class DataTerm:
             found = pairs.closest
             kept = torch.ones_like(found.distance) if self.border is None else ~pairs.on(self.border)
             means.append(divide((found.distance * kept).sum(), kept.sum()))
-            multiple = _MESH_SCALE if goal.target.mesh else _CLOUD_SCALE
+            multiple = tuning.MESH_SCALE if goal.target.mesh else tuning.CLOUD_SCALE
             kept = self._facing(face_normals.index_select(0, found.face), self.normals, kept)
             weights = self.share * kept * self._trust(found.distance, means[-1], multiple, progress)
-            terms = _terms(found.point - self.samples, self.normals, weights, friction * _SAMPLE_TANGENTIAL)
+            terms = _terms(
+                found.point - self.samples, self.normals, weights, friction * tuning.SAMPLE_TANGENTIAL
+            )
             shares = (found.barycentric[..., None] * terms[:, None]).flatten(0, 1)
             sums.scatter_add_(0, self.faces.index_select(0, found.face).view(-1, 1).expand_as(shares), shares)
         if match is not None:
             kept = torch.ones_like(match.distance) if self.border is None else ~match.beyond
             means.append(divide((match.distance * kept).sum(), kept.sum()))
-            weights = self._trust(match.distance, means[-1], _VERTEX_SCALE, progress)
+            weights = self._trust(match.distance, means[-1], tuning.VERTEX_SCALE, progress)
             if bridged:  # A vertex of a bridge has the target beside it, and not above or below.
                 aside = torch.linalg.cross(match.offset, normalize(normals, eps=1e-30)).square().sum(1)
                 bridges = divide(aside, aside + edge_vectors(verts, self.edges).square().sum(1).mean())
             weights = weights * self._facing(normals, match.normal, kept)
-            sums += _terms(match.offset, match.direction, weights, friction * _VERTEX_TANGENTIAL)
+            sums += _terms(match.offset, match.direction, weights, friction * tuning.VERTEX_TANGENTIAL)
         if len(self.positions):
             weights = torch.full_like(
                 self.positions[:, 0], goal.landmark_weight * len(verts) / len(self.positions)
@@ -133,8 +122,14 @@ class DataTerm:
         if robust is None:
             return torch.ones_like(distance)
         if last is not None:
-            return robust_weight(robust, distance / (last * max(1, _WIDEST_SCALE / last) ** (1 - progress)))
-        scale = multiple * _FIRST_WIDENING ** (1 - progress) * mean.clamp(min=_LEAST_MEAN / self.count**0.5)
+            return robust_weight(
+                robust, distance / (last * max(1, tuning.WIDEST_SCALE / last) ** (1 - progress))
+            )
+        scale = (
+            multiple
+            * tuning.FIRST_WIDENING ** (1 - progress)
+            * mean.clamp(min=tuning.LEAST_MEAN / self.count**0.5)
+        )
         return robust_weight(robust, distance / scale)
 
     def _facing(self, ours: Tensor, theirs: Tensor, kept: Tensor) -> Tensor:
@@ -144,7 +139,7 @@ class DataTerm:
         agreement = (ours * theirs).sum(-1) * kept
         if self.sign is None:  # Either mesh may be inside out, or be loose faces wound at random.
             vote = divide(agreement.sum(), agreement.abs().sum())
-            self.sign = vote.sign() * (vote.abs() > _CLEAR_VOTE)
+            self.sign = vote.sign() * (vote.abs() > tuning.CLEAR_VOTE)
         return kept * (self.sign * agreement >= 0)
 
 

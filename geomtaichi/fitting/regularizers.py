@@ -5,18 +5,12 @@ from torch import Tensor
 
 from geomtaichi.autograd.functions.rotations import vertex_rotations
 from geomtaichi.core.vectors import divide
+from geomtaichi.fitting import tuning
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.slivers import Slivers
 from geomtaichi.mesh.laplacian import edge_vectors
 from geomtaichi.solve.regularizers import Laplacian, difference_jacobian
 from geomtaichi.solve.residuals import Blocks
-
-_MEMBRANE = 0.03  # The weight of the squared edges, against 1 for bending.
-_LAST_TAUT = 0.3  # The pull on a bridge in the last stage, against 1 before. More of it makes thin faces.
-# The weight of a template's Laplacian coordinates, against 1 for its edges. Noise needs firmer edges.
-_DETAILS, _DETAILS_ON_CLOUD = 500, 100
-_DETAILED_COUNT = 4000  # That weight is for so many vertices or more. Coarser coordinates hold less detail.
-_DENSITY_RANGE, _BRIDGE_WEIGHT = (0.1, 10), 15  # Bounds on an edge's weight, and its gain on a bridge.
 
 
 class Bending:
@@ -56,7 +50,7 @@ class Bending:
             (edge_vectors(verts, self.level.rings.edges) - self.rest_edges)[None], (self.derivatives,)
         )
         # Tension makes a bridge between two limbs contract towards where they meet.
-        tension = stiffness * _MEMBRANE * self.weights + self.on_edges(bridges * ~self.kept[:, 0])
+        tension = stiffness * tuning.MEMBRANE * self.weights + self.on_edges(bridges * ~self.kept[:, 0])
         return [
             bending.scaled(verts.new_full((1, 1, 1), stiffness**0.5)),
             membrane.scaled(tension.sqrt()[None, :, None]),
@@ -90,12 +84,14 @@ class Redistributing(Bending):
         measures = torch.stack([area[:, 0].sqrt(), curvature])
         density = divide(measures, measures.mean(1, keepdim=True)).mean(0)
         self.weights = self.weights.lerp(
-            self.on_edges(density).clamp(*_DENSITY_RANGE) * (1 + _BRIDGE_WEIGHT * self.on_edges(bridges)), 0.5
+            self.on_edges(density).clamp(*tuning.DENSITY_RANGE)
+            * (1 + tuning.BRIDGE_WEIGHT * self.on_edges(bridges)),
+            0.5,
         )
         self.laplacian.reweigh(self.weights)
         self.bridges = self.bridges.lerp(bridges, 0.5)
         blocks = super().blocks(
-            verts, area_normals, (_LAST_TAUT if self.slivers else 1) * self.bridges.square(), stiffness
+            verts, area_normals, (tuning.LAST_TAUT if self.slivers else 1) * self.bridges.square(), stiffness
         )
         return blocks + (
             [self.slivers.blocks(edge_vectors(verts, rings.edges), normals)] if self.slivers else []
@@ -120,7 +116,9 @@ class Rigid:
         self.derivatives = difference_jacobian(self.edges[:, 0], self.edges[:, 1], rest.dtype)
         self.laplacian = Laplacian(level.rings, rest.dtype)
         self.details = self.laplacian(rest[None], linearize=False).errors[0]
-        self.bending = (_DETAILS_ON_CLOUD if cloud else _DETAILS) * min(len(rest) / _DETAILED_COUNT, 1)
+        self.bending = (tuning.DETAILS_ON_CLOUD if cloud else tuning.DETAILS) * min(
+            len(rest) / tuning.DETAILED_COUNT, 1
+        )
 
     def blocks(self, verts: Tensor, area_normals: Tensor, bridges: Tensor, stiffness: float) -> list[Blocks]:
         now = edge_vectors(verts, self.edges)

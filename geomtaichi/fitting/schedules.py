@@ -3,12 +3,11 @@
 import math
 from typing import NamedTuple
 
+from geomtaichi.fitting import tuning
 from geomtaichi.fitting.levels import Level
 from geomtaichi.fitting.regularizers import Displacement, Redistributing, Regularizer, Rigid
 
 Range = tuple[float, float]  # A value at the start and at the end. It changes by a constant factor.
-_REFERENCE_COUNT, _STIFFEST = 2500, 4  # The vertices that `first` is for, and the most that it is scaled by.
-_ONE_LEVEL_STEPS = 0.8, 0.75  # The share of their steps that the rough and fine stage keep on the whole mesh.
 
 
 class Stage(NamedTuple):
@@ -36,6 +35,9 @@ class Recipe(NamedTuple):
     near: float  # the mean gap, in target radii, under which there are no large moves to make
     rough: Stage  # makes the large moves
     fine: Stage  # on each finer level
+    template: bool = False  # whether it is laid on the target rigidly, or stretched to its proportions
+    keeps_shape: bool = True  # whether strain shows a wrong fit
+    advice: str = ""  # for a poor fit
 
 
 # A stiffer start leaves too few steps in which fins and limbs can grow.
@@ -44,6 +46,7 @@ GROW = Recipe(
     # The two sides of a bridge would pass through each other.
     rough=Stage(1, (1, 1), friction=(1, 0.1), momentum=0.6, damping=0.002, guarded=True),
     fine=Stage(0.5, (30, 1), friction=(0.1, 0.5), momentum=0, damping=0.01),
+    keeps_shape=False, advice="; for long limbs, use reconstruct",
 )  # fmt: skip
 DISPLACE = Recipe(
     Displacement, first=1000, power=2, last=0.05, last_on_cloud=2, samples=2, coarsest=6000, near=0.001,
@@ -54,7 +57,15 @@ BEND = Recipe(
     Rigid, first=10, power=1, last=3e-5, last_on_cloud=1e-2, samples=0.7, coarsest=2000, near=0.001,
     rough=Stage(1, (1, 300), friction=(1, 1e-3), momentum=0.85, damping=1e-5),
     fine=Stage(0.9, (1000, 1), friction=(0.1, 1e-3), momentum=0.85, damping=1e-5),
+    template=True,
 )  # fmt: skip
+# By the regulariser, and whether the fit goes both ways.
+RECIPES = {
+    ("laplacian", True): GROW,
+    ("laplacian", False): DISPLACE,
+    ("arap", True): BEND,
+    ("arap", False): BEND,
+}
 
 
 def between(values: Range, progress: float) -> float:
@@ -65,16 +76,16 @@ def on_levels(recipe: Recipe, levels: list[Level], last: float, steps: int, gap:
     """A rough stage on the coarsest level, unless the mesh starts near, and a fine one on each other."""
     rough = recipe.rough
     fine = recipe.fine
-    most = _STIFFEST * recipe.first
+    most = tuning.STIFFEST * recipe.first
     fine = fine._replace(stiffness=(max(min(fine.stiffness[0] * last, most), last), last))
     if gap < recipe.near:
         return [fine._replace(steps=math.ceil(fine.steps * steps))]
     if len(levels) == 1:  # Both stages then run on the whole mesh, where steps cost more.
         rough, fine = (
-            rough._replace(steps=_ONE_LEVEL_STEPS[0] * rough.steps),
-            fine._replace(steps=_ONE_LEVEL_STEPS[1] * fine.steps),
+            rough._replace(steps=tuning.ONE_LEVEL_STEPS[0] * rough.steps),
+            fine._replace(steps=tuning.ONE_LEVEL_STEPS[1] * fine.steps),
         )
-    first = min(recipe.first * (len(levels[-1].rest) / _REFERENCE_COUNT) ** recipe.power, most)
+    first = min(recipe.first * (len(levels[-1].rest) / tuning.REFERENCE_COUNT) ** recipe.power, most)
     end = last if rough.stiffness[1] == 1 else max(last, rough.stiffness[1] * recipe.last)
     stages = [rough._replace(stiffness=(max(first, end), end), level=len(levels) - 1)]
     stages += [fine._replace(level=level) for level in reversed(range(max(len(levels) - 1, 1)))]

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from geomtaichi.core.vectors import divide
+from geomtaichi.fitting import tuning
 from geomtaichi.fitting.levels import Level
 from geomtaichi.solve.residuals import Blocks, SparseJacobian
-
-_SINE = 0.24  # A face is thin if its least angle has a smaller sine: 14 degrees.
 
 
 class Slivers:
@@ -34,7 +33,7 @@ class Slivers:
         area = torch.linalg.cross(sides[:, :1], sides[:, 1:2]).norm(dim=-1, keepdim=True)
         lengths = sides.norm(dim=-1, keepdim=True)
         sine = divide(area * lengths.amin(1, keepdim=True), lengths.prod(1, keepdim=True))
-        lack = 1 - sine / _SINE
+        lack = 1 - sine / tuning.SLIVER_SINE
         self.weights = (self.weights + 2 * lack).clamp(0, 1)
         # About the vertices' normals, since a face that has flipped over is to flip back.
         up = normals.index_select(0, self.faces.flatten()).view(-1, 3, 3).sum(1, keepdim=True)

@@ -1,45 +1,34 @@
 """Non-rigid fitting of a mesh to a mesh or a cloud."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from geomtaichi.core.checks import (
     MeshLike,
     as_floats,
-    as_long,
     check_choice,
     check_count,
     check_positive,
     check_shape,
 )
-from geomtaichi.core.connectivity import cell_by_cell, first_equal, numbered
 from geomtaichi.core.reprs import brief
 from geomtaichi.core.robust import PENALTIES
 from geomtaichi.core.solving import solving
 from geomtaichi.core.value_checks import checked_cells
-from geomtaichi.fitting.descent import AT_REST, deform
+from geomtaichi.fitting.descent import deform
 from geomtaichi.fitting.guard import Guard
-from geomtaichi.fitting.levels import finest, levels_of
-from geomtaichi.fitting.pairs import Goal
-from geomtaichi.fitting.pieces import stray_faces, trimmed
-from geomtaichi.fitting.placing import place, turn
-from geomtaichi.fitting.quality import distorted, folded_edges, gaps, mean_gap, missed
-from geomtaichi.fitting.schedules import BEND, DISPLACE, GROW, on_levels
+from geomtaichi.fitting.job import Job, Options
+from geomtaichi.fitting.levels import finest
+from geomtaichi.fitting.preparing import prepare
+from geomtaichi.fitting.quality import folded_edges, judge
+from geomtaichi.fitting.schedules import RECIPES
 from geomtaichi.index import PointIndex
 from geomtaichi.ops import self_intersections
-from geomtaichi.solve.targets.frame import mesh_frame
-from geomtaichi.solve.targets.inputs import finite_rows, unpacked
+from geomtaichi.solve.targets.inputs import unpacked
 from geomtaichi.status import Status
-
-# How far from the rest, in target radii, a small piece of the target is stray. Shadows cut up a partial scan.
-_GAPS = {"both": 0.02, "target_to_mesh": 0.3, "mesh_to_target": math.inf}
-_LEAST_OVERLAP = 0.2  # One way, gaps past a border are left out if this share of the samples remains.
-_FIRST_SAMPLES = 1000  # Enough to tell how far the mesh starts from the target.
 
 
 class FitStep(NamedTuple):
@@ -56,6 +45,9 @@ class FitStep(NamedTuple):
     stiffness: float
     error: float
     movement: float
+
+
+Callback = Callable[[FitStep, Tensor], bool | None]
 
 
 class MeshFit(NamedTuple):
@@ -109,7 +101,7 @@ def fit_mesh(
     robust: str | None = "cauchy",
     scale: float | None = None,
     allow_intersections: bool = False,
-    callback: Callable[[FitStep, Tensor], bool | None] | None = None,
+    callback: Callback | None = None,
     progress: bool = False,
 ) -> MeshFit:
     """Deform `verts` (V, 3), `faces` (F, 3) onto a mesh, or onto a cloud if `target_faces` is None.
@@ -130,13 +122,13 @@ def fit_mesh(
         align: first lay the mesh over the target. A two-way "laplacian" fit stretches it to the target's
             centre and proportions. A two-way "arap" fit matches the centres, and the sizes if they differ by
             over 35%. Three or more landmarks turn it as well. Without any, an "arap" fit finds the rigid
-            move with `register`, and takes a large turn only if it fits much better.
+            move with `register`, and of the ways round that fit, takes that with the least strain.
         landmarks: vertex indices (L,), and the positions (L, 3) where they belong.
         landmark_weight: of all landmarks together, against 1 for each direction of distance. The default
             holds them in place; lower it for rough ones.
         robust, scale: "huber", "cauchy", "welsch" or None, and the distance at which outliers begin by the
             last step. By default that follows the mean distance.
-        allow_intersections: do not check for them. Otherwise a mesh that starts without any ends so.
+        allow_intersections: do not check for them. Otherwise it gets none but near those that it starts with.
         callback: gets each `FitStep` and the vertices (V, 3) after it. Those meshes may intersect
             themselves. Returning True stops the fit.
         progress: draw a bar on standard error.
@@ -153,117 +145,51 @@ def fit_mesh(
     if robust is None and scale is not None:
         raise ValueError(f"scale={scale} needs a robust weight, but robust is None")
     check_positive(stiffness=stiffness, landmark_weight=landmark_weight, scale=scale)
-    steps = check_count("steps", steps, 1)
-    whole = direction == "both"
-    verts, target_verts = as_floats(
-        verts=verts, target_verts=target_verts[: length if length is None else int(length)]
-    )
-    recipe = BEND if regularizer == "arap" else GROW if whole else DISPLACE
-
-    layout = "{l_bar}{bar}| {elapsed}{postfix}"
-    with (
-        solving("fit_mesh", verts.device),
-        tqdm(desc="fit", total=100, bar_format=layout, disable=not progress) as bar,
-    ):
-        verts, cells = verts.detach(), checked_cells("faces", faces, 3, verts)
-        cells = cells[cells[:, 0] >= 0]
-        finite, own = mesh_frame("verts", verts, cells)
-        start, cells, rows = _welded(finite, cells)
-        marked, marks = _checked_landmarks(landmarks, verts, rows)
-        # A mesh with loose pieces of its own needs those of the target.
-        apart = math.inf if stray_faces(own.enter(start), cells, _GAPS["both"]).any() else _GAPS[direction]
-        target = trimmed("target_verts", target_verts, target_faces, apart)
-        frame = target.frame
-        radius = target.frame.radius
-        start = start.double()
-        doubtful = False
-        if align:
-            start = place(start, own, frame, marked, marks, whole=whole, stretch=recipe is not BEND)
-        start = frame.enter(start)
-        if align and recipe is BEND and not len(marks):
-            start, doubtful = turn(start, cells, target, direction)
-        moves = (frame.enter(marks) - start[marked]).to(verts.dtype)
-        start = start.to(verts.dtype)
-        goal = Goal(target, direction, robust, scale and scale / radius, marked, moves, landmark_weight)
-
-        gap = max(
-            mean_gap(gaps(start, cells, target, direction, _FIRST_SAMPLES)), float(moves.norm(dim=1).sum())
-        )
-        levels = levels_of(start, cells, math.inf if gap < recipe.near else recipe.coarsest)
-        last = stiffness * (recipe.last if target.mesh else recipe.last_on_cloud)
-        stages = on_levels(recipe, levels, last, steps, gap)
-        guard = Guard(levels[0], frame)
-        guarded = not allow_intersections and guard.crossing(start) is None
-
-        def finished(fitted: Tensor) -> Tensor:
-            return frame.leave(fitted)[rows].where(rows[:, None] >= 0, verts)
-
-        history: list[FitStep] = []
-        faults: dict[Status, str | None] = {}
-        for step in deform(goal, recipe, levels, stages, guarded):
-            history.append(
-                FitStep(len(history), step.stiffness, step.distance * radius, step.movement * radius)
-            )
-            bar.set_postfix_str(f"error {history[-1].error:.2e}", refresh=False)
-            bar.update(max(int(100 * step.done) - bar.n, 0))
-            if callback is not None and callback(
-                history[-1], finished(finest(levels, step.level, step.verts))
-            ):
-                faults[Status.STOPPED] = "stopped by the callback"
-                break
-
-        fitted = finest(levels, step.level, step.verts)
-        if guarded and not step.checked:
-            fitted = start if (untangled := guard.untangle(fitted)) is None else untangled
-        found = gaps(fitted, cells, target, direction, overlap=1 if whole else _LEAST_OVERLAP)
-        error = mean_gap(found)
-        diagonal = target.diagonal()
-        if far := missed(found, diagonal, clutter=scale is not None):
-            faults[Status.POOR_FIT] = far + "; for long limbs, use reconstruct" * (recipe is GROW)
-        if recipe in (BEND, DISPLACE):
-            faults[Status.DISTORTED] = distorted(fitted, levels[0])
-        if doubtful:
-            faults[Status.AMBIGUOUS] = (
-                "the template was turned far, to a place that it fitted only roughly; try landmarks"
-            )
-        if step.movement >= AT_REST:
-            faults[Status.STILL_MOVING] = "the mesh was still moving at the last step; try more steps"
-        status = next((fault for fault in faults if faults[fault]), Status.CONVERGED)
+    options = Options(
+        RECIPES[regularizer, direction == "both"], direction, stiffness, check_count("steps", steps, 1),
+        align, landmarks, landmark_weight, robust, scale,
+    )  # fmt: skip
+    target_verts = target_verts[: length if length is None else int(length)]
+    verts, target_verts = as_floats(verts=verts.detach(), target_verts=target_verts)
+    with solving("fit_mesh", verts.device):
+        cells = checked_cells("faces", faces, 3, verts)
+        job = prepare(verts, cells[cells[:, 0] >= 0], target_verts, target_faces, options)
+        fitted, history, stopped = _run(job, verts, not allow_intersections, callback, progress)
+        radius = job.goal.target.frame.radius
+        error, status, message = judge(job, fitted, history[-1].movement / radius, stopped)
         return MeshFit(
-            finished(fitted), faces, error * radius, error / diagonal,
-            folded_edges(fitted, cells), status is Status.CONVERGED, faults.get(status) or "converged",
-            tuple(history), status,
+            _given_back(job, fitted, verts), faces, error * radius, error / job.goal.target.diagonal(),
+            folded_edges(fitted, job.levels[0].faces), status is Status.CONVERGED, message, history, status,
         )  # fmt: skip
 
 
-def _welded(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mesh without unused vertices or seams, and each old vertex's row in it, or -1."""
-    used = faces.unique()
-    first, merged = numbered(first_equal(verts[used]))
-    kept = verts[used[first]]
-    order = cell_by_cell(kept)
-    rows = torch.full((len(verts),), -1, device=verts.device).index_put((used,), order.argsort()[merged])
-    faces = rows[faces]
-    return kept[order], faces[faces[:, 0].argsort(stable=True)], rows
+def _given_back(job: Job, fitted: Tensor, verts: Tensor) -> Tensor:
+    """In the user's units and order. Those of `verts` that no face uses stay."""
+    return job.goal.target.frame.leave(fitted)[job.rows].where(job.rows[:, None] >= 0, verts)
 
 
-def _checked_landmarks(
-    landmarks: tuple[Tensor, Tensor] | None, verts: Tensor, rows: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Their rows in the welded mesh, and their positions in float64."""
-    if landmarks is None:
-        return rows[:0], verts[:0].double()
-    if not isinstance(landmarks, tuple | list) or len(landmarks) != 2:
-        raise TypeError("landmarks must be a pair: vertex indices (L,) and positions (L, 3)")
-    indices, positions = landmarks
-    check_shape("landmarks[0]", indices, "L", batched=False)
-    check_shape("landmarks[1]", positions, len(indices), 3, batched=False)
-    indices = as_long("landmarks[0]", indices, verts.device)
-    bad = (indices < 0) | (indices >= len(rows)) | (rows[indices.clamp(0, len(rows) - 1)] < 0)
-    if bad.any():
-        raise ValueError(
-            f"landmarks must name vertices in [0, {len(rows) - 1}] that a face uses; "
-            f"got {int(indices[bad][0])}"
-        )
-    positions = as_floats(verts=verts, landmarks=positions)[1]
-    return rows[indices], finite_rows("landmarks[1]", positions.double(), ~bad)
+def _run(
+    job: Job, verts: Tensor, guarded: bool, callback: Callback | None, progress: bool
+) -> tuple[Tensor, tuple[FitStep, ...], bool]:
+    """The fitted vertices, the steps, and whether the callback stopped them."""
+    frame = job.goal.target.frame
+    history: list[FitStep] = []
+    stopped = False
+    with tqdm(
+        desc="fit", total=100, bar_format="{l_bar}{bar}| {elapsed}{postfix}", disable=not progress
+    ) as bar:
+        for step in deform(job, guarded):
+            lengths = step.distance * frame.radius, step.movement * frame.radius
+            history.append(FitStep(len(history), step.stiffness, *lengths))
+            bar.set_postfix_str(f"error {history[-1].error:.2e}", refresh=False)
+            bar.update(max(int(100 * step.done) - bar.n, 0))
+            if callback and callback(
+                history[-1], _given_back(job, finest(job.levels, step.level, step.verts), verts)
+            ):
+                stopped = True
+                break
+    fitted = finest(job.levels, step.level, step.verts)
+    if guarded and not step.checked:
+        untangled = Guard(job.levels[0], frame).untangle(fitted)
+        fitted = job.levels[0].rest if untangled is None else untangled
+    return fitted, tuple(history), stopped

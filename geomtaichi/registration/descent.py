@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.registration import tuning
 from geomtaichi.registration.poses import Freedom, size_of
 from geomtaichi.solve.targets.patches import MARKERS, Patches
 from geomtaichi.solve.targets.shape import UnitShape
@@ -21,13 +22,6 @@ from geomtaichi_kernels.registration.residuals import (
     placed,
 )
 from geomtaichi_kernels.registration.step import SETTLED, advance
-
-_LEAST_SCALE = 1e-4
-_LEAST_TOLERANCE = 0.006  # A model may differ this much from what was scanned, however clean the scan.
-# Markers have no normals to confirm a pose. Within a wide tolerance they would fit a surface anywhere.
-_MOST_TOLERANCE, _MOST_FOR_MARKERS = 0.15, 0.03
-_ROUNDINGS_IN_SCALE, _ROUNDINGS_ON_FACE = 4, 64  # The least robust scale, and how far a face reaches.
-_AT_REST = 0.1  # A step under this share of the least scale has settled, whatever its standard error.
 
 
 class State(NamedTuple):
@@ -56,8 +50,8 @@ class Problem(NamedTuple):
         return 1 / size_of(poses).clamp(min=1)
 
     def least_scale(self, poses: Tensor) -> Tensor:
-        return (_LEAST_SCALE * self.unit(poses)).maximum(
-            _ROUNDINGS_IN_SCALE * self.target.rounding / size_of(poses)
+        return (tuning.LEAST_SCALE * self.unit(poses)).maximum(
+            tuning.ROUNDINGS_IN_SCALE * self.target.rounding / size_of(poses)
         )
 
     def tolerance(self, poses: Tensor, deviations: float = 4) -> Tensor:
@@ -65,11 +59,18 @@ class Problem(NamedTuple):
         noise = ((self.theirs.noise / size_of(poses)) ** 2 + self.ours.noise**2).sqrt()
         unit = self.unit(poses)
         most = (
-            _MOST_FOR_MARKERS if len(self.ours.rows) <= MARKERS < len(self.theirs.rows) else _MOST_TOLERANCE
+            tuning.MOST_FOR_MARKERS
+            if len(self.ours.rows) <= MARKERS < len(self.theirs.rows)
+            else tuning.MOST_TOLERANCE
         )
         return (
-            (deviations * noise).clamp(_LEAST_TOLERANCE * unit, most * unit).maximum(self.least_scale(poses))
+            (deviations * noise)
+            .clamp(tuning.LEAST_TOLERANCE * unit, most * unit)
+            .maximum(self.least_scale(poses))
         )
+
+    def near_scale(self, poses: Tensor) -> Tensor:
+        return self.tolerance(poses).maximum(tuning.NEAR * self.unit(poses))
 
     def pair(self, points: Tensor, weights: Tensor, poses: Tensor) -> PosedPairs:
         return PosedPairs(
@@ -83,7 +84,7 @@ class Problem(NamedTuple):
         """(S, 5), under which points beyond a border do not pull."""
         settings = scale.new_ones(len(scale), 5)
         settings[:, SCALE] = scale
-        settings[:, ROUNDING] = _ROUNDINGS_ON_FACE * self.target.rounding / size_of(poses)
+        settings[:, ROUNDING] = tuning.ROUNDINGS_ON_FACE * self.target.rounding / size_of(poses)
         settings[:, PULL].zero_()
         return settings
 
@@ -119,7 +120,7 @@ def descend(
         settings[:, LENIENCE].zero_()
     if pull is not None:
         settings[:, PULL] = pull
-    limits = torch.stack([lowest, highest, _AT_REST * least, 0 * least], 1)
+    limits = torch.stack([lowest, highest, tuning.AT_REST * least, 0 * least], 1)
     for step in range(steps):
         if step or pairs is None:
             pairs = problem.pair_first(count, poses)

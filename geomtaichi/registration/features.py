@@ -15,27 +15,14 @@ from geomtaichi.core.statistics import quantile
 from geomtaichi.core.vectors import matmul
 from geomtaichi.ops import knn
 from geomtaichi.ops.clouds import voxel_downsample
+from geomtaichi.registration import tuning
 from geomtaichi.registration.descent import Problem
 from geomtaichi.registration.poses import fitted, size_of
 from geomtaichi_kernels.clouds.principal import (
     NORMAL,
-    SPREADS,
     principal_axes,
 )
 from geomtaichi_kernels.registration.features import compatibility, histograms
-
-_MOST_CELLS = 6000  # On the larger shape.
-_RADIUS, _NEIGHBORS = 4.5, 80  # Of a descriptor, in cells.
-_MATCHES, _SEEDS, _GROUP, _POSES = 1500, 100, 16, 8
-_MARKERS = 45  # With so few points on each side, every pair is a match.
-_MARKER_CELL = 0.1  # Markers match to within this share of their spacing.
-_AREA_SAMPLE, _LOCAL, _NORMAL_NEIGHBORS = 2000, 8, 10  # Points for the area, a density, and a normal.
-_STRAY, _FARTHEST = 3, 1e5  # A stray's reach against the usual one, and the furthest point kept, in radii.
-_FLAT, _HOVERING = (
-    0.1,
-    0.7,
-)  # A surface's thickness over its width, and its neighbours' mean offset over reach.
-_COMMON_SAMPLE, _MOST_PARTNERS = 200, 3  # The descriptors that tell which are common, and each one's matches.
 
 
 class _Keypoints(NamedTuple):
@@ -47,23 +34,25 @@ class _Keypoints(NamedTuple):
 def feature_poses(problem: Problem, initial: Tensor, cells: int) -> Tensor:
     """Likely poses (S, 3, 4), of the size of `initial` (1, 3, 4) or, in a similarity, the target's."""
     target = problem.target
-    count = 5 * _MOST_CELLS
-    ours = problem.scan.rounded[:count]
-    theirs = target.sample(count)[0].float() if target.mesh else target.rounded[:count]
+    count = 5 * tuning.MOST_CELLS
+    ours = problem.scan.rounded[:count][problem.scan.on_surface(count)]
+    theirs = (
+        target.sample(count)[0].float() if target.mesh else target.rounded[:count][target.on_surface(count)]
+    )
     theirs = theirs[torch.randperm(len(theirs), generator=torch.Generator().manual_seed(0), device="cpu")]
     sizes = [float(size_of(initial)), *([1.0] if problem.freedom.scales else [])]
     return torch.cat([size * _poses(ours, theirs / size, cells) for size in sizes])
 
 
 def _poses(ours: Tensor, theirs: Tensor, cells: int) -> Tensor:
-    """Rigid poses (_POSES, 3, 4) from one cloud to another, with about so many `cells` on the smaller."""
-    if len(ours) * len(theirs) <= _MARKERS**2:
-        cell = _MARKER_CELL * float(quantile(knn(ours, ours, 2).distance[:, 1], 0.5))
+    """Rigid poses (S, 3, 4) from one cloud to another, with about `cells` on the smaller."""
+    if len(ours) * len(theirs) <= tuning.ALL_PAIRS**2:
+        cell = tuning.MARKER_CELL * float(quantile(knn(ours, ours, 2).distance[:, 1], 0.5))
         ends = torch.stack([ours.repeat_interleave(len(theirs), 0), theirs.repeat(len(ours), 1)]) / cell
         normals = torch.zeros_like(ends)
     else:
         (ours, our_area), (theirs, their_area) = _surface(ours), _surface(theirs)
-        cell = max(min(our_area, their_area) / cells, max(our_area, their_area) / _MOST_CELLS) ** 0.5
+        cell = max(min(our_area, their_area) / cells, max(our_area, their_area) / tuning.MOST_CELLS) ** 0.5
         a, b = _keypoints(ours / cell), _keypoints(theirs / cell)
         here, there = _match(a.descriptors, b.descriptors)
         ends = torch.stack([a.points[here], b.points[there]])
@@ -74,38 +63,18 @@ def _poses(ours: Tensor, theirs: Tensor, cells: int) -> Tensor:
 
 
 def _surface(points: Tensor) -> tuple[Tensor, float]:
-    """The shuffled `points` that are not far strays, and the area that they cover."""
-    few = points[:_AREA_SAMPLE]
-    k = min(_LOCAL, len(few))
-    reach = knn(few, few, k).distance[:, -1]
-    usual = quantile(reach, 0.5)
-    area = torch.pi / k * reach.square().where(reach < _STRAY * usual, 0).sum()
-    return points[points.abs().amax(-1) < _FARTHEST], float(area)
-
-
-def _thinned(points: Tensor) -> Tensor:
-    """A point for each cell, but for strays: those nearly alone, whose neighbours are far and not flat."""
-    cells, _, cell = voxel_downsample(points, 1.0)
-    counts = torch.bincount(cell)
-    usual = quantile(counts[cell], 0.5)
-    rows = ((counts <= 2) | (_LOCAL * counts < usual)).nonzero()[:, 0]
-    near = knn(cells[rows], points, min(_LOCAL, len(points)))
-    spreads = principal_axes(near.index, points)[:, SPREADS]
-    offsets = points[near.index[:, 1:]] - cells[rows, None]
-    # On a surface with the usual density, eight points lie within sqrt(8 / pi / usual) cells.
-    far = near.distance[:, -1] > 2 * (_LOCAL / torch.pi / usual).sqrt()
-    flat = spreads[:, 0] < _FLAT * spreads[:, 1]
-    hovering = offsets.mean(1).norm(dim=-1) > _HOVERING * near.distance[:, -1]
-    kept = torch.ones_like(counts, dtype=torch.bool)
-    kept[rows] = ~far | (flat & ~hovering)
-    return cells[kept] if kept.any() else cells
+    """The shuffled `points` that are not far away, and the area that they cover."""
+    few = points[: tuning.AREA_SAMPLE]
+    k = min(tuning.LOCAL, len(few))
+    area = torch.pi / k * knn(few, few, k).distance[:, -1].square().sum()
+    return points[points.abs().amax(-1) < tuning.FARTHEST], float(area)
 
 
 def _keypoints(points: Tensor) -> _Keypoints:
-    points = _thinned(points)
-    neighbors = knn(points, points, _NEIGHBORS, radius=_RADIUS).index
-    normals = principal_axes(neighbors[:, :_NORMAL_NEIGHBORS], points)[:, NORMAL]
-    counts = histograms(points, normals, neighbors, _RADIUS)
+    points = voxel_downsample(points, 1.0).points
+    neighbors = knn(points, points, tuning.DESCRIPTOR_NEIGHBORS, radius=tuning.DESCRIPTOR_RADIUS).index
+    normals = principal_axes(neighbors[:, : tuning.NORMAL_NEIGHBORS], points)[:, NORMAL]
+    counts = histograms(points, normals, neighbors, tuning.DESCRIPTOR_RADIUS)
     # The distance between roots of histograms is Hellinger's, which their largest bins do not rule.
     return _Keypoints(points, normals, (counts / counts.sum(-1, keepdim=True).clamp(min=1)).sqrt())
 
@@ -114,21 +83,26 @@ def _match(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     """Rows of each that are alike. The shape with fewer points asks, as more of them have a partner."""
     if len(ours) > len(theirs):
         return _match(theirs, ours)[::-1]
-    if len(ours) > _MATCHES:  # Leave out the commonest shapes, such as a floor.
-        rows = knn(ours, ours[:: len(ours) // _COMMON_SAMPLE], 4).distance[:, -1].topk(_MATCHES).indices
+    if len(ours) > tuning.MATCHES:  # Leave out the commonest shapes, such as a floor.
+        rows = (
+            knn(ours, ours[:: len(ours) // tuning.COMMON_SAMPLE], 4)
+            .distance[:, -1]
+            .topk(tuning.MATCHES)
+            .indices
+        )
     else:
         rows = torch.arange(len(ours), device=ours.device)
-    k = min(max(1, int(_MATCHES / len(rows) + 0.25)), _MOST_PARTNERS, len(theirs))
+    k = min(max(1, int(tuning.MATCHES / len(rows) + 0.25)), tuning.MOST_PARTNERS, len(theirs))
     return rows.repeat_interleave(k), knn(ours[rows], theirs, k).index.flatten()
 
 
 def _consensus(ends: Tensor, normals: Tensor) -> Tensor:
-    """Different poses (_POSES, 3, 4) that many of the matches `ends` (2, M, 3) agree on, best first."""
+    """Different poses (S, 3, 4) that many of the matches `ends` (2, M, 3) agree on, best first."""
     agree = compatibility(ends, normals, 1.0)
     degree = agree.sum(1)
-    seeds = (agree @ degree).topk(min(_SEEDS, len(agree))).indices
+    seeds = (agree @ degree).topk(min(tuning.SEEDS, len(agree))).indices
     common = (agree[seeds] @ agree) * agree[seeds]  # For each partner of a seed, how many they share.
-    weights, group = common.topk(min(_GROUP, len(agree)))
+    weights, group = common.topk(min(tuning.GROUP, len(agree)))
     within = agree[group[:, :, None], group[:, None, :]]
     for _ in range(3):  # Towards the leading eigenvector, which marks the largest clique.
         weights = weights * (within * weights[:, None]).sum(-1)
@@ -138,7 +112,7 @@ def _consensus(ends: Tensor, normals: Tensor) -> Tensor:
     support = _support(fitted(source, target, weights).float(), source, target)
     chosen = []
     score = support.sum(1)
-    for _ in range(_POSES):  # A match counts for one pose only, so that the next is different.
+    for _ in range(tuning.POSES):  # A match counts for one pose only, so that the next is different.
         chosen.append(support.index_select(0, score.argmax()[None]))
         support = support * (chosen[-1] == 0)
         score = support.sum(1)

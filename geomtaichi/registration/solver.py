@@ -11,10 +11,12 @@ from geomtaichi.core.checks import MeshLike, as_floats, batch_shape, check_count
 from geomtaichi.core.modules import identical
 from geomtaichi.core.solving import solving
 from geomtaichi.index import MeshIndex, PointIndex
+from geomtaichi.registration import tuning
 from geomtaichi.registration.descent import Problem, descend
 from geomtaichi.registration.poses import Freedom, checked_initial, join, moved, size_of
 from geomtaichi.registration.result import Registration
-from geomtaichi.registration.search import MANY, SAMPLE, ambiguous, search
+from geomtaichi.registration.rivals import challenged
+from geomtaichi.registration.search import search
 from geomtaichi.solve.targets.inputs import finite_rows, unpacked
 from geomtaichi.solve.targets.patches import describe
 from geomtaichi.solve.targets.shape import UnitShape
@@ -107,6 +109,13 @@ def register(
         )
 
 
+def nearest_pose(points: Tensor, target: UnitShape, starts: int | str, steps: int) -> Tensor:
+    """The transform (4, 4) in float64 that the `starts` lead to, for a caller that weighs the rivals."""
+    given = _checked_weights(None, points), target, checked_initial(None, points, False)
+    free = Freedom.parse("", "", False)
+    return _registered(points, *given, False, free, None, starts, steps, challenge=False).transform
+
+
 def _batch(values: Tensor | None, axes: int) -> tuple[int, ...]:
     return () if values is None else values.shape[: values.ndim - axes]
 
@@ -142,7 +151,7 @@ def _checked_weights(weights: Tensor | None, points: Tensor) -> Tensor:
 
 def _registered(
     points: Tensor, weights: Tensor, target: UnitShape, initial: Tensor, guessed: bool,
-    free: tuple[bool, ...], scale: float | None, starts: int | str, steps: int,
+    free: tuple[bool, ...], scale: float | None, starts: int | str, steps: int, challenge: bool = True,
 ) -> Registration:  # fmt: skip
     """For one scan."""
     used = weights.nonzero()[:, 0]
@@ -152,23 +161,26 @@ def _registered(
     freedom = Freedom(
         free, initial[:, :3] / size_of(initial), -ours.center / ours.radius, theirs.enter(initial[:, 3])
     )
-    sample = describe(scan.rounded[:MANY], SAMPLE)
+    sample = describe(scan.rounded[: tuning.MANY], tuning.SAMPLE)
     problem = Problem(scan, sample, target, target.patches, freedom, scale and scale / theirs.radius)
     start = join(
         initial[:, :3] * (ours.radius / theirs.radius), theirs.enter(moved(initial, ours.center[None])[0])
     )[None]
     found = search(problem, start, starts, steps)
+    found, doubt = (
+        challenged(problem, found, start, guessed, steps)
+        if challenge and found.evidence.accepted
+        else (found, None)
+    )
     state, evidence, _ = found
-    doubted = evidence.accepted and ambiguous(problem, found, start, guessed, starts)
     passed = {
         Status.LOW_OVERLAP: evidence.enough,
         Status.POOR_FIT: evidence.fits,
         Status.UNCONSTRAINED: evidence.constrained,
         Status.UNSUPPORTED: evidence.agrees,
         Status.STILL_MOVING: bool(state.settled),
-        Status.AMBIGUOUS: not doubted,
     }
-    status = next((fault for fault in passed if not passed[fault]), Status.CONVERGED)
+    status = next((fault for fault in passed if not passed[fault]), doubt or Status.CONVERGED)
 
     # Every point gets a distance, and those that count take a last step.
     points = points.double()

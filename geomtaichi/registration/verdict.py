@@ -5,35 +5,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.ops import knn
+from geomtaichi.registration import tuning
 from geomtaichi.registration.descent import Problem
-from geomtaichi.registration.poses import size_of
+from geomtaichi.registration.poses import moved, size_of
+from geomtaichi_kernels.clouds.principal import NORMAL
 from geomtaichi_kernels.registration.residuals import (
     COUNT,
     RATIO,
-    REACH,
-    ROUGH,
     SCALE,
     WEIGHT,
     WIDEN,
     accumulate,
+    gaps_of,
     normal_matrix,
 )
 from geomtaichi_kernels.registration.step import SCALE_PER_MEAN
-
-_BAND = 4  # Points within this many tolerances of the target could have fitted it.
-_LEAST_OVERLAP = 0.08
-_LEAST_CONTACT = 0.7  # Gaussian noise gives 0.94, and surfaces that cross give 0.25.
-_MOST_DOUBT = 0.005  # The standard error of the pose in its loosest direction, over the radius.
-_FEW_POINTS, _SHARE_OF_FEW = 30, 0.55  # So many points must fit, or this share of a scan that has too few.
-# The agreement that is needed: a line that falls with the overlap, between two bounds.
-_AGREEMENT, _AGREEMENT_SLOPE, _AGREEMENT_RANGE = 0.85, 0.5, (0.55, 0.8)
-_AGREEMENT_STEP = 0.025  # It is measured to within this.
-_HEADROOM = 1.3  # The tolerance over the scale that the residuals ask for.
-_NOISY_NORMALS = 0.0125  # In a scan with more noise, the normals would only blur a mesh's.
-_CHANCE, _MOST_CHANCE = 4, 0.3  # Noise may explain this over sqrt(points) of the resistance, up to a bound.
-_NOT_A_LINE = 0.95  # The share of a scan's spread that counts, so that rolling a line still moves it.
-_SURFACE_ROUGHNESS = 0.35  # A patch that is rougher than this share of its reach fills a volume.
-_OFF, _OVER = 2, 0.4  # A point is off the target from so many tolerances, and over it up to so many radii.
 
 
 class Evidence(NamedTuple):
@@ -45,7 +32,12 @@ class Evidence(NamedTuple):
 
     @property
     def fits(self) -> bool:
-        return self.enough and self.contact > _LEAST_CONTACT
+        return self.enough and self.contact > tuning.LEAST_CONTACT
+
+    def clearly_closer_than(self, other: "Evidence") -> bool:
+        """By more than chance, and by more than it falls short of full contact itself."""
+        shortfall = max(tuning.FULL_CONTACT - self.contact, 0)
+        return self.contact - other.contact >= tuning.CONTACT_NOISE + shortfall
 
     @property
     def slides(self) -> bool:
@@ -54,8 +46,10 @@ class Evidence(NamedTuple):
     @property
     def agrees(self) -> bool:
         """The smaller the overlap, the more places there are where it could fit by chance."""
-        least, most = _AGREEMENT_RANGE
-        return self.agreement > min(max(_AGREEMENT - _AGREEMENT_SLOPE * self.overlap, least), most)
+        least, most = tuning.AGREEMENT_RANGE
+        return self.agreement > min(
+            max(tuning.AGREEMENT - tuning.AGREEMENT_SLOPE * self.overlap, least), most
+        )
 
     @property
     def accepted(self) -> bool:
@@ -72,13 +66,13 @@ def judge(problem: Problem, poses: Tensor) -> list[Evidence]:
     for _ in range(2):  # A sparse cloud looks noisier than it is, and the residuals may show it.
         sums = accumulate(pairs, settings)
         asked = (SCALE_PER_MEAN * settings[:, SCALE] * sums[:, RATIO] / sums[:, WEIGHT]).nan_to_num(torch.inf)
-        settings[:, SCALE] = (_HEADROOM * asked).clamp(lowest, highest)
+        settings[:, SCALE] = (tuning.HEADROOM * asked).clamp(lowest, highest)
     # Noise in the normals makes a plane seem to resist sliding. Products of the target's normals with the
     # scan's are free of it, as the two have independent noise. A mesh's need no help from a sparse scan's.
-    own = None if problem.target.mesh and problem.ours.noise > _NOISY_NORMALS else problem.ours.rows
+    own = None if problem.target.mesh and problem.ours.noise > tuning.NOISY_NORMALS else problem.ours.rows
     plain = accumulate(pairs, settings)
     close = accumulate(pairs, settings, own)
-    settings[:, WIDEN].fill_(_BAND)
+    settings[:, WIDEN].fill_(tuning.BAND)
     band = accumulate(pairs, settings, own)
 
     basis = problem.freedom.basis(poses)
@@ -86,22 +80,22 @@ def judge(problem: Problem, poses: Tensor) -> list[Evidence]:
     tolerance = settings[:, SCALE]
     matrices = normal_matrix(torch.stack([plain, close, band]))
     apparent, resisting, possible = basis.mT @ matrices @ basis
-    doubt = (_MOST_DOUBT * unit).maximum(tolerance / 2)
+    doubt = (tuning.MOST_DOUBT * unit).maximum(tolerance / 2)
     needed = (tolerance / 4 / doubt).square()[:, None, None] * _mass(problem, poses)
     # Noise in the positions makes a line seem to resist rolling.
     needed.diagonal(dim1=1, dim2=2)[:, 3:] += 3 * problem.ours.noise**2 * close[:, WEIGHT, None]
     needed = basis.mT @ needed @ basis
-    chance = (_CHANCE / count.sqrt()).clamp(max=_MOST_CHANCE)
+    chance = (tuning.CHANCE / count.sqrt()).clamp(max=tuning.MOST_CHANCE)
     constrained = _positive(resisting - chance[:, None, None] * apparent - needed)
-    shares = torch.arange(_AGREEMENT_STEP, 1, _AGREEMENT_STEP, dtype=poses.dtype, device=poses.device)[
-        :, None, None, None
-    ]
-    agreement = _AGREEMENT_STEP * _positive(resisting - shares * possible).sum(0)
+    shares = torch.arange(
+        tuning.AGREEMENT_STEP, 1, tuning.AGREEMENT_STEP, dtype=poses.dtype, device=poses.device
+    )[:, None, None, None]
+    agreement = tuning.AGREEMENT_STEP * _positive(resisting - shares * possible).sum(0)
 
     total = pairs.weights.sum()
     # A small target may lie in a large scan. Among few points, a small share can fit by chance.
-    enough = count > (_LEAST_OVERLAP * unit.square() * total).maximum(
-        (_SHARE_OF_FEW * total).clamp(max=_FEW_POINTS)
+    enough = count > (tuning.LEAST_OVERLAP * unit.square() * total).maximum(
+        (tuning.SHARE_OF_FEW * total).clamp(max=tuning.FEW_POINTS)
     )
     contact = (close[:, WEIGHT] / band[:, WEIGHT]).nan_to_num()
     return [
@@ -116,7 +110,7 @@ def _mass(problem: Problem, poses: Tensor) -> Tensor:
     turn = poses[..., :3] / size_of(poses)[:, None, None]
     spread = turn @ frame.covariance @ turn.mT / frame.radius**2
     identity = torch.eye(7, dtype=poses.dtype, device=poses.device)
-    return identity - _NOT_A_LINE * torch.nn.functional.pad(spread, (3, 1, 3, 1))
+    return identity - tuning.NOT_A_LINE * torch.nn.functional.pad(spread, (3, 1, 3, 1))
 
 
 def _positive(matrices: Tensor) -> Tensor:
@@ -124,16 +118,37 @@ def _positive(matrices: Tensor) -> Tensor:
     return torch.linalg.cholesky_ex(matrices).info == 0
 
 
-def unexplained(problem: Problem, pose: Tensor) -> float:
-    """The share of the scan that is a surface over the target, but not on it."""
-    patches = problem.ours.rows
-    pairs = problem.pair_first(len(patches), pose)
-    # A stray point has a patch too, but its neighbours fill a volume.
-    surfaces = pairs._replace(
-        weights=pairs.weights * (patches[:, ROUGH] < _SURFACE_ROUGHNESS * patches[:, REACH])
-    )
-    near, far = (
-        accumulate(surfaces, problem.settings(pose, scale))[0, COUNT]
-        for scale in (_OFF * problem.tolerance(pose), _OVER * problem.unit(pose))
-    )
-    return float((far - near) / pairs.weights.sum())
+def _off(problem: Problem, pose: Tensor) -> tuple[Tensor, Tensor]:
+    """For the points that a pose is judged on: which are over the target, and which of those off it."""
+    target, points = problem.target, problem.scan.points[: len(problem.ours.rows)]
+    beyond = target.match(moved(pose[0], points).to(target.dtype)).beyond
+    distance = gaps_of(problem.pair_first(len(points), pose), problem.settings(pose, problem.unit(pose)))[
+        0, :, 0
+    ]
+    near = distance < tuning.OFF * problem.tolerance(pose)
+    over = near | (~beyond & (distance < tuning.OVER * problem.unit(pose)))
+    return over, over & ~near & problem.scan.on_surface(len(points))
+
+
+def unexplained(problem: Problem, pose: Tensor) -> tuple[Tensor, float]:
+    """Which points are over the target; and the share of the scan that is a surface over it, but off it."""
+    over, off = _off(problem, pose)
+    weights = problem.scan.weights[: len(off)]
+    return over, float((weights * off).sum() / weights.sum())
+
+
+def runs_on(problem: Problem, pose: Tensor) -> float:
+    """The share of the scan that is off a mesh, yet in one plane with points on it nearby.
+
+    Clutter stands apart or at an angle. A face that goes on where the model's ends is in the wrong place.
+    """
+    over, off = _off(problem, pose)
+    points, normals = problem.scan.points[: len(off)], problem.ours.rows[:, NORMAL]
+    on = (over & ~off).nonzero()[:, 0]
+    if not problem.target.mesh or not len(on):
+        return 0
+    distance, nearest = (part[:, 0] for part in knn(points[off], points[on]))
+    heights = ((points[off] - points[on[nearest]]) * normals[on[nearest]]).sum(1).abs()
+    parallel = (normals[off] * normals[on[nearest]]).sum(1).abs() > tuning.PARALLEL
+    level = parallel & (heights < problem.tolerance(pose)) & (distance < tuning.OVER * problem.unit(pose))
+    return float(level.sum() / len(off))

@@ -130,6 +130,10 @@ class BlockCost(th.AutoDiffCostFunction):
         """The neighbours (E, 2) that this ties together in its first mesh, for the preconditioner."""
         return None
 
+    def _pivots(self) -> dict[str, Tensor]:
+        """For the name of a th.SE3, the point (B, 3) of its frame about which its steps should turn."""
+        return {}
+
     def _mesh_variable(self) -> str | None:
         """The name of the variable that has a node for each vertex of that mesh, if one has."""
         key = next(iter(self._sources))
@@ -193,7 +197,10 @@ class BlockCost(th.AutoDiffCostFunction):
         for (key, names), part in zip(self._sources.items(), derivatives):
             moving = [name for name in names if name in self._optim_vars_attr_names]
             for name, own in zip(
-                moving, self._posed[key].chain(errors, part) if key in self._posed else [part]
+                moving,
+                self._posed[key].chain(errors, part, self._memo.get(("chain", key), (), Memo))
+                if key in self._posed
+                else [part],
             ):
                 parts[name] = added(parts[name], own) if name in parts else own
         return tuple(parts[name] for name in self._optim_vars_attr_names)

@@ -1,7 +1,7 @@
 """All that is patched in theseus: the places that it has no setting for.
 
 The patches keep a mesh's Jacobian sparse in an objective that has a `SparseSolver`, let costs share a
-`MeshModel`'s evaluation, and keep our Jacobians out of pickles. None changes a result.
+`MeshModel`'s evaluation, keep our Jacobians out of pickles, and let a far pose turn about its scan.
 """
 
 import math
@@ -22,6 +22,7 @@ from geomtaichi.theseus.model import sharing_models
 
 SMALL = 1000  # Up to so many unknowns may have dense columns.
 _theseus_dlm_objective = theseus_layer._instantiate_dlm_bwd_objective
+_theseus_retracted = th.NonlinearLeastSquares._compute_retracted_tensors_and_error
 _theseus_update = th.Objective.update_vectorization_if_needed
 
 
@@ -33,6 +34,12 @@ def _update_vectorization(objective: th.Objective) -> None:
     """A vectorised objective asks for Jacobians on its own, whenever it is updated."""
     with sparse_jacobians(objective) if hasattr(objective, "_sparse_solver") else nullcontext():
         _theseus_update(objective)
+
+
+def _retracted(optimizer: Any, delta: torch.Tensor, *more: Any, **options: Any) -> Any:
+    if convert := getattr(optimizer.linear_solver.linearization, "for_variables", None):
+        delta = convert(delta)
+    return _theseus_retracted(optimizer, delta, *more, **options)
 
 
 def _without_blocks(state: dict[str, Any]) -> dict[str, Any]:
@@ -94,6 +101,7 @@ def _perturbation_blocks(cost: Any) -> tuple[Any, torch.Tensor]:
 
 theseus_layer._instantiate_dlm_bwd_objective = _dlm_objective
 th.Objective.update_vectorization_if_needed = sharing_models()(wraps(_theseus_update)(_update_vectorization))
+th.NonlinearLeastSquares._compute_retracted_tensors_and_error = _retracted
 th.Objective.error = sharing_models()(th.Objective.error)
 th.optimizer.Linearization.linearize = sharing_models()(th.optimizer.Linearization.linearize)
 _wrapper: Any = _CostFunctionWrapper

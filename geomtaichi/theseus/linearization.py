@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from geomtaichi.core.vectors import matmul
+from geomtaichi.core.vectors import cross, matmul
 from geomtaichi.solve.border import Bordered
 from geomtaichi.solve.memo import Memo
-from geomtaichi.solve.residuals import joined
+from geomtaichi.solve.residuals import Blocks, joined
 from geomtaichi.solve.system import PlacedBlocks, System
 from geomtaichi.theseus import hooks
-from geomtaichi.theseus.base import from_theseus
+from geomtaichi.theseus.base import BlockCost, from_theseus
 
 _FEW = 30  # With so few unknowns in the mean variable, an objective is a graph of poses or points.
 
@@ -23,6 +23,9 @@ class BlockLinearization(th.optimizer.Linearization):
     """The unknowns are taken in threes, as nodes. Each variable is padded to a whole number of those.
 
     Variables that have only dense Jacobians come last, if they are few enough to be a border.
+
+    A pose turns about the origin of its frame. On map coordinates a small turn there is a huge shift, which
+    damping forbids and rounding swamps. The unknowns of such a pose are a shift and a turn about its scan.
     """
 
     system: System | Bordered
@@ -31,6 +34,7 @@ class BlockLinearization(th.optimizer.Linearization):
     def __init__(self, objective: th.Objective, ordering: Any = None, **_: Any) -> None:
         super().__init__(objective, ordering)
         self.memo = Memo()
+        self.pivots: dict[str, Tensor] = {}
 
     def _linearize_jacobian_impl(self, constant: bool = False) -> None:
         self.__dict__.update(system=None, terms=None)  # So that two Jacobians are not in memory at once.
@@ -40,6 +44,8 @@ class BlockLinearization(th.optimizer.Linearization):
                 (from_theseus(*cost.weighted_jacobians_error()), [v.name for v in cost.optim_vars])
                 for cost in costs
             ]
+        self._find_pivots()
+        found = [(self._about_pivots(blocks, names), names) for blocks, names in found]
         sparse = {
             name
             for blocks, names in found
@@ -56,6 +62,36 @@ class BlockLinearization(th.optimizer.Linearization):
             self.system = System(self.terms, self.nodes, self.memo)
         self.right = -self.system.gradient().expand(self.objective.batch_size, -1, -1)
         self.constant_hessian = constant
+
+    def _find_pivots(self) -> None:
+        costs = map(hooks.unwrapped, self.objective.cost_functions.values())
+        pivots = {
+            name: at for cost in costs if isinstance(cost, BlockCost) for name, at in cost._pivots().items()
+        }
+        if pivots and not torch.cat([*pivots.values()]).any():
+            pivots = {}
+        self.pivots = {name: at.to(self.objective.dtype) for name, at in pivots.items()}
+
+    def _about_pivots(self, blocks: Blocks, names: list[str]) -> Blocks:
+        parts: list[Any] = [*blocks.derivatives]
+        for place, name in enumerate(names):
+            if name in self.pivots:
+                along, about = parts[place].split(3, -1)
+                parts[place] = torch.cat(
+                    torch.broadcast_tensors(along, about + cross(along, self.pivots[name][:, None, None])), -1
+                )
+        return blocks._replace(derivatives=tuple(parts))
+
+    def for_variables(self, step: Tensor) -> Tensor:
+        """From a step in this linearization's unknowns to one that the variables can take."""
+        if not self.pivots:
+            return step
+        parts = [*step.split(self.var_dims, 1)]
+        for place, variable in enumerate(self.ordering):
+            if variable.name in self.pivots:
+                shift, turn = parts[place].split(3, 1)
+                parts[place] = torch.cat([shift + cross(self.pivots[variable.name], turn), turn], 1)
+        return torch.cat(parts, 1)
 
     def _arrange(self, sparse: set[str]) -> None:
         sizes = {variable.name: size for variable, size in zip(self.ordering, self.var_dims)}

@@ -86,12 +86,12 @@ class Posed(NamedTuple):
     sizes: Sequence[int] = ()  # how many of those each variable has
     local: Tensor | None = None  # (B, V, 3, 3): each vertex's derivative in its own offset
 
-    def chain(self, errors: Tensor, part: Part) -> list[Part]:
+    def chain(self, errors: Tensor, part: Part, patterns: Memo) -> list[Part]:
         """From the derivatives of `errors` (B, R, D) in the vertices to those in each optimised variable."""
         parts: list[Part] = []
         if self.sizes:
             term = PlacedBlocks(Blocks(errors, (part,)))
-            matrix = System([term], self.verts.shape[1], Memo()).matrices[term.isotropic]
+            matrix = System([term], self.verts.shape[1], patterns).matrices[term.isotropic]
             pieces = [y for item, x in enumerate(self.columns.unbind(1)) for y in _times(matrix, item, x)]
             dense = torch.cat(pieces).view(-1, len(self.columns), *errors.shape[1:])
             parts += dense.movedim(1, -1).split([*self.sizes], -1)
@@ -101,7 +101,7 @@ class Posed(NamedTuple):
 def _times(matrix: Linked, item: int, columns: Tensor) -> list[Tensor]:
     """One item's matrix times `columns` (n, V, 3), in pieces. Broadcasting would copy its entries."""
     layout, *entries = matrix.whole
-    own = Linked(Sparse(layout, *(x[min(item, len(x) - 1), None] for x in entries)), matrix.links)
+    own = Linked(Sparse(layout, *(x if len(x) == 1 else x[item, None] for x in entries)), matrix.links)
     return [own.times(x) for x in columns.split(max(_CHUNK // columns[0].numel(), 1))]
 
 

@@ -17,6 +17,7 @@ from geomtaichi.theseus.costs import ToIndex
 from geomtaichi.theseus.pairs import zeroed_padding
 from geomtaichi.theseus.variables import Aux, as_aux, as_pose, tensor_of
 
+_FAR = 100  # An origin so many of the scan's radii away is no place to turn it about.
 FLATNESS = 1e-3  # A surface's variance along its normal, against 1 within it, as in Segal et al.'s paper.
 
 
@@ -50,6 +51,18 @@ class _Rigid(ToIndex):
         """The rows, and their derivatives (B, P, D, 3) in a shift of their point. A second part is in a turn
         of its normal. `turn` (B, 3, 3) has taken the scan to the target's frame."""
         raise NotImplementedError
+
+    def _pivots(self) -> dict[str, Tensor]:
+        """The scan's centre in the frame of each pose, or zero where that frame's origin is near enough."""
+        points = self.points.tensor.detach().double()
+        centre = points.nanmean(1).nan_to_num()
+        reach = _FAR * (points - centre[:, None]).abs().nanmean((1, 2))[:, None]
+        centres = {self.pose.name: centre}
+        if "target_pose" in self._sources:
+            ours, theirs = (pose.tensor.detach().double() for pose in (self.pose, self.target_pose))
+            place = ours[..., :3] @ centre[..., None] + ours[..., 3:] - theirs[..., 3:]
+            centres[self.target_pose.name] = (theirs[..., :3].mT @ place)[..., 0]
+        return {name: at * (at.abs().amax(1, keepdim=True) > reach) for name, at in centres.items()}
 
     def _blocks(self, linearize: bool) -> Blocks:
         pose = self.pose.tensor.double()
@@ -178,7 +191,7 @@ class RigidMeshCost(_Rigid):
 class RigidCloudCost(_Rigid):
     """The offsets (B, 3 P) from their nearest neighbours in a cloud to `points` moved by `pose`.
 
-    Normals may have any length and either sign.
+    Normals may have any length and either sign. A pair with one that is not finite is dropped.
 
     Args:
         target_normals: (B, N, 3), of the cloud. The cost is then point to plane: it keeps only the part
@@ -235,20 +248,25 @@ class RigidCloudCost(_Rigid):
     def _measure(self, surface: Surface, positions: Tensor, turn: Tensor, linearize: bool) -> Blocks:
         pairs = self._pair(surface, positions, linearize)
         offset = pairs.offset
+        normals = [] if self.target_normals is None else [pairs.take(self.target_normals.tensor)]
+        normals += [] if self.point_normals is None else [self.point_normals.tensor]
+        dropped = torch.zeros_like(pairs.element, dtype=torch.bool)
+        for place, values in enumerate(normals):
+            dropped = dropped | ~values.isfinite().all(-1)
+            normals[place] = values.where(values.isfinite(), 0)
         if self.target_normals is None:
             identity = torch.eye(3, dtype=offset.dtype, device=offset.device)
             blocks = Blocks(offset, (identity.expand(*offset.shape, 3),) * linearize)
         elif self.point_normals is None:
-            theirs = DIRECTION.rows(None, pairs.take(self.target_normals.tensor))
+            theirs = DIRECTION.rows(None, normals[0])
             blocks = Blocks((offset * theirs).sum(-1, keepdim=True), (theirs[..., None, :],) * linearize)
         else:
-            ours = _turned(zeroed_padding(self.point_normals.tensor, tensor_of(self.weights)), turn)
-            theirs, ours = (DIRECTION.rows(None, x) for x in (pairs.take(self.target_normals.tensor), ours))
+            theirs, ours = (DIRECTION.rows(None, x) for x in (normals[0], _turned(normals[1], turn)))
             blocks = _plane_to_plane(offset, theirs, ours, linearize)
         self._nearest = pairs.element
-        if self._max_distance is None:
-            return blocks
-        return self._dropping(blocks, length(offset.detach()) > self._max_distance)
+        if self._max_distance is not None:
+            dropped = dropped | (length(offset.detach()) > self._max_distance)
+        return self._dropping(blocks, dropped) if normals or self._max_distance is not None else blocks
 
     def _row_weights(self) -> Tensor | None:
         own = super()._row_weights()

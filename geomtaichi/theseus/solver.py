@@ -37,8 +37,8 @@ class SparseSolver(th.CholeskyDenseSolver):
 
     Args:
         tolerance: a solve ends when its residual has shrunk by this factor, in energy and in its largest
-            entry, both plain and preconditioned. By default 1e-4 in float32 and 1e-12 in float64. The
-            solves of the backward pass use it too.
+            entry, and its estimated error is under 100 times this share of the step. By default 1e-4 in
+            float32, which is 1%, and 1e-12 in float64. The solves of the backward pass use it too.
         max_iterations: a solve that needs more has failed.
         check_singular: whether a step without damping makes a second solve, which finds out if the system is
             singular. Otherwise such a system may give one of its many solutions.

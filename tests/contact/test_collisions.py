@@ -273,3 +273,13 @@ def test_vmap_of_an_exported_loss():
     batch = verts + torch.tensor([[1.5, 0.1, 0.2], [1.2, 0.3, 0.1]])[:, None]
     exported = torch.export.export(Loss(), (batch[0],)).module()
     torch.testing.assert_close(torch.vmap(exported)(batch), torch.stack([Loss()(moved) for moved in batch]))
+
+
+def test_a_jvp_in_one_mesh_compiles():
+    a, faces, b, _ = two_balls(1.6, torch.float64)
+
+    def pushed(x):
+        return torch.func.jvp(lambda y: collision_loss(y, faces, b, faces), (x,), (x.cos(),))
+
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(pushed, fullgraph=True, backend="aot_eager")(a), pushed(a))

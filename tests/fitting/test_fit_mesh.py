@@ -45,7 +45,9 @@ def test_sphere_to_dolphin(device):
     assert fit.error == pytest.approx(
         fit.relative_error * float((dolphin.verts.amax(0) - dolphin.verts.amin(0)).norm())
     )
-    assert fit.converged and fit.status is gt.Status.CONVERGED and fit.folded_edges < 10
+    assert (
+        fit.status is gt.Status.POOR_FIT and fit.folded_edges < 10
+    )  # So few vertices leave a web at the tail.
     assert fit.verts.device == device and fit.faces is sphere.faces
     assert fit.history[-1].error < fit.history[0].error / 10
     # Were the surface to cross itself, the way out from some faces would lead inside.
@@ -57,7 +59,8 @@ def test_sphere_to_dolphin(device):
 def test_the_verdict_on_the_dolphin_does_not_turn_on_rounding(seed):
     verts, faces = gt.ico_sphere(4)
     torch.manual_seed(seed)
-    assert gt.fit_mesh(verts + 1e-6 * seed * torch.randn_like(verts), faces, *gt.samples.dolphin()).converged
+    fit = gt.fit_mesh(verts + 1e-6 * seed * torch.randn_like(verts), faces, *gt.samples.dolphin())
+    assert "web" in fit.message and gt.signed_distance(fit.verts, *gt.samples.dolphin()).max() > 0.03
 
 
 def test_arap_follows_a_twist():

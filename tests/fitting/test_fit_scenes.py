@@ -75,7 +75,7 @@ def test_the_guard_takes_back_only_moves_near_a_crossing():
     assert guard.untangle(torch.randn_like(verts)) is None
 
 
-def test_a_mesh_that_starts_crossed_is_fitted_unchecked(egg):
+def test_a_mesh_that_starts_crossed_is_fitted(egg):
     verts, faces = scenes.joined(egg, gt.Mesh(egg.verts.roll(1, 1) + 0.3, egg.faces))
     truth = scenes.twisted(verts, 10)
     fit = gt.fit_mesh(verts, faces, truth, faces, regularizer="arap", steps=10)
@@ -173,3 +173,51 @@ def test_thin_legs_that_fit_already_are_not_pinched():
     fit = gt.fit_mesh(figure.verts, figure.faces, figure.verts, figure.faces, align=False)
     shins = (figure.joints + figure.spans * torch.linspace(0.2, 0.8, 20)[:, None, None])[:, 4::2]
     assert fit.converged and gt.signed_distance(shins, *fit[:2]).max() < -0.7 * 0.35 * 0.09
+
+
+def test_a_mesh_that_starts_crossed_is_guarded_elsewhere():
+    verts, faces = gt.ico_sphere(3)
+    verts, faces = scenes.joined(gt.Mesh(verts, faces), gt.Mesh(0.1 * verts + verts[0], faces))
+    frame = Frame(torch.zeros(3).double(), 1.0, torch.eye(3).double() / 3)
+    after, far = verts.clone(), int((verts @ verts[0]).abs().argmin())
+    after[far] *= -2
+    moved = Guard(levels_of(verts, faces, 10_000)[0], frame).check(after, after - verts, True)[0]
+    assert torch.equal(gt.self_intersections(moved, faces), gt.self_intersections(verts, faces))
+
+
+def test_a_template_that_starts_back_to_front_is_turned_round():
+    figure = scenes.Figure(scenes.person(1.2, 0.3), 0.04)
+    truth = figure.verts + 0.2 * figure.verts[:, 2:] ** 2 * torch.eye(3)[1]
+    truth = truth * torch.tensor([-1, -1, 1])
+    fit = gt.fit_mesh(
+        figure.verts, figure.faces, scenes.cloud(gt.Mesh(truth, figure.faces), 8000), regularizer="arap"
+    )
+    assert fit.converged and scenes.vertex_error(fit.verts, truth) < 1e-2
+
+
+def test_two_ways_round_that_fit_alike_are_ambiguous(egg):
+    lumpy = egg.verts * (1 + 0.2 * (20 * (gt.ico_sphere(3).verts[:, :1] - 1)).exp())
+    fit = gt.fit_mesh(lumpy, egg.faces, *egg, regularizer="arap")
+    assert fit.status is gt.Status.AMBIGUOUS
+
+
+def test_a_web_between_limbs_is_a_poor_fit():
+    figure = scenes.Figure(scenes.person(1.2, 0.3), 0.04)
+    fit = gt.fit_mesh(*gt.ico_sphere(4), figure.verts, figure.faces)
+    assert (
+        gt.signed_distance(gt.sample_surface(*fit[:2], 5000).points, figure.verts, figure.faces).max() > 0.03
+    )
+    assert fit.status is gt.Status.POOR_FIT
+
+
+@pytest.mark.parametrize("cloud", [False, True])
+def test_a_separate_piece_of_the_target_is_reported(egg, cloud):
+    target = scenes.joined(egg, gt.Mesh(0.2 * egg.verts + 2, egg.faces))
+    fit = gt.fit_mesh(*gt.ico_sphere(3), scenes.cloud(target, 10_000) if cloud else target)
+    assert fit.status is gt.Status.POOR_FIT and "a separate piece, 4%" in fit.message
+
+
+def test_a_target_may_have_collapsed_faces(egg):
+    assert gt.fit_mesh(
+        *gt.ico_sphere(3), egg.verts, torch.cat([egg.faces, egg.faces[:9, [0, 0, 1]]])
+    ).converged

@@ -101,7 +101,7 @@ def test_starts_are_searched_as_one_batch(dolphin, monkeypatch):
     sizes, pair = [], Problem.pair
     monkeypatch.setattr(Problem, "pair", lambda *given: sizes.append(len(given[3])) or pair(*given))
     gt.register(half_scan(dolphin, pose(20)), *dolphin, starts=100, steps=3)
-    assert len(sizes) < 50 and max(sizes) == 100
+    assert len(sizes) < 100 and max(sizes) == 100
 
 
 def test_initial_pose_and_a_wrong_one(dolphin):

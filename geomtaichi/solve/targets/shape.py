@@ -12,10 +12,12 @@ from geomtaichi.core.statistics import spread_evenly
 from geomtaichi.index import MeshIndex
 from geomtaichi.mesh.normals import face_normals
 from geomtaichi.mesh.sampling import sample_evenly
+from geomtaichi.ops import knn
 from geomtaichi.solve.targets.frame import frame_of, mesh_frame
 from geomtaichi.solve.targets.inputs import finite_rows
-from geomtaichi.solve.targets.patches import Patches, describe
+from geomtaichi.solve.targets.patches import NEIGHBORS, Patches, describe
 from geomtaichi.solve.targets.surface import Surface
+from geomtaichi.surfaces.strays import on_surface
 from geomtaichi_kernels.clouds.principal import NORMAL
 from geomtaichi_kernels.registration.residuals import REACH
 
@@ -43,6 +45,7 @@ class UnitShape:
     ) -> None:
         self.dtype = verts.dtype
         self.mesh = None
+        self._on_surface: dict[int, Tensor] = {}
         if faces is not None:
             faces = faces[faces[:, 0] >= 0]
             verts, self.frame = mesh_frame(name, verts, faces)
@@ -76,6 +79,13 @@ class UnitShape:
         if self.mesh:
             return Patches(face_normals(self.mesh.verts.double(), self.mesh.faces), 0)
         return describe(self.rounded, len(self.points), self.surface.tree)
+
+    def on_surface(self, count: int) -> Tensor:
+        """Whether each of a cloud's first `count` points lies on a surface, judged among those alone."""
+        if count not in self._on_surface:
+            points = self.rounded[:count]
+            self._on_surface[count] = on_surface(points, knn(points, points, min(NEIGHBORS, len(points))))
+        return self._on_surface[count]
 
     def nearest(self, queries: Tensor) -> tuple[Tensor, Tensor]:
         """The face or point (P,) nearest to each of `queries` (P, 3), and the anchors of `PosedPairs`."""

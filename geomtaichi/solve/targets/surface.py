@@ -95,7 +95,7 @@ class Surface:
         """(F, 3): whether each corner of one mesh is on its border. A seam is none."""
         assert self.faces is not None
         faces = first_equal(self.points)[self.faces]
-        topology = topology_of(faces, len(self.points))
+        topology = topology_of(faces[(faces != faces.roll(1, 1)).all(1)], len(self.points))
         ends = topology.edges[topology.face_edges.flatten().bincount() == 1]
         return ends.flatten().bincount(minlength=len(self.points))[faces] > 0
 

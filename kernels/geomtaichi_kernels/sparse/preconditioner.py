@@ -146,11 +146,11 @@ def _restrict_all(s: Static, finest: Static, array: Static, fields: Static):
 
 @ti.func
 def interpolate(s: Static, level: Int, task: Int):
-    """z = D^-1 r + P z on one level. The finest comes last, and so leaves its parts of the three norms."""
+    """z = D^-1 r + P z on one level. The finest comes last, and so leaves its parts of the norms."""
     item, begin, end = s.span(task, s.size(level))
     if s.counts[item, STATUS] == RUNNING:
         first, partial = item * s.all_nodes, spread(0.0, 4)
-        most_r, most_z = spread(0.0, 4), spread(0.0, 4)
+        most_r, most_z, most_x = spread(0.0, 4), spread(0.0, 4), spread(0.0, 4)
         for node in range(s.levels[level, 0] + begin, s.levels[level, 0] + end):
             r, place = s.r[first + node], 2 * (first + node)
             z = block_times(s.inverses[place], s.inverses[place + 1], r)
@@ -158,8 +158,10 @@ def interpolate(s: Static, level: Int, task: Int):
             s.z[first + node] = z
             partial += r * z
             most_r, most_z = maximum(most_r, magnitude(r)), maximum(most_z, magnitude(z))
+            if level == 0:
+                most_x = maximum(most_x, magnitude(s.x[item * s.nodes + node]))
         s.partials[s.partial(task, item, begin)] = vector(
-            [total(partial), across(maximum, most_r), across(maximum, most_z), 0.0]
+            [total(partial), across(maximum, most_r), across(maximum, most_z), across(maximum, most_x)]
         )
 
 

@@ -47,9 +47,21 @@ from geomtaichi_kernels.sparse.preconditioner import (
     precondition,
     prepare,
 )
-from geomtaichi_kernels.sparse.state import ALPHA, BETA, FIRST, ITERATIONS, RUNNING, SIZE, STATUS, State
+from geomtaichi_kernels.sparse.state import (
+    ALPHA,
+    BETA,
+    FIRST,
+    ITERATIONS,
+    RUNNING,
+    SIZE,
+    SOFTNESS,
+    STATUS,
+    STRETCH,
+    State,
+)
 
 _WHOLE, _PREPARE, _ITERATE = range(3)
+_ERROR = 100  # The estimated error of a solution's largest entry, in tolerances.
 _FOLDS = 256  # GPU threads that share a sum.
 
 
@@ -65,17 +77,17 @@ class Limits(NamedTuple):
     tolerance: float  # of the preconditioned residual, against its first size
     iterations: int
     damped: bool = True  # If not, a node whose own block is singular to rounding ends the solve.
-    # Whether the largest entries of the residual, plain and preconditioned, must shrink as much. Its energy
-    # sees only the stiffest rows of a step, and only the softest of an adjoint.
+    # Whether the largest entries of the residual, plain and preconditioned, must shrink as much, and the
+    # estimated error be small. Energy sees only the stiffest rows of a step, and the softest of an adjoint.
     entrywise: bool = True
     check_every: int = 10  # On a GPU the host waits to see whether all is done, after this many iterations.
 
 
 @inline
 def _combined(a: Any, b: Any) -> Any:
-    """Two partial results, each a sum and two maxima."""
+    """Two partial results, each a sum and three maxima."""
     a, b = split(let(a)), split(let(b))
-    return vector([a[0] + b[0], maximum(a[1], b[1]), maximum(a[2], b[2]), 0.0])
+    return vector([a[0] + b[0], maximum(a[1], b[1]), maximum(a[2], b[2]), maximum(a[3], b[3])])
 
 
 @ti.func
@@ -188,16 +200,23 @@ def _step(s: Static):
 
 @ti.func
 def _judge(s: Static, item: Int):
+    """The error is about z over the preconditioned matrix's lowest eigenvalue. The coefficients so far give
+    the Lanczos matrix, and SOFTNESS is the trace of its inverse (Meurant and Tichy, 2019)."""
     norms, done = _reduced(s, item, s.nodes), s.counts[item, ITERATIONS]
     size, tolerance = norms[0], float(s.tolerance)
     if done == 0:
         for norm in ti.static(range(3)):
             s.scalars[item, FIRST + norm] = norms[norm]
+        s.scalars[item, STRETCH] = 1.0
     else:
         s.scalars[item, BETA] = size / s.scalars[item, SIZE]
+        stretch = s.scalars[item, STRETCH]
+        s.scalars[item, SOFTNESS] = s.scalars[item, SOFTNESS] + s.scalars[item, ALPHA] * stretch
+        s.scalars[item, STRETCH] = 1.0 + s.scalars[item, BETA] * stretch
     small = size <= float(s.tolerance * s.tolerance) * s.scalars[item, FIRST]
     for norm in ti.static(range(1, 3)):
         small &= s.entrywise == 0 or norms[norm] <= tolerance * s.scalars[item, FIRST + norm]
+    small &= s.entrywise == 0 or s.scalars[item, SOFTNESS] * norms[2] <= _ERROR * tolerance * norms[3]
     s.scalars[item, SIZE] = size
     if not finite(size):
         s.counts[item, STATUS] = state.NOT_FINITE

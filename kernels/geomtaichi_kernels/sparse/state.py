@@ -9,9 +9,9 @@ from geomtaichi_kernels.runtime.backend import Backend
 
 STATUS, ITERATIONS = range(2)  # The columns of `counts`.
 RUNNING, CONVERGED, EXHAUSTED, SINGULAR, NOT_FINITE = range(5)
-# The columns of `scalars`: r . z, the two coefficients of an iteration, and from FIRST on the three norms of
-# the first residual. Those are r . z, and the largest entries of r and of z.
-SIZE, ALPHA, BETA, FIRST = range(4)
+# The columns of `scalars`: r . z, the two coefficients of an iteration, two numbers for `_judge`'s estimate,
+# and from FIRST on the three norms of the first residual: r . z, and the largest entries of r and of z.
+SIZE, ALPHA, BETA, STRETCH, SOFTNESS, FIRST = range(6)
 
 
 CHUNK = 1024  # Rows in a CPU task. Sums are taken chunk by chunk, so it must not depend on the threads.
