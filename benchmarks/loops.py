@@ -1,5 +1,6 @@
 """Calls as a training or fitting loop makes them, and the inputs that could cost too much."""
 
+from contextlib import ExitStack
 from unittest import mock
 
 import torch
@@ -79,7 +80,9 @@ def serial_share(mesh: gt.Mesh) -> str:
         tree = build.build(active, *targets, None)
         above = active, device.finish_levels, near.dtype, (), *tree.arguments(), 1, *[tree.layout.depth, 1]
         boxes = race({"boxes": lambda above=above: launch(*above)}, pause=0)["boxes"]
-        with mock.patch.object(native.Kernel, "__call__", lambda kernel, values, _: kernel._packed(values)):
+        with ExitStack() as idle:  # No kernel runs, whether it is launched or replayed.
+            for kernel in native.compiled.values():
+                idle.enter_context(mock.patch.object(kernel, "entry", lambda *_: None))
             python = race({"python": work}, pause=0)["python"]
         rows.append([name, ms(whole), ms(python), ms(boxes), f"{(python + boxes) / whole:.1%}"])
     torch.set_num_threads(threads)
