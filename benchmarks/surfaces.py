@@ -48,7 +48,7 @@ def tangent_planes(points: torch.Tensor, normals: torch.Tensor) -> torch.Tensor:
 
 
 def row(case: str, ours, peer: str, theirs, quality: str = "") -> list[object]:
-    times = race({"ours": ours} | ({peer: theirs} if find_spec(peer) else {}), rounds=5)
+    times = race({"ours": ours} | ({peer: theirs} if find_spec(peer) else {}), rounds=3)
     against = (
         [f"{peer}, {ms(times[peer])}", f"{times[peer] / times['ours']:.1f}"] if peer in times else ["", ""]
     )
@@ -64,7 +64,7 @@ def rows(name: str, mesh: gt.Mesh):
         f"`isosurface`, {name}", lambda: gt.isosurface(field), "vtkmodules", lambda: flying_edges(field)
     )
 
-    for count in 40_000, 1_000_000:
+    for count in 40_000, 400_000:
         edge = (trimesh.Trimesh(*mesh).area / count / 0.433) ** 0.5
         new = gt.remesh(*mesh, edge)[:2]
         angles = np.degrees(trimesh.Trimesh(*new, process=False).face_angles.min(1))
