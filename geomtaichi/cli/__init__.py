@@ -32,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(json.dumps({key: None if _is_nan(value) else value for key, value in report.items()}))
     else:
         print("\n".join(f"{key:<15} {_text(value)}" for key, value in report.items()))
-    return 0
+    if not report.get("converged", True):
+        return 3
+    return 0 if report.get("clean", True) else 4
 
 
 def _say(kind: str, message: object) -> None:

@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from geomtaichi import fitting, registration
-from geomtaichi.cli.inputs import Shape, check_options, read_inputs
+from geomtaichi.cli.inputs import Shape, check_options, read_inputs, same_file
 from geomtaichi.cli.outputs import draw, save, save_with_colors
 from geomtaichi.core.checks import check_count, check_positive
 from geomtaichi.io.formats import format_of
@@ -57,7 +57,7 @@ def fit(options: Namespace) -> Report:
     )
     fitted = Shape(result.verts, result.faces)
     draw(options, fitted, target, "fitted")
-    save(options, contents, fitted)
+    save(options, contents, fitted, result.converged)
     if not result.converged:
         warnings.warn(f"the fit did not converge: {result.message}", stacklevel=1)
     report = {key: getattr(result, key) for key in ("error", "relative_error", "folded_edges", "converged")}
@@ -68,6 +68,10 @@ def reconstruct(options: Namespace) -> Report:
     """Make a closed, even mesh from a scan or from a mesh in any state."""
     device = check_options(options)
     format_of(options.output, "mesh")
+    if same_file(options.output, options.source):
+        raise ValueError(
+            f"{options.output} is the source, whose points would be lost; save under another name"
+        )
     check_positive(**{"--edge-length": options.edge_length, "--faces": options.faces})
     with _stages("reconstruct", "reconstructing", options) as advance:
         verts, faces, contents = load_geometry(
@@ -117,7 +121,7 @@ def register(options: Namespace) -> Report:
         advance()
         moved = Shape(result.points, source.faces)
         draw(options, moved, target, "registered")
-        save(options, contents, moved, result.transform)
+        save(options, contents, moved, bool(result.converged), result.transform)
     if not result.converged:
         reason = explained(Status(int(result.status)), "--starts features")
         warnings.warn(f"the pose did not converge: {reason}", stacklevel=1)

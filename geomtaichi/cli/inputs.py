@@ -30,11 +30,22 @@ class Shape(NamedTuple):
         return point_face_distance(points, self.verts, self.faces)
 
 
+def same_file(first: str | None, second: str | None) -> bool:
+    """Whether both lead to one file that exists, by any spelling or link."""
+    if first is None or second is None:
+        return False
+    paths = Path(first).expanduser(), Path(second).expanduser()
+    return all(map(Path.exists, paths)) and paths[0].samefile(paths[1])
+
+
 def check_options(options: Namespace) -> torch.device:
     """Fail before any work on what the options of every command get wrong. Returns the device."""
     for columns in options.columns, options.target_columns:
         if columns is not None:
             checked_columns(columns)
+    for name, path in ("the target", options.target), ("the --initial transform", options.initial):
+        if same_file(options.output, path) or same_file(options.plot, path):
+            raise ValueError(f"{path} is {name}, and would be lost; save under another name")
     if options.output is not None:
         format_of(options.output)
         check_writable(options.output)

@@ -1,6 +1,7 @@
 """The pictures and files that the commands save."""
 
 import os
+import warnings
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from geomtaichi import plot
-from geomtaichi.cli.inputs import Shape
+from geomtaichi.cli.inputs import Shape, same_file
 from geomtaichi.io.attributes import COLOR, NORMAL
 from geomtaichi.io.geometry import Geometry
 from geomtaichi.io.save import save_geometry, save_mesh
@@ -32,13 +33,21 @@ def draw(options: Namespace, result: Shape, target: Shape, title: str, other: st
 
 
 def save(
-    options: Namespace, contents: Geometry | None, result: Shape, transform: Tensor | None = None
+    options: Namespace,
+    contents: Geometry | None,
+    result: Shape,
+    converged: bool,
+    transform: Tensor | None = None,
 ) -> None:
     """Save the source's contents with the result's vertices. Call it last, so that no failure comes after.
 
     Normals are turned by the rigid or similar `transform`. With none, they are computed afresh.
     """
     if options.output is None:
+        return
+    over_source = same_file(options.output, options.source)
+    if over_source and not converged:
+        warnings.warn(f"{options.output} is the source, so it is left as it was", stacklevel=1)
         return
     if contents is None:
         save_mesh(options.output, *result)
@@ -53,7 +62,7 @@ def save(
     elif result.faces is not None and (NORMAL in moved.corners or moved.has(NORMAL)):
         moved.corners.pop(NORMAL, None)
         moved.attributes |= dict(zip(NORMAL, vertex_normals(result.verts, result.faces).cpu().numpy().T))
-    save_geometry(options.output, moved)
+    save_geometry(options.output, moved, over_source=over_source)
 
 
 def save_with_colors(options: Namespace, contents: Geometry, source: Shape, result: Shape) -> None:

@@ -34,7 +34,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         sub = subparsers.add_parser(
             run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
-        sub.set_defaults(run=run, output=None, columns=None, target_columns=None)
+        sub.set_defaults(run=run, target=None, initial=None, output=None, columns=None, target_columns=None)
         sub.add_argument("source", help=source)
         if compares:
             sub.add_argument("target", help="a mesh or cloud file")

@@ -83,10 +83,19 @@ def restore_byte_colors(geometry: Geometry) -> None:
             return
 
 
-def take_numbers(geometry: Geometry) -> dict[str, np.ndarray]:
-    """Remove every attribute that is not text, and return them under names that suit any header."""
+def fits_float64(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" or -(2**53) <= int(values.min()) <= int(values.max()) <= 2**53
+
+
+def take_numbers(geometry: Geometry, *, long_integers: bool = True) -> dict[str, np.ndarray]:
+    """Remove every attribute that is not text, and return them under names that suit any header.
+
+    Without `long_integers`, those that float64 would round stay too.
+    """
     taken: dict[str, np.ndarray] = {}
-    for name in [name for name, values in geometry.attributes.items() if values.dtype.kind in "iuf"]:
+    for name, values in list(geometry.attributes.items()):
+        if values.dtype.kind not in "iuf" or not (long_integers or fits_float64(values)):
+            continue
         plain = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")[:30] or "column"
         while plain in taken or plain.lower() in ("x", "y", "z"):
             plain += "_"

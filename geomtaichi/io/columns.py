@@ -63,8 +63,8 @@ def listed(names: Sequence[str]) -> str:
 
 
 def _plain(name: str) -> str:
-    """In lower case, and without units or punctuation: `Pos_X (mm)` is `posx`, and `p[0]` is `p0`."""
-    return re.sub(r"[(\[](?![012xyz][)\]])[^()\[\]]*[)\]]|[\W_]", "", name[:100].lower())
+    """In lower case, without units, remarks or punctuation: `Pos_X (mm)` is `posx`, and `p[0]` is `p0`."""
+    return re.sub(r"[(\[](?![012xyz][)\]])[^()\[\]]*[)\]]| # .*|[\W_]", "", name[:100].lower())
 
 
 def _vectors(names: Sequence[str]) -> dict[str, list[list[int]]]:

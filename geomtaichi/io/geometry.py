@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Request:
     everything: bool = False  # Whether more than positions and faces is wanted.
     lacking: list[str] | None = None  # If given, a lack of `columns` is noted here, and is no error.
     warnings: list[str] = field(default_factory=list)
+    simplified: set[str] = field(default_factory=set)  # For `Geometry.simplified`.
 
     def lack(self, message: str) -> None:
         if self.lacking is None:
@@ -55,6 +56,9 @@ class Geometry:
     corners: dict[Names, Indexed] = field(default_factory=dict)  # OBJ's texture coordinates and normals
     statements: list[tuple[int, str]] = field(default_factory=list)  # OBJ's usemtl and so on, by next face
     unread: list[str] = field(default_factory=list)  # What else the file holds, in words.
+    simplified: set[str] = field(default_factory=set)  # The same, where losing it in a copy needs no warning.
+    typed: dict[str, np.ndarray] = field(default_factory=dict)  # The text of a table's attributes, (V,) each
+    las_header: Any = None  # laspy's, which has the coordinate system
 
     def has(self, names: Names) -> bool:
         """Whether all these attributes are there, as numbers."""

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from geomtaichi.io.attributes import COLOR, take_colors, take_numbers, with_usual_names
+from geomtaichi.io.attributes import COLOR, fits_float64, take_colors, take_numbers, with_usual_names
 from geomtaichi.io.geometry import Geometry, Request
 
 _CHUNK = 1 << 17  # Points read at a time, so that memory grows only with what is really there.
 _RECORD_HEADER = 54  # Bytes, of a variable-length record.
+_SYSTEM = "coordinate system"
 _LAYERS = {6: 9, 7: 10, 8: 11, 9: 10, 10: 12}  # In a compressed chunk, by point format.
 
 
@@ -45,7 +46,11 @@ def _read(data: bytes, request: Request) -> Geometry:
             (np.stack([chunk.x, chunk.y, chunk.z], 1), [np.array(chunk[name]) for name in names])
             for chunk in reader.chunk_iterator(_CHUNK)
         ]
-    geometry = Geometry(np.concatenate([verts for verts, _ in chunks]))
+    if request.everything and header.number_of_evlrs:
+        if header.start_of_first_evlr + header.number_of_evlrs * _RECORD_HEADER > len(data):
+            raise ValueError("it lacks the records that follow its points")
+        header.read_evlrs(BytesIO(data))
+    geometry = Geometry(np.concatenate([verts for verts, _ in chunks]), las_header=header)
     columns = {name: np.concatenate([others[i] for _, others in chunks]) for i, name in enumerate(names)}
     # A point format has fixed fields, and those that a scanner does not fill are zero.
     filled = {name for name, values in columns.items() if values.any()}
@@ -55,9 +60,22 @@ def _read(data: bytes, request: Request) -> Geometry:
             parts = {name: values} if values.ndim == 1 else {f"{name}_{i}": v for i, v in enumerate(values.T)}
             geometry.attributes |= parts
     geometry.attributes = with_usual_names(geometry.attributes)
-    if any(record.user_id == "LASF_Projection" for record in header.vlrs):
-        geometry.unread.append("coordinate system")
+    geometry.unread += [_SYSTEM] * bool(_coordinate_system(header))
+    if any(
+        record.user_id not in ("LASF_Projection", "laszip encoded")
+        and not isinstance(record, laspy.vlrs.known.ExtraBytesVlr)
+        for record in _records(header)
+    ):
+        request.simplified.add("further records")
     return geometry
+
+
+def _records(header: Any) -> list[Any]:
+    return [*header.vlrs, *(header.evlrs or ())]
+
+
+def _coordinate_system(header: Any) -> list[Any]:
+    return [record for record in _records(header) if record.user_id == "LASF_Projection"]
 
 
 def _compressed_points(data: bytes, header: Any) -> int:
@@ -97,9 +115,19 @@ def write(geometry: Geometry, *, compress: bool) -> bytes:
         fields = laspy.PointFormat(point_format).dimensions
         return [field.name for field in fields if field.name in columns and _fits(columns[field.name], field)]
 
-    point_format = max((0, 1, 2, 3, 6, 7, 8), key=lambda number: len(own_fields(number)))
+    # The older formats state a coordinate system in another way than the newer, so a source keeps its kind.
+    source, older, newer = geometry.las_header, (0, 1, 2, 3), (6, 7, 8)
+    formats = older + newer if source is None else older if source.point_format.id < 6 else newer
+    point_format = max(formats, key=lambda number: len(own_fields(number)))
     own = own_fields(point_format)
-    header = laspy.LasHeader(point_format=point_format, version="1.2" if point_format < 6 else "1.4")
+    recent = point_format in newer or (source is not None and source.version.minor >= 4)
+    header = laspy.LasHeader(point_format=point_format, version="1.4" if recent else "1.2")
+    if source is not None:
+        header.vlrs.extend(_coordinate_system(source))
+        header.global_encoding.wkt = source.global_encoding.wkt
+        header.global_encoding.gps_time_type = source.global_encoding.gps_time_type
+        header.file_source_id = source.file_source_id
+        geometry.unread = [name for name in geometry.unread if name != _SYSTEM]
     taken = {*header.point_format.dimension_names}
     columns = {name + "_" * (name in taken and name not in own): values for name, values in columns.items()}
     header.add_extra_dims(
@@ -119,6 +147,10 @@ def write(geometry: Geometry, *, compress: bool) -> bytes:
     cloud.x, cloud.y, cloud.z = verts.T
     for name, values in columns.items():
         cloud[name] = values.astype(np.asarray(cloud[name]).dtype)
+    if "return_number" not in own:  # Returns count from 1.
+        cloud.return_number = np.ones(len(verts), np.uint8)
+    if "number_of_returns" not in own:
+        cloud.number_of_returns = np.maximum(cloud.return_number, 1)
     stream = BytesIO()
     cloud.write(stream, do_compress=compress)
     return stream.getvalue()
@@ -126,5 +158,5 @@ def write(geometry: Geometry, *, compress: bool) -> bytes:
 
 def _fits(values: np.ndarray, field: Any) -> bool:
     if field.dtype is not None and field.dtype.kind == "f":
-        return True
+        return fits_float64(values)
     return bool((values == values.round()).all() and field.min <= values.min() and values.max() <= field.max)

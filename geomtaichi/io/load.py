@@ -89,6 +89,7 @@ def load_geometry(
         raise ValueError(f"{path}: {'; '.join([*(lacking or ()), str(error)])}") from None
     if moved and dtype is not None:
         request.warn(f"{dtype} moves coordinates by up to {moved:.2g}; use dtype=torch.float64")
+    geometry.simplified = request.simplified | {"parts that were warned of" for _ in request.warnings}
     for message in request.warnings:
         warnings.warn(f"{path}: {message}", stacklevel=3)
     dtype = dtype or (torch.float64 if moved else torch.float32)
@@ -124,4 +125,5 @@ def _settle_nonfinite(geometry: Geometry, nonfinite: str, request: Request) -> n
     request.warn(f"dropped {count - finite.sum()} of its {count} points, which are NaN or infinite")
     geometry.verts, geometry.faces = verts[finite], (finite.cumsum() - 1)[geometry.faces]
     geometry.attributes = {name: values[finite] for name, values in geometry.attributes.items()}
+    geometry.typed = {name: cells[finite] for name, cells in geometry.typed.items()}
     return geometry.verts

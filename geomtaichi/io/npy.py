@@ -57,5 +57,5 @@ def _read_array(path: Path, data: bytes) -> np.ndarray:
 def write(geometry: Geometry) -> bytes:
     """A plain array, with x, y and z as its first columns."""
     stream = BytesIO()
-    np.save(stream, np.column_stack([geometry.verts, *take_numbers(geometry).values()]))
+    np.save(stream, np.column_stack([geometry.verts, *take_numbers(geometry, long_integers=False).values()]))
     return stream.getvalue()

@@ -9,7 +9,7 @@ import numpy as np
 from geomtaichi.io.attributes import COLOR, NORMAL, UV, take_colors
 from geomtaichi.io.geometry import Geometry, Indexed, Request, skipping_damage
 from geomtaichi.io.polygons import checked_corners, spans, triangle_corners
-from geomtaichi.io.text import COMMENT, Block, as_text, blank, blocks, format_rows
+from geomtaichi.io.text import COMMENT, Block, as_text, blank, blocks, check_last_line, encoded, format_rows
 
 _SIGNATURE = "# Written by geomtaichi\n"
 _STATEMENTS = ("mtllib", "usemtl", "o", "g", "s")
@@ -19,6 +19,7 @@ _CONTINUATION = re.compile(rb"(?i)\\(?:\s*\Z|[ \t]*\n\s*(?!\s|(?:v[tn]?|f|usemtl
 
 def read(data: bytes, request: Request) -> Geometry:
     original = text = as_text(data)
+    check_last_line(text, ours=text.startswith(_SIGNATURE.encode()))
     if b"\\" in text:
         text = blank(_CONTINUATION, blank(COMMENT, text))
     reader = _Reader(request)
@@ -106,7 +107,7 @@ class _Reader:
             lines = lines & ~np.any(block.starting_with(*_STATEMENTS), 0)
         for field, before in zip(block.first[lines], self.counts["f"] + faces.cumsum()[lines]):
             keyword = block.word(field).lower()
-            if not keyword[0].isalpha() or re.match(r"[vf][-,;.\d]", keyword):
+            if not keyword[0].isalpha() or re.match(r"[vf][^a-z]", keyword):
                 raise ValueError(
                     f"line {block.line(field)}: expected a keyword such as v or f, got {keyword[:40]!r}"
                 )
@@ -186,4 +187,4 @@ def write(geometry: Geometry) -> bytes:
         rows = indices[start:stop, :, present[start]].reshape(stop - start, -1) + 1
         parts.append(format_rows([*rows.T], "f" + corner * 3))
     geometry.statements = []
-    return "".join(parts).encode(errors="surrogateescape")
+    return encoded("".join(parts))

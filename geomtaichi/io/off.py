@@ -9,7 +9,7 @@ from geomtaichi.io.attributes import COLOR, NORMAL, UV, take_colors
 from geomtaichi.io.geometry import Geometry, Request
 from geomtaichi.io.polygons import triangulate
 from geomtaichi.io.records import Property, Short, gather, read_records
-from geomtaichi.io.text import all_numbers, as_text, format_rows
+from geomtaichi.io.text import all_numbers, as_text, check_last_line, format_rows, marked
 
 # The keyword is optional, and the counts may follow it with no space, as in ModelNet.
 _KEYWORD = re.compile(rb"(?:\s|#[^\n]*\n)*(?:(?i:((?:ST)?C?N?4?)(?<!(?-i:n))OFF)|((?:ST)?C?N?4?)nOFF)?")
@@ -20,6 +20,7 @@ def read(data: bytes, request: Request) -> Geometry:
     if re.search(rb"OFF[ \t]+BINARY", data[:100]):
         raise ValueError("binary OFF is not supported; save it as text")
     text = as_text(data)
+    check_last_line(text)
     keyword = _KEYWORD.match(text)
     assert keyword
     flags = (keyword[1] or keyword[2] or b"").decode().upper()
@@ -107,4 +108,4 @@ def write(geometry: Geometry) -> bytes:
     if geometry.has(UV):
         flags, columns = "ST" + flags, [*columns, *geometry.take(UV).T]
     rows = format_rows(columns, " ".join(["%r"] * len(columns))) + format_rows([*faces.T], "3 %d %d %d")
-    return f"{flags}OFF\n{len(verts)} {len(faces)} 0\n{rows}".encode()
+    return f"{flags}OFF\n{len(verts)} {len(faces)} 0\n{marked(rows)}".encode()

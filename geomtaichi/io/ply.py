@@ -34,7 +34,7 @@ def read(data: bytes, request: Request) -> Geometry:
     data = as_text(data) if is_wide(data) else data
     if not (end := _END.search(data)):
         raise ValueError("it has no end_header line, so it is truncated or not a PLY file")
-    order, elements = _read_header(decoded(data[: end.start()], "replace"))
+    order, elements = _read_header(decoded(data[: end.start()]))
     if order is None:
         if data[end.end() :].translate(None, b"0123456789+-.eEnNaAiIfF \t\r\n"):
             raise ValueError("its header has no format line, so its byte order is unknown")
@@ -55,6 +55,7 @@ def read(data: bytes, request: Request) -> Geometry:
     geometry = Geometry(verts, _faces(verts, tables, elements, request))
     if request.everything:
         _add_the_rest(geometry, tables, elements)
+        geometry.unread += ["texture"] * (b"TextureFile" in data[: end.start()])
     return geometry
 
 
@@ -186,7 +187,8 @@ def _add_the_rest(geometry: Geometry, tables: dict[str, Table], elements: dict[s
 def write(geometry: Geometry) -> bytes:
     verts, faces = geometry.verts, geometry.faces
     restore_byte_colors(geometry)
-    columns = dict(zip("xyz", verts.astype("f4" if fits_float32(verts) else "f8").T)) | take_numbers(geometry)
+    columns = dict(zip("xyz", verts.astype("f4" if fits_float32(verts) else "f8").T))
+    columns |= take_numbers(geometry, long_integers=False)
     codes = {name: values.dtype.str[1:] for name, values in columns.items()}
     codes = {name: code if code in _NAMES else "f8" for name, code in codes.items()}
     header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(verts)}"]

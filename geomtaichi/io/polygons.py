@@ -37,6 +37,7 @@ def triangle_corners(
     """Where in `corners` the triangles' corners are. Convex polygons become fans."""
     if (sizes == 3).all():
         return slice(None)
+    request.simplified.add("polygons")
     sizes = sizes.astype(np.int64, copy=False)
     starts = sizes.cumsum() - sizes
     if (few := sizes < 3).any():

@@ -39,8 +39,8 @@ def save_mesh(path: str | os.PathLike[str], verts: Tensor, faces: Tensor | None 
     save_geometry(path, Geometry(verts.numpy(), triangles))
 
 
-def save_geometry(path: str | os.PathLike[str], geometry: Geometry) -> None:
-    """Write all that the format can hold, and warn of the rest."""
+def save_geometry(path: str | os.PathLike[str], geometry: Geometry, *, over_source: bool = False) -> None:
+    """Write all that the format can hold, and warn of the rest. Over its source, write all or nothing."""
     write = format_of(path, "mesh" if len(geometry.faces) else "cloud").write
     if not (finite := np.isfinite(geometry.verts).all(1)).all():
         raise ValueError(f"verts must be finite, but row {finite.argmin()} is not")
@@ -53,8 +53,13 @@ def save_geometry(path: str | os.PathLike[str], geometry: Geometry) -> None:
     if Path(path).suffix.lower() != ".obj":
         move_corners_to_vertices(left)
     with np.errstate(all="ignore"):
-        write_atomically(path, write(left))
+        data = write(left)
     lost = [*left.attributes, *(names[0] for names in left.corners), *left.unread]
     lost += [keyword for _, line in left.statements if (keyword := line.split()[0]) != "s"]
+    if over_source and (gone := in_words([*lost, *sorted(left.simplified)])):
+        raise ValueError(
+            f"{path} is the source, and would lose its {', '.join(gone)}; save under another name"
+        )
+    write_atomically(path, data)
     if lost:
         warnings.warn(f"{path} is saved without the source's {', '.join(in_words(lost))}", stacklevel=3)

@@ -8,10 +8,11 @@ from json import detect_encoding
 
 import numpy as np
 
-COMMENT = re.compile(rb"#[^\n]*")
+COMMENT = re.compile(rb"#(?<!1\.#)[^\n]*")  # 1.#INF is a number.
 
 _BLOCK = 1 << 18  # Bytes. The arrays that describe a block stay in the cache.
-_REPLACED = {"\ufeff": "", "\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " "}
+_WINDOWS_NAN = re.compile(r"[-+]?(nan\(ind\)|1\.#(QNAN|SNAN|IND|INF)0*)")  # From Microsoft's C library.
+_MARK = re.compile(rb"(?m)^-?\d\.\d+e[-+]0\d{3}[ ,]")
 
 
 def is_wide(data: bytes) -> bool:
@@ -19,23 +20,40 @@ def is_wide(data: bytes) -> bool:
     return not detect_encoding(data).startswith("utf-8")
 
 
-def decoded(data: bytes, errors: str) -> str:
-    """The text, with \\n for every kind of line break, and signs and infinities as Python writes them."""
-    text = TextIOWrapper(BytesIO(data), detect_encoding(data), errors).read()
+def decoded(data: bytes) -> str:
+    """The text, with \\n for every kind of line break. Bytes that are not UTF-8 survive `encoded`."""
+    text = TextIOWrapper(BytesIO(data), detect_encoding(data), "surrogateescape").read()
     if "\0" in text:
         raise ValueError("it holds zero bytes, so it is damaged, or not text")
-    if (
-        "#" in text and ".#" in text
-    ):  # As older versions of Microsoft's C library print them. It is no comment.
-        text = re.sub(r"1\.#(QNAN|SNAN|IND)0*", "nan", re.sub(r"1\.#INF0*", "inf", text))
-    for character, plain in _REPLACED.items():
-        text = text.replace(character, plain)
-    return text.rstrip("\x1a")
+    return text
+
+
+def encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def as_text(data: bytes) -> bytes:
-    """The same in an 8-bit encoding, for NumPy. Bytes that are not UTF-8 stay as they were."""
-    return decoded(data, "surrogateescape").encode(errors="surrogateescape")
+    """The text in an 8-bit encoding, for NumPy."""
+    return encoded(decoded(data))
+
+
+def marked(rows: str) -> str:
+    """Rows whose first number has an exponent of four digits, to show that the file is ours.
+
+    Every reader takes that for the same number, where many would fail on a comment.
+    """
+    return re.sub(
+        r"\A[^ ,]+", lambda x: np.format_float_scientific(float(x[0]), trim="0", exp_digits=4), rows, count=1
+    )
+
+
+def check_last_line(text: bytes, *, ours: bool = False) -> None:
+    """Our files end with a line break, so a `marked` one that lacks it was cut. Others may lack it."""
+    if text[text.rfind(b"\n") + 1 :].strip(b" \t\x1a") and (ours or _MARK.search(text, 0, _BLOCK)):
+        raise ValueError(
+            "the file is truncated: geomtaichi wrote it with a line break at its end, and that is gone; "
+            "if its last line is whole, add one"
+        )
 
 
 def blank(pattern: re.Pattern[bytes], text: bytes) -> bytes:
@@ -46,7 +64,9 @@ def blank(pattern: re.Pattern[bytes], text: bytes) -> bytes:
 def parse_number(field: str) -> float:
     with suppress(ValueError):
         if "_" not in field:
-            return float(field.replace("nan(ind)", "nan"))  # As Microsoft's C library prints it.
+            return float(field.replace("\N{MINUS SIGN}", "-"))
+    if _WINDOWS_NAN.fullmatch(field):
+        return np.nan
     raise ValueError(f"expected a number such as -1234.5, got {field[:40]!r}")
 
 

@@ -22,7 +22,7 @@ def test_counts(case, tmp_path, capsys):
     verts, faces, counts = CASES[case]
     gt.save_mesh(tmp_path / "mesh.ply", verts, faces)
     picture = ["--plot", str(tmp_path / "flaws.png")] * (case in ("valid", "doubled"))
-    assert main(["check", str(tmp_path / "mesh.ply"), "--json", *picture]) == 0
+    assert main(["check", str(tmp_path / "mesh.ply"), "--json", *picture]) == (4 if any(counts) else 0)
     expected = {"vertices": len(verts), "faces": len(faces), **dict(zip(KEYS, counts))}
     assert json.loads(capsys.readouterr().out) == expected | {"clean": not any(counts)}
     assert (tmp_path / "flaws.png").exists() == bool(picture)

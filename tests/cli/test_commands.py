@@ -53,7 +53,7 @@ def test_register_and_its_report_as_the_next_start(run):
     Path("turn.txt").write_text("# half a turn\n-1 0 0 0\n0 1 0 0\n0 0 -1 0\n0 0 0 1\n")
     status, out, err = run("register --initial turn.txt", SCAN, DOLPHIN)
     assert (
-        status == 0
+        status == 3
         and "converged       no" in out
         and "status          converged" not in out
         and "warning" in err
@@ -86,8 +86,8 @@ def test_distance_between_meshes_is_over_their_surfaces(run):
 def test_plot_and_progress(run, words, monkeypatch):
     image = pytest.importorskip("matplotlib.image")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    status, _, err = run(f"{words} egg.ply --plot out.png")
-    assert status == 0 and "100%" in err
+    status, out, err = run(f"{words} egg.ply --plot out.png")
+    assert status == (3 if "converged       no" in out else 0) and "100%" in err
     assert (image.imread("out.png")[..., :3] < 0.9).any(-1).mean() > 0.01
     assert "%" not in run(f"{words} egg.ply --quiet")[2]
 

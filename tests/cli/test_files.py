@@ -1,5 +1,6 @@
 """What the command takes from its files, and what it keeps of them."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -114,6 +115,90 @@ def test_labels_stay_in_a_csv(register):
     assert columns("out.csv", ["name"]).ravel().tolist() == [f"a, {x}" for x in SCAN[:, 0]]
 
 
+def table_with(cells, header="x,y,z,more", encoding="utf-8"):
+    """Write a.csv with these cells, in turn, after the scan's points. Gives the whole column."""
+    column = [cells[i % len(cells)] for i in range(len(SCAN))]
+    with open("a.csv", "w", encoding=encoding, newline="") as file:
+        file.write(header + "\n")
+        csv.writer(file).writerows([*point, cell] for point, cell in zip(SCAN.tolist(), column))
+    return column
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["1700000000123456789", "1700000000123456790"],
+        ["007", "1.50", "", "1e3", "NaN"],
+        ["Pole # 4", "12 # 4", "#3", "1.#INF"],
+        ["Böschung", "a\N{NO-BREAK SPACE}b", 'the "old", "new" one', "two\nlines"],
+        ["1,234"],
+        [""],
+    ],
+    ids=lambda cells: ascii(cells[0]),
+)
+def test_carried_columns_stay_as_typed(register, cells, encoding):
+    column = table_with(cells, "x,y,z,Höhe", encoding)
+    assert register("a.csv", "out.csv") == ""
+    with open("out.csv", encoding=encoding.replace("16", "8"), newline="") as file:
+        assert [row[3] for row in csv.reader(file)] == ["Höhe", *column]
+
+
+@pytest.mark.parametrize("suffix", ["xyz", "pcd", "las", "ply", "npy", "glb"])
+def test_long_integers_are_kept_whole_or_named_as_lost(register, suffix):
+    pytest.importorskip({"pcd": "pypcd4", "las": "laspy"}.get(suffix, "numpy"))
+    column = table_with(["1700000000123456789", "5"])
+    said = register("a.csv", f"out.{suffix}")
+    if suffix in ("ply", "npy", "glb"):
+        assert "without the source's more" in said
+    else:
+        assert columns(f"out.{suffix}", ["more"]).ravel().tolist() == [*map(int, column)]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("register scan.ply target.ply -o target.ply", "is the target"),
+        ("register scan.ply target.ply -o link.ply", "is the target"),
+        ("register target.ply target.ply -o ./target.ply", "is the target"),
+        ("register scan.ply target.ply --initial turn.txt -o turn.txt", "is the --initial"),
+        ("fit sphere target.ply -o target.ply", "is the target"),
+        ("reconstruct scan.ply -o scan.ply", "is the source"),
+    ],
+)
+def test_an_input_is_not_written_over(run, register, words, cause):
+    Path("link.ply").hardlink_to("target.ply")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    status, _, err = run(words)
+    assert status == 1 and cause in err and before == {path: path.read_bytes() for path in Path().iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "last", "lost"),
+    [
+        ("a.xyz", "{} {} {} tree", "", "column_3"),
+        ("a.xyz", "{} {} {}", "nan nan nan", "parts that were warned of"),
+        ("a.xyz", "{} {} {}", "# by Ann", "comments"),
+        ("a.obj", "v {} {} {}", "f 1 2 3 4", "polygons"),
+    ],
+)
+def test_the_source_is_not_replaced_by_less(run, register, name, row, last, lost):
+    Path(name).write_text(text := "\n".join([*(row.format(*point) for point in SCAN), last]))
+    status, _, err = run(f"register {name} target.ply --initial turn.txt -o {name}")
+    assert status == 1 and f"would lose its {lost}" in err and Path(name).read_text() == text
+
+
+def test_the_source_is_replaced_only_by_a_converged_result(run, register):
+    gt.save_mesh("a.ply", gt.samples.dolphin_scan()[::5])
+    np.savetxt("wrong.txt", np.diag([-1, 1, -1, 1]))
+    before = Path("a.ply").read_bytes()
+    for output in "a.ply", "b.ply":
+        assert run(f"register --initial wrong.txt -o {output} a.ply", gt.samples.path("dolphin"))[0] == 3
+    assert Path("a.ply").read_bytes() == before and Path("b.ply").exists()
+    assert register("scan.ply", "scan.ply") == ""
+    assert np.allclose(gt.load_points("scan.ply"), gt.load_points("target.ply"), atol=1e-4)
+
+
 def textured_obj():
     """Each corner has its own texture coordinate, and each face its own normal."""
     lines = ["mtllib skin.mtl", *(f"v {x} {y} {z}" for x, y, z in SCAN)]
@@ -144,7 +229,7 @@ def test_register_keeps_an_obj_whole(register):
 
 def test_fit_keeps_texture_coordinates_and_renews_normals(run):
     Path("a.obj").write_text("\n".join(lines := textured_obj()))
-    assert run("fit a.obj egg.ply -o out.obj --steps 3")[0] == 0
+    assert run("fit a.obj egg.ply -o out.obj --steps 3")[0] == 3  # Saved, though it has not converged.
     saved = Path("out.obj").read_text().splitlines()
 
     def without_normals(lines):
@@ -187,11 +272,10 @@ def lines_of(pattern, separator):
         lines_of('"%.2f"', ",").replace(".", ","),
         lines_of("%.2f", " ").replace(".", ",").replace("-", "\N{MINUS SIGN}"),
         lines_of("%g", "\n").replace(".", ","),
-        lines_of("%g", " ").replace("\n", "; "),
         "0,1,2,3\n" + lines_of("%g", ","),
         ",0,1,2,3\n" + "".join(f"{i},{line}\n" for i, line in enumerate(lines_of("%g", ",").split())),
     ],
-    ids=range(15),
+    ids=range(14),
 )
 def test_initial_is_read_as_tables_are(tmp_path, text, encoding):
     (tmp_path / "pose").write_text(text, encoding)

@@ -32,6 +32,7 @@ MUTATIONS = 200
         ("obj", TRIANGLE + "f 1 2 2.5\n", "line 4: expected an index"),
         ("obj", TRIANGLE + "v 1 2\n", "line 4 has fewer than 3"),
         ("obj", TRIANGLE + "v 1,5 2 3\n", "line 4: expected a number"),
+        ("obj", TRIANGLE + "v\N{NO-BREAK SPACE}1 2 3\n", "line 4: expected a keyword"),
         ("obj", "v nan 2 3\n", "point 1 of 1 is not finite"),
         ("obj", TRIANGLE + "\0\0\0", "zero bytes"),
         ("ply", TEXTS["ply"].replace("vertex 6", "vertex six"), "line 4: cannot read"),
@@ -59,6 +60,7 @@ MUTATIONS = 200
         ("csv", "x,y,z\n1,5,2,5,3,5\n", "header names 3 columns"),
         ("csv", "-0,5,2,05,3,5\n", "both decimals and columns"),
         ("csv", "1,234;2.5;3\n", "thousands"),
+        ("csv", 'x,y,z\n"1,234","-2,500",12\n980,"12,510",13\n', "'1,234' may mark decimals or thousands"),
         ("csv", "0,1,2\n0.5,0.5,0.5\n", "header or a point"),
         ("csv", "1,.5,.5,.5\n2,.5,.5,.5\n3,.5,.5,.5\n", "row number"),
         ("csv", "id,x,y,z\na,1,2,3\nTotal,1,2,3\n", "line 3 seems to be a total"),
@@ -83,7 +85,7 @@ def test_truncated_file_is_never_taken_for_a_smaller_mesh(tmp_path, write, kind)
     data = path.read_bytes()
     line_ends = [i + 1 for i, byte in enumerate(data) if byte == ord("\n")][-20:]
     cuts = [*range(0, len(data), len(data) // 100), *line_ends, *range(len(data) - 60, len(data))]
-    if data.endswith(b"\n") and kind != "text stl":  # What is left of the very last index is an index too.
+    if kind == "text ply":  # Another program wrote it, and what is left of its last index is an index too.
         cuts = [cut for cut in cuts if cut <= data.rindex(b" ") + 1]
     whole = load_mesh(path)
     for cut in cuts:
@@ -92,13 +94,15 @@ def test_truncated_file_is_never_taken_for_a_smaller_mesh(tmp_path, write, kind)
             assert all(map(torch.equal, mesh, whole)), f"cut at {cut} of {len(data)}"
 
 
-@pytest.mark.parametrize("suffix", ["xyz", "csv"])
-def test_saved_table_cut_before_its_last_number(tmp_path, write, suffix):
-    save_mesh(tmp_path / f"whole.{suffix}", ico_sphere(1).verts)
-    data = (tmp_path / f"whole.{suffix}").read_bytes().rstrip()
-    for cut in range(data.rindex(b"\n") + 2, len(data.rstrip(b"-.0123456789")) + 1):
-        with pytest.raises(ValueError, match=r"truncated|line 4\d: expected a number"):
+@pytest.mark.parametrize("suffix", ["xyz", "csv", "pts", "pcd", "obj", "off"])
+def test_saved_cloud_cut_in_its_last_line(tmp_path, write, suffix):
+    pytest.importorskip("pypcd4" if suffix == "pcd" else "numpy")
+    save_mesh(tmp_path / f"whole.{suffix}", noisy_sphere()[0])
+    data = (tmp_path / f"whole.{suffix}").read_bytes()
+    for cut in range(data.rindex(b"\n", 0, -1) + 2, len(data)):
+        with pytest.raises(ValueError, match="truncated"):
             load_points(write(suffix, data[:cut]))
+    assert len(load_points(write(suffix, data.replace(b"\n", b"\r\n")))) == 42
 
 
 @pytest.mark.parametrize(

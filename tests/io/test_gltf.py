@@ -100,6 +100,7 @@ def test_quantised_positions(file, dtype, normalized):
     file.part["attributes"]["POSITION"] = file.accessor(padded, dtype, type="VEC3", normalized=normalized)
     file.json["bufferViews"][-1]["byteStride"] = 4 * np.dtype(dtype).itemsize
     file.json["extensionsRequired"] = ["KHR_mesh_quantization", "KHR_texture_basisu", "KHR_materials_unlit"]
+    file.json["extensionsRequired"] += ["KHR_technique_webgl", "KHR_techniques_webgl"]
     file.draws([[-(low < 0), 0, 0], *CORNERS[1:]] if normalized else np.array(padded)[:, :3])
 
 

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from geomtaichi.io import load_mesh, load_points, save_mesh
+from geomtaichi.io.load import load_geometry
+from geomtaichi.io.save import save_geometry
 from tests.support import file_cases
 from tests.support.file_cases import FAR, TRIANGLE
 
@@ -54,6 +56,60 @@ def test_a_laz_layer_that_claims_gigabytes(write):
     struct.pack_into("<I", data, start + 8 + 30 + 4, 2**30)  # Past the table's place, a point and a count.
     with pytest.raises(ValueError, match="lacks some of its 64 points"):
         load_points(write("laz", data))
+
+
+def text_pcd(field, size, kind, cell):
+    header = f"FIELDS x y z {field}\nSIZE 4 4 4 {size}\nTYPE F F F {kind}\nPOINTS 1\nDATA ascii\n"
+    return f"{header}0.1 2 3 {cell}\n"
+
+
+@pytest.mark.parametrize("alpha", [0, 0x7F, 0xFF])
+@pytest.mark.parametrize("written_as", ["f4", "u4", "i4"])
+def test_colours_of_a_text_pcd(write, alpha, written_as):
+    cell = np.uint32(alpha << 24 | 0x4060C0).view(written_as)
+    geometry = load_geometry(write("pcd", text_pcd("rgb", 4, "F", cell)), everything=True)[2]
+    assert geometry.take(("red", "green", "blue")).tolist() == [[0x40, 0x60, 0xC0]]
+
+
+def test_a_colour_written_as_nan_is_not_made_up(write):
+    geometry = load_geometry(write("pcd", text_pcd("rgb", 4, "F", "nan")), everything=True)[2]
+    assert (geometry.attributes, geometry.unread) == ({}, ["colours"])
+
+
+def test_float64_pcd_is_text_with_every_digit(write):
+    path = write("pcd", text_pcd("stamp", 8, "U", 1700000000123456789))
+    save_geometry(path, load_geometry(path, everything=True)[2])
+    assert b"DATA ascii" in path.read_bytes()
+    assert pypcd4.PointCloud.from_path(path).pc_data.ravel().tolist() == [(0.1, 2, 3, 1700000000123456789)]
+
+
+def test_las_returns_count_from_one(tmp_path):
+    save_mesh(tmp_path / "a.las", torch.tensor(POINTS))
+    cloud = laspy.read(tmp_path / "a.las")
+    assert {*cloud.return_number} == {*cloud.number_of_returns} == {1}
+    assert cloud.header.number_of_points_by_return[0] == len(POINTS)
+
+
+@pytest.mark.parametrize("suffix", ["las", "laz"])
+@pytest.mark.parametrize(("point_format", "place"), [(1, "vlrs"), (6, "vlrs"), (6, "evlrs")])
+def test_las_keeps_its_coordinate_system(tmp_path, suffix, point_format, place):
+    cloud = laspy.create(point_format=point_format)
+    cloud.x, cloud.y, cloud.z = POINTS.T
+    wkt = point_format >= 6
+    number, data = (
+        (2112, b'PROJCS["UTM 32N"]\0') if wkt else (34735, struct.pack("<8H", 1, 1, 0, 1, 3072, 0, 1, 25832))
+    )
+    setattr(cloud, place, laspy.vlrs.vlrlist.VLRList([laspy.VLR("LASF_Projection", number, "", data)]))
+    cloud.header.global_encoding.wkt, cloud.header.global_encoding.gps_time_type = wkt, 1
+    cloud.write(path := tmp_path / f"a.{suffix}")
+    geometry = load_geometry(path, everything=True)[2]
+    save_geometry(path, geometry, over_source=True)
+    header = laspy.read(path).header
+    assert [record.record_data_bytes() for record in header.vlrs.get_by_id("LASF_Projection")] == [data]
+    assert header.global_encoding.value == cloud.header.global_encoding.value
+    assert header.point_format.id >= 6 if wkt else header.point_format.id < 6
+    with pytest.warns(UserWarning, match="coordinate system"):
+        save_geometry(tmp_path / "a.ply", geometry)
 
 
 def test_old_and_untidy_pcd(write):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -38,6 +39,11 @@ pytestmark, write = file_cases.STRICT, file_cases.write
         "t,x,y,z\n9,1.5,-2,300,\n9,4,5,6.25,\n",
         "t,x,y,z\n9\t1.5\t-2\t300\n9\t4\t5\t6.25\n",
         "Here are x y z in mm\n1.5 -2 300\n4 5 6.25\n",
+        '"1,500",-2,300\n4,5,"6,25"\n',
+        "1.5,-2,300 # first, of two\n4,5,6.25 # last\n",
+        "Pole # 1,1.5,-2,300\nPole # 2,4,5,6.25\n",
+        "t,x,y,z # in mm\n9,1.5,-2,300\n9,4,5,6.25\n",
+        "t x y z # in mm\n9 1.5 -2 300\n9 4 5 6.25\n",
         "V1,V2,V3\n1.5,-2,300\n4,5,6.25\n",
         "My first scan\n1.5 -2 300\n4 5 6.25\n",
         "color,x,y,z\n#ff0000,1.5,-2,300\nred,4,5,6.25\n",
@@ -99,6 +105,53 @@ def test_a_header_that_leaves_doubt_is_listed(write, header):
         load_points(path)
     for columns in names[2::-1], [2, 1, 0], ",".join(names[2::-1]), "2,1,0":
         assert load_points(path, columns=columns).tolist() == [[2.5, 1.5, 0.5]]
+
+
+ROW = np.arange(400)
+RANDOM = np.random.default_rng(0).random((400, 6))
+CLOUD, BYTES = RANDOM[:, :3], (255 * RANDOM[:, 3:]).round()
+SORTED = CLOUD[CLOUD[:, 0].argsort()]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        np.roll(ROW, 2),
+        np.random.default_rng(0).permutation(ROW),
+        ROW // 50,
+        1000.5 + 0.013 * ROW,
+        0.1 * (ROW // 16),
+        0.1 * (ROW % 250),
+        -0.1 * ROW,
+        1.7e9 + RANDOM[:, 5],
+    ],
+    ids=["control points", "shuffled", "frames", "time", "bursts", "two runs", "falling", "unordered epoch"],
+)
+@pytest.mark.parametrize("further", [0, 1, 3])
+def test_numbers_and_times_are_not_taken_for_x(tmp_path, first, further):
+    np.savetxt(path := tmp_path / "a.txt", np.column_stack([first, CLOUD, BYTES[:, :further]]))
+    with pytest.raises(ValueError, match=r"row number or a time.*columns="):
+        load_points(path)
+    assert np.array_equal(load_points(path, columns=(1, 2, 3), dtype=torch.float64), CLOUD)
+    assert np.array_equal(load_points(path, columns=(0, 1, 2), dtype=torch.float64)[:, 0], first)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [CLOUD, RANDOM[:, 3]],
+        [SORTED, BYTES],
+        [SORTED, BYTES[:, 0]],
+        [SORTED, RANDOM[:, 3:]],
+        [0.5 * (ROW // 20), 0.5 * (ROW % 20), RANDOM[:, :2]],
+        [ROW % 20, ROW // 20, RANDOM[:, :2]],
+        [ROW % 40 + RANDOM[:, 3] / 2, CLOUD],
+    ],
+    ids=["intensity", "sorted rgb", "sorted intensity", "sorted normals", "grid", "whole grid", "scan lines"],
+)
+def test_ordinary_further_columns_leave_no_doubt(tmp_path, columns):
+    np.savetxt(path := tmp_path / "a.txt", table := np.column_stack(columns))
+    assert np.array_equal(load_points(path, dtype=torch.float64), table[:, :3])
 
 
 def test_odd_lines_far_down_a_long_table(write):

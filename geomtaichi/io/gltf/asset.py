@@ -18,7 +18,7 @@ WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4, "MAT4": 16}
 
 _FOLLOWED = {"KHR_mesh_quantization", "EXT_mesh_gpu_instancing", "KHR_node_visibility", "MSFT_lod"}
 _NO_GEOMETRY = re.compile(
-    r"[A-Z0-9]+_(materials?|textures?|lights?|techniques|packing|xmp|animation|audio)(_.*)?"
+    r"[A-Z0-9]+_(materials?|textures?|lights?|techniques?|shaders?|blend|packing|xmp|animation|audio)(_.*)?"
 )
 # These move vertices, but writers do not always list them as required.
 _REFUSED = {"CESIUM_RTC", "WEB3D_quantized_attributes"}
@@ -37,7 +37,7 @@ class Asset:
         self.buffers: dict[int, memoryview] = {}
         text = self._unpack(data).rstrip(b"\0") if data[:4] == b"glTF" else data
         try:
-            self.json = json.loads(decoded(text, "replace"))
+            self.json = json.loads(decoded(text))
         except ValueError as error:
             raise ValueError(f"it is damaged, or not a GLB or glTF file ({error})") from None
         self._check_supported()

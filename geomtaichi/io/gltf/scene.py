@@ -26,6 +26,8 @@ def read(data: bytes, request: Request) -> Geometry:
         raise ValueError(f"its JSON does not follow glTF 2.0: {cause}") from None
     if not parts:
         raise ValueError("it has no vertices: its scene draws no triangles or points")
+    if len(parts) > 1 or len(asset.json.get("nodes", ())) > 1:
+        request.simplified.add("separate parts")
     geometry = _joined(parts)
     geometry.unread += [
         kind for kind in ("textures", "materials", "skins", "animations") if asset.json.get(kind)

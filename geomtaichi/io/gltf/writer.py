@@ -80,8 +80,9 @@ def _take_attributes(geometry: Geometry) -> dict[str, np.ndarray]:
             arrays["COLOR_0"] = np.hstack([arrays["COLOR_0"], take_colors(geometry, 1, ("alpha",))])
     if geometry.has(UV):
         arrays["TEXCOORD_0"] = geometry.take(UV) * (1, -1) + (0, 1)
-    for name, values in take_numbers(geometry).items():
-        if np.allclose(values.astype(np.float32), values, rtol=0, atol=1e-6 * np.ptp(values.astype(float))):
+    for name, values in take_numbers(geometry, long_integers=False).items():
+        slack = 1e-6 * np.ptp(values) if values.dtype.kind == "f" else 0
+        if np.allclose(values.astype(np.float32), values, rtol=0, atol=slack):
             arrays[f"_{name.upper()}"] = values[:, None]
         else:  # Such as a time of day, which float32 would blur.
             geometry.attributes[name] = values

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Sequence
 
-import numpy as np
-
 from geomtaichi.io.columns import (
     CHOOSE,
     WIDEST,
@@ -69,7 +67,7 @@ def _headers(opening: Sequence[str], layout: Layout) -> tuple[list[list[str]], l
         names = split(line, layout.separator)
         spaced = layout.separator == " " or len(names) == 1
         if spaced and len(names) != layout.width:  # Units and separators are not columns.
-            names = re.sub(r"(?<=\s)[(\[][^()\[\]]*[)\]]|[,;|]", " ", line).split()
+            names = re.sub(r"(?<=\s)[(\[][^()\[\]]*[)\]]|[,;|]| # .*", " ", line).split()
         elif abs(len(names) - layout.width) == 1 and layout.numeric[-1] < len(names) - (not names[-1]):
             # Only the header, or only the rows, may end with a separator.
             names = [*names, ""] if len(names) < layout.width else names if names[-1] else names[:-1]
@@ -115,7 +113,3 @@ def _check_first_three(rows: Sequence[list[str]], layout: Layout) -> None:
     counts_up = rows[0] == [*map(str, range(layout.width))]
     if counts_up and len(sample) > 1 and all("." in cell for fields in sample[1:] for cell in fields[:3]):
         raise ValueError("its line 0,1,2 may be a header or a point; write it as x,y,z or as 0.0,1.0,2.0")
-    if len(numeric) > 3 and len(sample) > 2:
-        labels = [fields[numeric[0]] for fields in sample]
-        if all(map(str.isdecimal, labels)) and (np.diff([float(label) for label in labels]) > 0).all():
-            raise ValueError(f"the first of its {len(numeric)} columns may be x or a row number; {CHOOSE}")

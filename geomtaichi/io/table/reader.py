@@ -1,63 +1,104 @@
 """A table as a cloud, with its further columns as attributes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from operator import length_hint
 
 import numpy as np
 
-from geomtaichi.io.attributes import name_unnamed, narrowed, with_usual_names
+from geomtaichi.io.attributes import NORMAL, name_unnamed, narrowed, with_usual_names
+from geomtaichi.io.columns import CHOOSE
 from geomtaichi.io.geometry import Geometry, Request
 from geomtaichi.io.table.header import choose_columns, first_point
-from geomtaichi.io.table.layout import SAMPLE, Layout, find_layout, is_comment, numeric_cells, parse, split
-from geomtaichi.io.text import decoded, parse_number
+from geomtaichi.io.table.labels import may_be_labels
+from geomtaichi.io.table.layout import (
+    SAMPLE,
+    Layout,
+    before_remark,
+    cell_number,
+    find_layout,
+    is_comment,
+    numeric_cells,
+    parse,
+    split,
+    without_remark,
+)
+from geomtaichi.io.text import check_last_line, decoded, encoded
 
-# A quoted cell, which may hold line breaks; a comment, which may hold any quotes; or a quote that opens none.
+# A quoted cell, which may hold line breaks; a comment, which may hold any quotes; a quote that opens none; or
+# the spaces before a quote, as the parser sees one only at the very start of a cell.
 _QUOTES = re.compile(
     r'(?m)(?<![^\s,;|])"(?:[^"]*(?:""[^"]*)*"(?![^\s,;|]))?|^[ \t]*(?:#(?!\w{3,8}[\s,;|])|%|//).*'
+    r'|(?<=[,;|\t])( +)(?=")'
 )
 _BREAK = "\0"  # Stands for a line break within a cell. No text holds it.
 _MISREAD = {'"': '""""', '""': '" "'}  # The parser would run on from the first, and may drop the second.
-_BLANK = ';|\t ,"\f\v'  # What an empty row is made of.
+_BLANK = ';|\t ,"\f\v\x1a'  # What an empty row is made of.
+_GROUPED = re.compile(r"\s*\W?[1-9]\d{0,2},\d{3}\s*")  # Its comma may separate thousands.
 _SUMMARY = re.compile(r"(?i)(total|sum|mean|average)\b(.*)")
 
 
 def read(data: bytes, request: Request) -> Geometry:
-    lines = _lines(decoded(data, "replace"))
+    text = decoded(data)
+    check_last_line(encoded(text))
+    lines = _lines(text)
     layout = find_layout(lines)
     start = first_point(lines, layout)
     opening, declared = lines[:start], _drop_all_but_points(lines, start, layout, request)
-    sample = [split(line, layout.separator) for line in lines[start : start + SAMPLE] if line]
+    sample = [split(without_remark(line), layout.separator) for line in lines[start : start + SAMPLE] if line]
+    lacked = len(request.lacking or ())
     names, axes = choose_columns([line for line in opening if line.strip(_BLANK)], sample, layout, request)
+    chosen = request.columns is not None and len(request.lacking or ()) == lacked
+    if "#" in text:
+        _drop_remarks(lines, layout, axes, request)
+    if sum(bool(line.strip(_BLANK)) for line in opening) > bool(names) + bool(declared):
+        request.simplified.add("comments")
     others = [i for i in range(layout.width) if request.everything and i not in axes]
     rows = _rows(lines, layout, axes, others)
     verts = np.stack([rows[str(i)] for i in axes], 1)
     if declared > len(verts):
         raise ValueError(f"the file is truncated: it declares {declared} points, but has {len(verts)}")
     _refuse_totals(lines, layout, verts)
+    if not names and len(layout.numeric) > 3 and not chosen:
+        _refuse_labels(lines, layout, verts)
 
-    attributes = {}
+    attributes, typed = {}, []
     for i in others:
         name = names[i] if names and names[i] and names[i] not in attributes else f"column_{i}"
-        values = _column(rows[str(i)])
-        if values.dtype == object or not np.isnan(values).all():
-            attributes[name] = values if values.dtype == object else narrowed(values)
+        cells = np.array([cell.replace(_BREAK, "\n") for cell in rows[str(i)]], object)
+        if (names and names[i]) or any(map(str.strip, cells)):
+            attributes[name] = _column(cells, layout)
+            typed.append(cells)
     if request.path.suffix.lower() == ".pts" and layout.width % 3 == 1:
         attributes = {"intensity" if name == "column_3" else name: v for name, v in attributes.items()}
-    return Geometry(verts, attributes=with_usual_names(attributes) if names else name_unnamed(attributes))
+    attributes = with_usual_names(attributes) if names else name_unnamed(attributes)
+    geometry = Geometry(verts, attributes=attributes)
+    turning = NORMAL if geometry.has(NORMAL) else ()
+    geometry.typed = {name: cells for name, cells in zip(attributes, typed) if name not in turning}
+    return geometry
 
 
 def _lines(text: str) -> list[str]:
-    """One for each row, without a comment at its end."""
+    """One for each row."""
     if re.match(r",0,1,2\b", text):  # pandas writes a plain array under this header.
         text = ",x,y,z" + re.sub(r"\A.*", lambda rest: rest[0].replace(",", ",column_"), text[6:])
-    if '"' in text:  # The parser sees a quote only at the very start of a cell.
-        text = re.sub(r'(?<=[,;|\t]) +"', '"', text)
-        text = _QUOTES.sub(lambda cell: _MISREAD.get(cell[0]) or cell[0].replace("\n", _BREAK), text)
-    if "#" in text and " # " in text:  # One character is far quicker to find than three.
-        text = re.sub(r'(?m)^([^"\n]*?) # [^"\n]*$', r"\1", text)
+    if '"' in text:
+        text = _QUOTES.sub(
+            lambda cell: "" if cell[1] else _MISREAD.get(cell[0]) or cell[0].replace("\n", _BREAK), text
+        )
     return text.split("\n")
+
+
+def _drop_remarks(lines: list[str], layout: Layout, axes: list[int], request: Request) -> None:
+    """Cut comments from the ends of lines. A # that can be part of a further cell stays in it."""
+    for i, line in enumerate(lines):
+        if " # " not in line or (before := before_remark(line)) == line:
+            continue
+        whole = len(split(before, layout.separator)) == layout.width
+        if whole and (layout.width - 1 in axes or len(split(line, layout.separator)) > layout.width):
+            lines[i] = before
+            request.simplified.add("comments")
 
 
 def _drop_all_but_points(lines: list[str], start: int, layout: Layout, request: Request) -> int:
@@ -71,6 +112,8 @@ def _drop_all_but_points(lines: list[str], start: int, layout: Layout, request: 
     )
     for i in [*range(start), *_lines_that_match(odd, lines, start)]:
         if is_comment(line := lines[i], layout):
+            if i >= start:
+                request.simplified.add("comments")
             cells = split(line, layout.separator) if layout.numeric[0] > 0 else []
             if len(cells) == layout.width and numeric_cells(cells) == layout.numeric:
                 request.warn("lines that look like points are left out, as they start like comments")
@@ -95,18 +138,21 @@ def _rows(lines: list[str], layout: Layout, axes: list[int], others: list[int]) 
     kinds = dict.fromkeys(range(layout.width), "U1") | dict.fromkeys(others, "O") | dict.fromkeys(axes, "f8")
     record, left = np.dtype([(str(i), kind) for i, kind in kinds.items()]), iter(lines)
     marks: set[str] = set()
+    commas: list[str] = []
     empty: list[bool] = []  # For the coordinates of this row so far.
 
     def number(cell: str) -> float:
         marks.update(mark for mark in ",." if mark in cell)
         if len(marks) > 1:
             raise ValueError("write numbers with one decimal mark and no thousands separator")
+        if "," in cell and layout.separator == ",":
+            commas.append(cell)
         empty.append(not cell.strip())
         if len(empty) == 3:
             if any(empty) and not all(empty):  # Only all three make a missing point.
                 raise ValueError("expected a number, but a cell is empty; is the file truncated?")
             empty.clear()
-        return _number(cell)
+        return cell_number(cell)
 
     try:
         rows = parse(lines, layout.separator, record)
@@ -123,20 +169,39 @@ def _rows(lines: list[str], layout: Layout, axes: list[int], others: list[int]) 
             ) from None
     if len(rows) != len(lines) - lines.count(""):
         raise ValueError("a quote is never closed, so its cell would swallow the lines after it")
+    if _may_be_thousands(commas):
+        raise ValueError(
+            f"the comma in {commas[0]!r} may mark decimals or thousands; "
+            "save its columns with decimal points and no thousands separator"
+        )
     return rows
 
 
-def _number(cell: str) -> float:
-    """pandas writes NaN as an empty cell."""
-    if not cell.strip():
-        return np.nan
-    return parse_number(cell.replace(",", ".") if cell.count(",") == 1 and "." not in cell else cell)
+def _may_be_thousands(cells: Iterable[str]) -> bool:
+    """Whether some have a comma, and none shows it to be a decimal mark, as 0,125 or 1,5 would."""
+    return {bool(_GROUPED.fullmatch(cell)) for cell in cells if "," in cell} == {True}
 
 
-def _column(cells: np.ndarray) -> np.ndarray:
-    with suppress(ValueError):
-        return np.array([*map(_number, cells)])
-    return np.array([cell.replace(_BREAK, "\n").strip() for cell in cells], object)
+def _column(cells: np.ndarray, layout: Layout) -> np.ndarray:
+    """Numbers, for the formats that hold no text, or the cells if numbers would not be true to them."""
+    if layout.separator == "," and _may_be_thousands(cells):
+        return cells
+    with suppress(ValueError, OverflowError):
+        values = np.array([*map(cell_number, cells)])
+        rounded = any(cell.strip(" +-").isdecimal() for cell in cells[abs(values) >= 2**53])
+        return cells.astype(np.int64) if rounded else narrowed(values)
+    return cells
+
+
+def _refuse_labels(lines: list[str], layout: Layout, verts: np.ndarray) -> None:
+    filled = [*filter(None, lines)]
+    rows = parse(filled[:: len(filled) // SAMPLE + 1], layout.separator, usecols=layout.numeric[3:])
+    further = np.zeros(rows.size)
+    for i, cell in enumerate(rows.flat):
+        with suppress(ValueError):
+            further[i] = cell_number(cell)
+    if may_be_labels(verts, np.nan_to_num(further).reshape(-1, len(layout.numeric) - 3)):
+        raise ValueError(f"its first column of numbers may be x, a row number or a time; {CHOOSE}")
 
 
 def _refuse_totals(lines: list[str], layout: Layout, verts: np.ndarray) -> None:
