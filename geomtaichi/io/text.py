@@ -117,8 +117,8 @@ class Block:
             chosen = np.zeros(len(self.starts) + 1, bool)
             chosen[fields + 1] = True
             chars = chars[chosen.repeat(np.diff(self.starts, prepend=0, append=len(chars)))]
-        values = self._parse(chars.tobytes(), fields) if len(fields) else np.zeros(0, np.int64)
-        if whole and values.dtype != np.int64:
+        values = self._parse(chars.tobytes(), fields) if len(fields) else np.zeros(0)
+        if whole:
             broken = (values != values.round()) | (abs(values) > 2**53)
             if broken.any():
                 field = fields[broken.argmax()]
@@ -126,17 +126,12 @@ class Block:
         return values.astype(np.int64 if whole else np.float64, copy=False)
 
     def _parse(self, data: bytes, fields: np.ndarray) -> np.ndarray:
-        # Integers parse four times as fast, but NumPy takes a lone sign for zero, and clips long ones.
-        ends = self.ends[fields]
-        integers = not data.translate(None, b"0123456789- \t\n") and (
-            (self.chars[ends - 1] != ord("-")).all() and (ends - self.starts[fields]).max() < 16
-        )
         with suppress(ValueError, DeprecationWarning):
             # Older NumPy stops at a bad field. The extra zero shows that it got past the last one.
-            values = np.fromstring(data + b" 0", np.int64 if integers else np.float64, sep=" ")
+            values = np.fromstring(data + b" 0", np.float64, sep=" ")
             if len(values) == len(fields) + 1:
                 return values[:-1]
-        numbers = []
+        numbers = []  # One by one, to name the line of a bad field.
         for field in fields:
             try:
                 numbers.append(parse_number(self.word(field)))
