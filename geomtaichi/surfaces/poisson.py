@@ -29,7 +29,7 @@ Box = Sequence[Sequence[float]]
 
 def _areas(points: Tensor) -> Tensor:
     """(..., N, 1): what each point stands for. A stray among denser points gets no more than twice theirs."""
-    squares, index = knn(points, points, min(_NEIGHBORS, points.shape[-2]), squared=True)
+    squares, index = knn(points, points, min(_NEIGHBORS, int(points.shape[-2])), squared=True)
     areas = squares.mean(-1, keepdim=True) * (2 * pi / squares.shape[-1])
     return areas.minimum(2 * take_corners(areas, index[..., 1:]).mean(-2))
 
@@ -51,13 +51,21 @@ def grid_round(box: Box, spacing: float) -> tuple[Box, list[int]]:
     return [[node * spacing for node in corner] for corner in (first, last)], [count + 1 for count in cells]
 
 
+def _corner(corner: Any) -> list[float]:
+    """Plain numbers never become tensors, whose values a compiler could not read."""
+    corner = corner.tolist() if hasattr(corner, "tolist") else corner
+    return [float(x) for x in corner] if isinstance(corner, Sequence) else [float(corner)] * 3
+
+
 def _grid(points: Tensor, spacings: Tensor, spacing: float | None, bounds: Any) -> tuple[Box, list[int]]:
     """Defaults are rounded, so that they stay the same when the points move a little."""
     if bounds is None:
         box = [[sign * largest(sign * axis) for axis in points.detach().unbind(-1)] for sign in (-1, 1)]
     else:
-        box = [torch.as_tensor(x, dtype=torch.float64, device="cpu").expand(3).tolist() for x in bounds]
-        if len(box) != 2 or not all(0 < high - low < torch.inf for low, high in zip(*box)):
+        box = [_corner(x) for x in bounds]
+        if [len(corner) for corner in box] != [3, 3] or not all(
+            0 < high - low < torch.inf for low, high in zip(*box)
+        ):
             raise ValueError("bounds must be two corners that are finite, and rise on every axis")
     if spacing is None:
         if box[0] == box[1]:

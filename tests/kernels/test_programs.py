@@ -101,7 +101,7 @@ def test_with_the_users_own_taichi(run):
     run(
         """
         ti = own_init(default_fp=None, cpu_max_num_threads=1)
-        ti = own_init(default_fp=ti.f64, default_ip=ti.i64, short_circuit_operators=False)
+        ti = own_init(default_ip=ti.i64, short_circuit_operators=False)
         field, loss = ti.field(float, 4, needs_grad=True), ti.field(float, (), needs_grad=True)
         field.fill(3)
         def settings():

@@ -41,11 +41,12 @@ def check_faces(rng, sizes):
     faces[1, torch.rand(faces.shape[1]) < rng.random()] = -1
     index = gt.MeshIndex(coordinates(rng, len(verts), 3), faces).refit(verts)
     found = index.closest_point(points[:40])
-    (
-        found.point.sum()
-        + index.signed_distance(points[:40]).sum()
-        + gt.face_point_distance(points, verts, faces).sum()
-    ).backward()
+    loss = found.point.sum() + gt.face_point_distance(points, verts, faces).sum()
+    try:
+        loss = loss + index.signed_distance(points[:40]).sum()
+    except ValueError as error:  # Random faces are often wound against each other.
+        assert "has no inside" in str(error)
+    loss.backward()
     torch.func.jvp(lambda v: gt.closest_point(points, v, faces).point, (verts,), (verts,))
     if faces.numel() and len(points) and verts.abs().max() < 1e37 and points.abs().max() < 1e37:
         expected = ref.point_face(points[:40].double(), verts.double(), faces[0]).sqrt()
