@@ -51,6 +51,7 @@ nav:
       - docs/queries.md
       - docs/signs.md
       - docs/rays.md
+      - docs/images.md
       - docs/losses.md
       - docs/scores.md
       - docs/contact.md
@@ -85,3 +86,4 @@ nav:
       - notebooks/10_optimise_a_field.ipynb
       - notebooks/11_ring_of_scans.ipynb
       - notebooks/12_train_a_network.ipynb
+      - notebooks/13_from_masks.ipynb

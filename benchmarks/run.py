@@ -22,7 +22,7 @@ from timing import ms, table
 SECTIONS = [
     "headline", "cliffs", "loops", "stages", "cores", "compile", "scaling", "accuracy", "step", "surfaces",
     "rays", "contact", "matching", "theseus", "sparse_solver", "versus_pytorch3d", "registration",
-    "scan_pairs", "fitting", "fit_quality", "files",
+    "scan_pairs", "fitting", "fit_quality", "files", "pictures",
 ]  # fmt: skip
 
 
@@ -81,7 +81,7 @@ def scripts(args: argparse.Namespace, large: gt.Mesh, small: gt.Mesh) -> dict[st
     arguments = {
         "surfaces": [big, little], "rays": [big], "contact": ["--large", big, "--small", little],
         "matching": [little, big], "sparse_solver": [little], "registration": ["--rounds", 8],
-        "fitting": [little], "fit_quality": [], "files": ["--faces", 300_000],
+        "fitting": [little], "fit_quality": [], "files": ["--faces", 300_000], "pictures": [little],
     }  # fmt: skip
     arguments |= {"scan_pairs": args.pairs} if args.pairs else {}
     arguments |= {"versus_pytorch3d": [little, args.pytorch3d]} if args.pytorch3d else {}

@@ -49,6 +49,10 @@ from geomtaichi.ops import (
     winding_number,
 )
 from geomtaichi.registration import Registration, register
+from geomtaichi.render.cameras import Camera
+from geomtaichi.render.outlines import silhouette_loss
+from geomtaichi.render.raster import Fragments, rasterize
+from geomtaichi.render.silhouettes import antialias, silhouette
 from geomtaichi.status import Status
 from geomtaichi.stored import publish as _publish
 from geomtaichi.surfaces.isosurfaces import isosurface
@@ -62,10 +66,12 @@ from geomtaichi.surfaces.welding import Welded, components, weld
 __version__ = "0.2.0"
 
 __all__ = [
+    "Camera",
     "ClosestPoint",
     "Comparison",
     "DistanceJacobian",
     "FitStep",
+    "Fragments",
     "Matching",
     "Mesh",
     "MeshDistance",
@@ -81,6 +87,7 @@ __all__ = [
     "SurfaceSamples",
     "Voxels",
     "Welded",
+    "antialias",
     "arap_loss",
     "as_mesh",
     "chamfer_loss",
@@ -120,6 +127,7 @@ __all__ = [
     "point_face_jacobian",
     "point_mesh_loss",
     "poisson_field",
+    "rasterize",
     "raycast",
     "reconstruct",
     "register",
@@ -130,6 +138,8 @@ __all__ = [
     "self_collision_loss",
     "self_intersections",
     "signed_distance",
+    "silhouette",
+    "silhouette_loss",
     "subdivide",
     "vertex_normals",
     "visible",

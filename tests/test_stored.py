@@ -23,6 +23,7 @@ VALUES = {
 }
 NEWEST = max(version for version, _ in VALUES)
 NAMES = [name for version, name in VALUES if version == NEWEST]
+NAMES += ["Camera", "Fragments", "ProjectionCost", "SilhouetteCost"]  # No release has stored these yet.
 LAYER = "geomtaichi.compat.pytorch3d"
 PUBLIC = {"geomtaichi", "geomtaichi.samples", "geomtaichi.theseus"}
 PUBLIC |= {f"{LAYER}.{part}" for part in ("io", "ops", "structures")}

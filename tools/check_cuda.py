@@ -20,6 +20,7 @@ CPU_ONLY = {
     "add_parts",
     "auction_in_turn",
     "build_wide",
+    "draw_bands",
     "farthest_wide",
     "farthest_pruned",
     "neighbors_adjoints",
@@ -30,7 +31,8 @@ CPU_ONLY = {
 }
 # Registration finds features in float32, and poses in float64, as quadrics are. Marking reads only signs.
 ONE_PRECISION = {
-    "mark_cells": (32,),
+    **dict.fromkeys(["mark_cells", "read_keys"], (32,)),
+    **dict.fromkeys(["bound_faces", "draw_tiles"], (64,)),
     **dict.fromkeys(["sum_planes", "price_edges", "collapse_cheapest"], (64,)),
     **dict.fromkeys(["neighborhood_axes", "pair_histograms", "compatible_matches"], (32,)),
     **dict.fromkeys(["pair_sums", "place_scan", "pose_step"], (64,)),

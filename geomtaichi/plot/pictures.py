@@ -3,14 +3,17 @@
 import os
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from geomtaichi.core.checks import check_choice, check_shape
 from geomtaichi.core.value_checks import checked_cells
 from geomtaichi.io.atomic import write_atomically
+from geomtaichi.render.cameras import Camera
+from geomtaichi.render.raster import rasterize
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,17 +23,8 @@ if TYPE_CHECKING:
 _BLUE, _ORANGE = (0.53, 0.70, 0.88), (0.90, 0.40, 0.10)
 _LIGHT = np.array([-0.36, 0.48, 0.8])  # From the viewer's upper left.
 _HEXAGON = np.array([(np.cos(angle), np.sin(angle)) for angle in np.arange(6) * np.pi / 3])
-_DEPTH_STEP = 0.012  # How finely depths are told apart, as a share of the picture's size.
-_MOST_PIECES = 60_000
-
-
-class _Layer(NamedTuple):
-    """Shapes to paint: outlines (N, 6, 2), and one depth, value and brightness for each."""
-
-    outlines: np.ndarray
-    depths: np.ndarray
-    values: np.ndarray
-    light: np.ndarray
+_PIXELS = 1200  # Along the longer side.
+_DISTANCE = 1e4  # In sizes of the shape. From there a view is orthographic to within a fraction of a pixel.
 
 
 def pyplot() -> Any:
@@ -72,7 +66,7 @@ def show(
         colorbar: whether values get a colour bar, or its label.
     """
     plt = pyplot()
-    from matplotlib.collections import PolyCollection
+    from matplotlib.image import AxesImage
 
     if ax is not None and ax.name != "rectilinear":
         raise ValueError(f"ax must be ordinary 2-D axes, got projection {ax.name!r}")
@@ -85,36 +79,35 @@ def show(
     low, high = _bounds(both)
     size = (high - low)[:2].max() or 1.0
     radius = size * np.clip(0.18 / np.sqrt(1 + len(both if faces is None else extra)), 0.0005, 0.008)
-    step = _DEPTH_STEP * size
     scale = plt.cm.ScalarMappable(cmap=plt.get_cmap(cmap).with_extremes(bad="0.7"))
     scale.set_clim(*((low[3], high[3]) if limits is None else map(float, limits)))
 
-    def paint(layer: _Layer, plain: tuple[float, ...] | None) -> np.ndarray:
-        colors = plain or scale.to_rgba(np.ma.masked_invalid(layer.values))[:, :3]
-        return layer.light[:, None] * colors
+    def painted(corners: np.ndarray, plain: tuple[float, ...] | None) -> tuple[np.ndarray, np.ndarray]:
+        colors = plain or scale.to_rgba(np.ma.masked_invalid(corners[..., 3].mean(1)))[:, :3]
+        return corners[..., :3], _brightness(corners[..., :3])[:, None] * colors
 
     if faces is None:
-        first = _dots(main, radius, step)
+        first = _dots(main, radius)
     else:
         check_shape("faces", faces, "F", 3, batched=False)
         faces = checked_cells("faces", faces.cpu(), 3, verts.detach().cpu())
-        first = _triangles(main[faces[faces[:, 0] >= 0].numpy()], step)
-    second = _dots(extra, radius, step)
-    colors = np.concatenate(
-        [
-            paint(first, _BLUE if values is None else None),
-            paint(second, _ORANGE if point_values is None else None),
-        ]
+        first = main[faces[faces[:, 0] >= 0].numpy()]
+    layers = (
+        painted(first, _BLUE if values is None else None),
+        painted(_dots(extra, radius), _ORANGE if point_values is None else None),
     )
-    # Faces and dots are painted together from back to front, so that each can hide the other.
-    depths = np.concatenate([first.depths, second.depths])
-    order = depths.argsort()[: np.isfinite(depths).sum()]
-    outlines = np.concatenate([first.outlines, second.outlines])[order]
+    corners, colors = map(np.concatenate, zip(*layers))
+    dotted = faces is None or np.isfinite(extra[:, :3]).all(1).any()
+    pad = np.array([2, 2, 0, 0]) * radius * (dotted or (high <= low)[:2].any())
+    low, high = low - pad, high + pad  # Room for dots, and for a mesh that is seen edge on.
 
     ax = ax or plt.subplots(layout="constrained")[1]
-    # A thin edge closes the cracks that anti-aliasing leaves between faces.
-    shapes = PolyCollection(outlines, color=colors[order], linewidth=0.3, rasterized=True)  # type: ignore
-    ax.add_collection(shapes)
+    image = AxesImage(
+        ax, extent=(low[0], high[0], low[1], high[1]), origin="lower", interpolation="antialiased"
+    )
+    image.set_data(_picture(corners, colors, low[:3], high[:3]))
+    ax.add_image(image)
+    ax.update_datalim([low[:2], high[:2]])
     ax.set(aspect="equal", xmargin=0.02, ymargin=0.02, title=title or ax.get_title())
     ax.autoscale_view()
     ax.set_axis_off()
@@ -165,22 +158,31 @@ def _bounds(rows: np.ndarray) -> np.ndarray:
     return np.nan_to_num([pick.reduce(rows, initial=np.nan) for pick in (np.fmin, np.fmax)])
 
 
-def _triangles(corners: np.ndarray, step: float) -> _Layer:
-    """Sorting by depth misplaces deep triangles, so they are halved until none spans more than `step`."""
-    while len(corners) < _MOST_PIECES and (deep := np.ptp(corners[..., 2], axis=1) > step).any():
-        order = corners[deep, :, 2].argsort(1)
-        far, other, near = np.take_along_axis(corners[deep], order[..., None], 1).swapaxes(0, 1)
-        middle = (far + near) / 2
-        halves = [np.stack([end, middle, other], 1) for end in (far, near)]
-        corners = np.concatenate([corners[~deep], *halves])
-    normals = np.cross(*(corners[:, 1:, :3] - corners[:, :1, :3]).swapaxes(0, 1))
-    # Light whichever side faces the viewer, as meshes may be open or inside out.
+def _brightness(corners: np.ndarray) -> np.ndarray:
+    """Of whichever side faces the viewer, as meshes may be open or inside out."""
+    normals = np.cross(*(corners[:, 1:] - corners[:, :1]).swapaxes(0, 1))
     length = np.copysign(np.linalg.norm(normals, axis=1), normals[:, 2])
-    facing = normals @ _LIGHT / np.where(length == 0, 1, length)
-    _, _, depths, values = corners.mean(1).T
-    return _Layer(corners[:, [0, 1, 2, 2, 2, 2], :2], depths, values, 0.42 + 0.58 * facing.clip(0, 1))
+    return 0.42 + 0.58 * (normals @ _LIGHT / np.where(length == 0, 1, length)).clip(0, 1)
 
 
-def _dots(rows: np.ndarray, radius: float, step: float) -> _Layer:
-    """A dot is moved forward by `step`, or the face that it lies on could hide it."""
-    return _Layer(rows[:, None, :2] + radius * _HEXAGON, rows[:, 2] + step, rows[:, 3], np.ones(len(rows)))
+def _dots(rows: np.ndarray, radius: float) -> np.ndarray:
+    """A hexagon of four faces for each row. It faces the light, just in front of its place."""
+    offsets = np.column_stack([_HEXAGON, 2 - _HEXAGON @ _LIGHT[:2] / _LIGHT[2], np.zeros(6)])
+    return (rows[:, None, None] + radius * offsets[[[0, 1, 2], [2, 3, 4], [4, 5, 0], [0, 2, 4]]]).reshape(
+        -1, 3, 4
+    )
+
+
+def _picture(corners: np.ndarray, colors: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """RGBA bytes of the triangles `corners` (F, 3, 3), in a box that is seen along z from afar."""
+    sound = np.isfinite(corners).all((1, 2))
+    sides, distance = high - low, _DISTANCE * (high - low).max()
+    width, height = np.ceil(_PIXELS * sides[:2] / sides[:2].max()).astype(int).tolist()
+    intrinsics = np.diag([width * distance / sides[0], height * distance / sides[1], 1])
+    points = (corners[sound].reshape(-1, 3) - low) * [1, 1, -1] + [0, 0, distance]
+    camera = Camera(torch.from_numpy(intrinsics), torch.eye(4, device="cpu"), (height, width))
+    face = rasterize(
+        torch.from_numpy(points), torch.arange(len(points), device="cpu").view(-1, 3), camera
+    ).face
+    palette = np.vstack([np.column_stack([colors[sound], np.ones(sound.sum())]), [1, 1, 1, 0]])
+    return (255 * palette).round().astype(np.uint8)[face.numpy()]

@@ -27,6 +27,7 @@ from geomtaichi.theseus.costs import PointMeshCost  # noqa: E402
 from geomtaichi.theseus.depth import DepthCost  # noqa: E402
 from geomtaichi.theseus.element import ElementCost  # noqa: E402
 from geomtaichi.theseus.model import MeshModel  # noqa: E402
+from geomtaichi.theseus.pictures import ProjectionCost, SilhouetteCost  # noqa: E402
 from geomtaichi.theseus.rigid import RigidCloudCost, RigidMeshCost  # noqa: E402
 from geomtaichi.theseus.scan import ScanMeshCost  # noqa: E402
 from geomtaichi.theseus.shape import ArapCost, LandmarkCost, LaplacianCost  # noqa: E402
@@ -34,7 +35,7 @@ from geomtaichi.theseus.solver import SparseSolver  # noqa: E402
 
 __all__ = [
     "ArapCost", "CollisionCost", "DepthCost", "ElementCost", "ForwardAutoDiffCost", "LandmarkCost",
-    "LaplacianCost", "MeshModel", "PointMeshCost", "RigidCloudCost", "RigidMeshCost", "ScanMeshCost",
-    "SelfCollisionCost", "SparseSolver",
+    "LaplacianCost", "MeshModel", "PointMeshCost", "ProjectionCost", "RigidCloudCost", "RigidMeshCost",
+    "ScanMeshCost", "SelfCollisionCost", "SilhouetteCost", "SparseSolver",
 ]  # fmt: skip
 publish(__name__, __all__)

@@ -15,6 +15,10 @@ def compat_cloud(points):
     return structures.Pointclouds([points, points[:30]])
 
 
+def camera(points):
+    return gt.Camera.look_at(points[0] / 10 + 2, size=(10, 20))
+
+
 def count(like, value):
     return like.new_full((), value, dtype=torch.int64)
 
@@ -78,6 +82,13 @@ CALLS = {
     "interpolate": lambda p, v, f: gt.interpolate(v.repeat(1, 2), f, f[:, 0], p[:80]),
     "poisson_field": lambda p, v, f: gt.poisson_field(v, v, spacing=0.5),
     "reconstruct": lambda p, v, f: gt.reconstruct(torch.cat([v, p / p.norm(dim=1, keepdim=True)])),
+    "rasterize": lambda p, v, f: gt.rasterize(v, f, camera(p)),
+    "silhouette": lambda p, v, f: gt.silhouette(v, f, camera(p)),
+    "silhouette_loss": lambda p, v, f: gt.silhouette_loss(v, f, camera(p), p[:, 0].view(10, 20) > 0),
+    "antialias": lambda p, v, f: gt.antialias(
+        p.view(10, 20, 3), v, f, camera(p), gt.rasterize(v, f, camera(p))
+    ),
+    "Camera": lambda p, v, f: [camera(p).project(v), camera(p).unproject(p[:, 0].view(10, 20))],
     "mesh_edges": lambda p, v, f: gt.mesh_edges(f),
     "point_distance": lambda p, v, f: gt.point_distance(p[:, None], v),
     "point_edge_distance": lambda p, v, f: gt.point_edge_distance(p, v, f[:, :2]),

@@ -6,6 +6,7 @@ import geomtaichi as gt
 from tests.support import reference as ref
 from tests.support.cloud_table import CLOUDS
 from tests.support.contact_table import CONTACTS
+from tests.support.image_table import IMAGES
 from tests.support.loss_table import LOSSES
 from tests.support.ray_table import RAYS
 from tests.support.surface_table import SURFACES
@@ -127,4 +128,4 @@ OPS = {
 }
 
 
-OPS |= LOSSES | RAYS | CONTACTS | CLOUDS | SURFACES
+OPS |= LOSSES | RAYS | CONTACTS | CLOUDS | SURFACES | IMAGES

@@ -51,6 +51,10 @@ def fitted(target=VERTS, **options):
     return gt.fit_mesh(*gt.ico_sphere(1), target, FACES, **options)
 
 
+def camera():
+    return gt.Camera.look_at(torch.tensor([2.0, 3, 1]), size=(4, 5))
+
+
 RESULTS = {
     "Mesh": lambda: gt.ico_sphere(0),
     "ClosestPoint": lambda: gt.closest_point(POINTS, VERTS, FACES),
@@ -70,6 +74,8 @@ RESULTS = {
     "Comparison": lambda: gt.compare(POINTS, (VERTS, FACES), thresholds=[0.5], samples=50),
     "Remeshed": lambda: gt.remesh(VERTS, FACES, 0.9),
     "Welded": lambda: gt.weld(VERTS[FACES].view(-1, 3), torch.arange(60).view(-1, 3)),
+    "Camera": camera,
+    "Fragments": lambda: gt.rasterize(VERTS, FACES, camera()),
     "KNN": lambda: pytorch3d.ops.knn_points(POINTS[None], VERTS[None], K=2, return_nn=True),
     "Faces": lambda: loaded_obj()[1],
     "Properties": lambda: loaded_obj()[2],
@@ -248,6 +254,8 @@ def for_theseus():
             free(), edges.index_fill(0, torch.tensor(2), -1), stretch, data=[torch.arange(30) % 2]
         ),
         "DepthCost": lambda: ours.DepthCost(free(), FACES, torch.zeros(3), POINTS, torch.rand(7)),
+        "SilhouetteCost": lambda: ours.SilhouetteCost(free(), FACES, camera(), torch.rand(4, 5)),
+        "ProjectionCost": lambda: ours.ProjectionCost(free(), FACES[0], camera(), POINTS[:3, :2]),
         "CollisionCost": lambda: ours.CollisionCost(free(), FACES, VERTS + 0.9, FACES, margin=0.1),
         "SelfCollisionCost": lambda: ours.SelfCollisionCost(
             torch.cat([VERTS, VERTS + 0.4]), torch.cat([FACES, FACES + 12]), margin=0.05
