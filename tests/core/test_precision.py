@@ -56,6 +56,7 @@ def test_costs_and_their_solve():
         lambda m, x: ((rest + x.view(-1, 42, 3))[:, :, None] * m[:, None]).sum(-1), [turn], offsets
     )
     robust, moving = {"robust": "cauchy", "scale": 0.3}, {"target_pose": poses[1]}
+    camera = gt.Camera.look_at(torch.tensor([3.0, 2, 1]), size=(16, 16))
     costs = [
         ours.RigidMeshCost(poses[0], points, mesh, point_normals=points, **moving),
         ours.RigidCloudCost(
@@ -67,6 +68,8 @@ def test_costs_and_their_solve():
         ours.LaplacianCost(model, faces, **robust),
         ours.ArapCost(model, faces, 1.1 * rest, **robust),
         ours.LandmarkCost(model, faces[0], points[:3]),
+        ours.ProjectionCost(model, faces[0], camera, 8 + points[:3, :2]),
+        ours.SilhouetteCost(model, faces, camera, gt.silhouette(0.8 * rest, faces, camera)),
         ours.ElementCost(model, faces, lambda x, m: (x * m[:, :3]).sum(1), shared=[poses[0]]),
         ours.CollisionCost(model, faces, rest + 0.8, faces, margin=0.1),
         ours.SelfCollisionCost(model, faces, margin=0.1),
