@@ -186,7 +186,7 @@ def test_jvp_inside_compile(op):
     if "collision" in op and not torch_compiles_jvp_through(lambda x: x * x.nonzero().sum()):
         pytest.skip("this torch fails on its own `nonzero` there")
     # Up to 2.13, torch cannot trace the tangent of a result whose size depends on the data.
-    whole = op not in SURFACES or torch_compiles_jvp_through(lambda x: x[x > 0].sum())
+    whole = op not in (*SURFACES, "silhouettes") or torch_compiles_jvp_through(lambda x: x[x > 0].sum())
     ours, reference = (partial(TRANSFORMS["jvp"], f) for f in OPS[op])
     torch.compiler.reset()
     assert_same(torch.compile(ours, fullgraph=whole, backend="aot_eager")(*scene()), reference(*scene()))
