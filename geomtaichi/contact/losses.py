@@ -36,14 +36,15 @@ def collision_loss(
     Vertices are (..., V, 3) and faces (F, 3) or (..., F, 3). It is the sum of:
 
     - depths in a solid mesh: how far each vertex's `signed_distance` to it is below `margin`, and for each
-      face that meets it, the depths of its centroid and of the middle of the line in which they meet;
+      face that meets it, the depths of its centroid and of the middle of the line in which they meet.
+      While two solids cross, a depth counts only if going that way would lessen their overlap;
     - the length of the lines in which faces cross that have no such depth, as two sheets do;
     - for the other faces of the first mesh, how far their distance to the second's is below `margin`;
     - while two solids cross, half the perimeters of their buried faces.
 
     `solid` says which meshes have an inside: "a", "b", "both" or "neither". By "auto", one that is closed but
-    for small holes has, and a sheet, a tube or a garment has not. `reduction` is "mean", "sum" or "none",
-    over the leading dimensions.
+    for small holes and wound outwards has, and a sheet, a garment or a room has not. `reduction` is "mean",
+    "sum" or "none", over the leading dimensions.
     """
     contact = contact_between((verts_a, faces_a, verts_b, faces_b), margin, solid)
     return reduce_batch(_total(contact, TENSION, faces_a, faces_b), reduction)

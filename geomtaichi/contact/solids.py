@@ -8,6 +8,8 @@ from torch import Tensor
 from geomtaichi.core.gathers import sum_corners, take_corners, take_rows
 from geomtaichi.core.vectors import area_vectors, cross, divide, unit
 
+_SOLID = 0.25  # The openness up to which a mesh has an inside.
+
 
 def enclosure(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
     """How open a mesh is (...), and whether it is wound outwards.
@@ -25,6 +27,12 @@ def enclosure(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
     volume = moment.diagonal(dim1=-2, dim2=-1).mean(-1)
     excess = moment - volume[..., None, None] * torch.eye(3, device=verts.device)
     return (excess.norm(dim=(-2, -1)) / volume.abs()).nan_to_num(torch.inf), volume > 0
+
+
+def is_solid(verts: Tensor, faces: Tensor) -> Tensor:
+    """(...): whether a mesh is closed but for small holes, and no room, whose walls face inwards."""
+    openness, outward = enclosure(verts, faces)
+    return (openness < _SOLID) & outward
 
 
 def rounding(corners: Tensor) -> Tensor:

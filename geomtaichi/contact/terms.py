@@ -10,10 +10,11 @@ from torch.nn.functional import pad
 from geomtaichi.autograd.functions.gaps import find_facing_face, find_features, find_near_face, gap_values
 from geomtaichi.autograd.functions.paired import paired_distance
 from geomtaichi.autograd.functions.pairs import find_crossings, find_self_crossings
-from geomtaichi.contact.solids import enclosure, pass_through, rounding
+from geomtaichi.contact.solids import enclosure, is_solid, pass_through, rounding
 from geomtaichi.core.checks import check_choice, check_shape
 from geomtaichi.core.gathers import sum_corners, take_corners, take_rows
-from geomtaichi.mesh.normals import vertex_normals
+from geomtaichi.core.vectors import unit
+from geomtaichi.mesh.normals import face_normals, vertex_normals
 from geomtaichi.ops import raycast, winding_number
 from geomtaichi.ops.alignment import as_limit
 from geomtaichi.ops.crossings import MAX_PAIRS, one_mesh, two_meshes
@@ -21,9 +22,10 @@ from geomtaichi.ops.faces import FaceHits, find_faces
 from geomtaichi.ops.mesh_distance import corners_in, spoil
 
 SOLIDS = "auto", "a", "b", "both", "neither"
-# The openness up to which a mesh has an inside. To be inside itself it must be all but closed, or a sleeve's
-# winding number would bury the arm.
-_SOLID, _CLOSED = 0.25, 0.02
+# The openness up to which a mesh can be inside itself. With more, a sleeve's winding number would bury the
+# arm.
+_CLOSED = 0.02
+_ALIKE = 1e-3  # A cosine that is not rounding: boxes meet at right angles.
 
 
 class Depths(NamedTuple):
@@ -110,6 +112,14 @@ def _with_own(partners: Tensor) -> Tensor:
     return torch.stack([own.where(partners >= 0, -1), partners], -1)
 
 
+def _leads_outwards(verts: Tensor, faces: Tensor, face: Tensor, hits: FaceHits) -> Tensor:
+    """For the points of `Depths`: whether the way to the other surface leaves their own solid."""
+    sides = take_rows(face_normals(verts, faces), face)
+    normals = torch.cat([vertex_normals(verts, faces).expand(*face.shape[:-1], -1, -1), sides, sides], -2)
+    cosines = (normals * unit((hits.closest_point().point - hits.points).detach())).sum(-1)
+    return cosines.where(enclosure(verts, faces)[1][..., None], -cosines) > _ALIKE
+
+
 def _depths(
     own: Sequence[Tensor],
     used: Tensor,
@@ -117,8 +127,13 @@ def _depths(
     face: Tensor,
     middles: Tensor,
     margin: Tensor,
+    tangled: Tensor,
 ) -> tuple[Depths, Tensor]:
-    """For segments with `middles` (..., N, 3) on faces `face` (..., N, 1). Also gives the buried faces."""
+    """For segments with `middles` (..., N, 3) on faces `face` (..., N, 1). Also gives the buried faces.
+
+    While two solids are `tangled` (..., 1), a point has no depth if its way out leads outwards of its own
+    solid, as through the far side of a thin one. That would add to the overlap.
+    """
     (verts, faces), count = own, own[0].shape[-2]
     sums = sum_corners(pad(middles, (0, 1), value=1)[..., None, :], face, faces.shape[-2])
     sums = take_rows(sums, face[..., 0])
@@ -133,16 +148,18 @@ def _depths(
     distance = hits.distance().masked_fill(~real, torch.inf)
     # If a face meets just one other, the middle is on the surface.
     sunk = distance[..., count:] < -rounding(corners).tile(2)
-    depths = (margin - distance[..., :count]).relu(), -distance[..., count:].where(sunk, 0)
     buried = _listed(face.tile(2, 1).where(sunk[..., None], -1), faces.shape[-2])
     buried = buried | any_at(distance[..., :count] < 0, faces)
+    wrong = tangled & (distance < 0) & _leads_outwards(verts.detach(), faces, face[..., 0], hits)
+    depths = (margin - distance[..., :count]).relu(), -distance[..., count:].where(sunk, 0)
+    depths = depths[0].masked_fill(wrong[..., :count], 0), depths[1].masked_fill(wrong[..., count:], 0)
     return Depths(hits, *depths, shares[..., 0].tile(2), cells), buried
 
 
 def _solids(meshes: Sequence[Tensor], solid: str) -> list[Tensor]:
     check_choice("solid", solid, *SOLIDS)
     if solid == "auto":
-        return [enclosure(*mesh)[0] < _SOLID for mesh in (meshes[:2], meshes[2:])]
+        return [is_solid(*mesh) for mesh in (meshes[:2], meshes[2:])]
     return [meshes[0].new_full((), solid in (name, "both"), dtype=torch.bool) for name in "ab"]
 
 
@@ -162,11 +179,11 @@ def contact_between(meshes: Sequence[Tensor], margin: float | Tensor, solid: str
     # A mesh that has no inside is searched as if it had no faces.
     solid_a, solid_b = (f.masked_fill(~x[..., None, None], -1) for f, x in zip(meshes[1::2], solids))
     used_a, used_b = _listed(faces_a, verts_a.shape[-2]), _listed(faces_b, verts_b.shape[-2])
-    first = _depths(meshes[:2], used_a, (verts_b, solid_b), sides[0], middles, limit[..., 0])
-    second = _depths(meshes[2:], used_b, (verts_a, solid_a), sides[1], middles, limit[..., 0])
-    inside, buried = (first[0], second[0]), (first[1], second[1])
     lines = pass_through(meshes, pairs, ~(solids[0] | solids[1]))
     tangled = (lines.any(-1) & solids[0] & solids[1])[..., None]
+    first = _depths(meshes[:2], used_a, (verts_b, solid_b), sides[0], middles, limit[..., 0], tangled)
+    second = _depths(meshes[2:], used_b, (verts_a, solid_a), sides[1], middles, limit[..., 0], tangled)
+    inside, buried = (first[0], second[0]), (first[1], second[1])
     taut = [flags & tangled for flags in buried]
     lines, near = lines & ~any_at(buried[0], sides[0]) & ~any_at(buried[1], sides[1]), None
     if not _is_zero(margin):

@@ -4,7 +4,7 @@ import torch
 import geomtaichi as gt
 from geomtaichi import collision_loss, intersections, mesh_distance, self_collision_loss, self_intersections
 from tests.support import contact_table as brute
-from tests.support.scenes import bar
+from tests.support.scenes import bar, joined, tube
 
 DTYPES = [torch.float32, torch.float64]
 
@@ -13,10 +13,6 @@ def two_balls(offset, dtype=torch.float64, level=1):
     verts, faces = gt.ico_sphere(level, dtype=dtype)
     a, b = (verts + 0.02 * torch.randn_like(verts) for _ in range(2))
     return a + a.new_tensor([offset, 0.1, 0]), faces, b, faces
-
-
-def joined(verts_a, faces_a, verts_b, faces_b):
-    return torch.cat([verts_a, verts_b]), torch.cat([faces_a, faces_b + len(verts_a)])
 
 
 def descend(loss, start, rate, steps):
@@ -171,16 +167,6 @@ def test_the_sparse_solver_parts_two_balls(kind):
     assert (moved - start).norm(dim=-1).max() < 0.6
 
 
-def tube(radius, length, around=16, along=7):
-    angle, z = torch.cartesian_prod(
-        torch.arange(around) * 2 * torch.pi / around, torch.linspace(-1, 1, along)
-    ).T
-    grid = torch.arange(around * along).view(around, along)
-    a, b, c, d = grid[:, :-1], grid.roll(-1, 0)[:, :-1], grid.roll(-1, 0)[:, 1:], grid[:, 1:]
-    faces = torch.cat([torch.stack([a, b, c], -1), torch.stack([a, c, d], -1)]).view(-1, 3)
-    return torch.stack([radius * angle.cos(), radius * angle.sin(), length / 2 * z], -1), faces
-
-
 def limb(radius, length):
     verts, faces = gt.ico_sphere(3)
     return verts * torch.tensor([radius, radius, length / 2]), faces
@@ -283,3 +269,21 @@ def test_a_jvp_in_one_mesh_compiles():
 
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(pushed, fullgraph=True, backend="aot_eager")(a), pushed(a))
+
+
+def test_a_room_has_no_inside_but_its_walls_push_back():
+    (ball, faces), (room, walls) = gt.ico_sphere(2), bar(2, 2, 1.5)
+
+    def loss(shift, **options):
+        return collision_loss(0.3 * ball + shift, faces, room, walls.flip(1), **options)
+
+    assert loss(torch.tensor([1.0, 0, 0])) == 0 < loss(torch.zeros(3), solid="both")
+    assert 1.6 < descend(loss, torch.tensor([1.85, 0.1, 0]), 0.01, 50)[0] <= 1.7
+
+
+@pytest.mark.parametrize("thickness", [0.005, 0.02, 0.06])
+@pytest.mark.parametrize("start", [(0, 0, 0.1), (0.5, -0.3, 0.15)])
+def test_a_ball_sunk_through_a_table_is_lifted_out(thickness, start):
+    (ball, faces), table = gt.ico_sphere(2), bar(1.5, 1.5, thickness)
+    end = descend(lambda x: collision_loss(0.3 * ball + x, faces, *table), torch.tensor(start), 0.01, 40)
+    assert 0.3 <= end[2] - thickness < 0.32

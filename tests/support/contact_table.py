@@ -2,7 +2,14 @@
 
 import torch
 
-from geomtaichi import collision_loss, mesh_distance, raycast, self_collision_loss, vertex_normals
+from geomtaichi import (
+    collision_loss,
+    face_normals,
+    mesh_distance,
+    raycast,
+    self_collision_loss,
+    vertex_normals,
+)
 from tests.support import reference as ref
 
 FAR = 1e9
@@ -104,14 +111,24 @@ def _perimeters(verts, faces, chosen):
     return (_norm(corners - corners.roll(1, 1)).sum(-1) * chosen).sum()
 
 
-def _depths(verts, faces, other, meets, middles, margin):
+def _depths(verts, faces, other, meets, middles, margin, tangled):
     """In the solid `other`: the sum, and the buried faces."""
     centres = (middles * meets[..., None]).sum(1) / meets.sum(1, keepdim=True).clamp(min=1)
     away = FAR * ~meets.any(1, keepdim=True)
     points = verts, centres + away, _corners(verts, faces, *other)[0][:, 0].mean(1) + away
     of_verts, *of_faces = (ref.signed_distance(x, *other) for x in points)
     sunk = torch.stack(of_faces) < -1e-12
-    total = (margin - of_verts).relu().sum() - (torch.stack(of_faces) * sunk).sum()
+    depths = [(margin - of_verts).relu(), *(-torch.stack(of_faces) * sunk)]
+    if tangled:
+        solid = other[0].detach(), other[1]
+        fixed, sides = verts.detach(), face_normals(verts.detach(), faces)
+        for k, normals in enumerate([vertex_normals(fixed, faces), sides, sides]):
+            spots = points[k].detach()
+            slopes = torch.func.grad(lambda x: ref.signed_distance(x, *solid).sum())(spots)
+            depths[k] = depths[k] * (
+                (ref.signed_distance(spots, *solid) >= 0) | ((slopes * normals).sum(-1) <= 0)
+            )
+    total = torch.cat(depths).sum()
     return total, (of_verts < 0)[faces].any(-1) | sunk.any(0)
 
 
@@ -119,10 +136,13 @@ def collision(verts_a, faces_a, verts_b, faces_b, margin=0, solid="both", tensio
     """The second mesh is solid, and with `solid="both"` the first too."""
     meshes = verts_a, faces_a, verts_b, faces_b
     lengths, middles = crossings(*meshes)
-    depths, of_a = _depths(verts_a, faces_a, meshes[2:], lengths > 0, middles, margin)
+    tangled = solid == "both" and (lengths > 0).any()
+    depths, of_a = _depths(verts_a, faces_a, meshes[2:], lengths > 0, middles, margin, tangled)
     exposed = ~of_a[:, None]
     if solid == "both":
-        more, of_b = _depths(verts_b, faces_b, meshes[:2], lengths.T > 0, middles.transpose(0, 1), margin)
+        more, of_b = _depths(
+            verts_b, faces_b, meshes[:2], lengths.T > 0, middles.transpose(0, 1), margin, tangled
+        )
         buried = _perimeters(verts_a, faces_a, of_a) + _perimeters(verts_b, faces_b, of_b)
         depths, exposed = depths + more + tension * buried * (lengths > 0).any(), exposed & ~of_b
     free = exposed & (lengths == 0).all(1, keepdim=True) & (lengths == 0).all(0)

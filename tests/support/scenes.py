@@ -68,3 +68,17 @@ def bar(*half_sizes):
     corners = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 3)
     quads = torch.tensor([[0, 1, 3, 2], [4, 6, 7, 5], [0, 4, 5, 1], [2, 3, 7, 6], [0, 2, 6, 4], [1, 5, 7, 3]])
     return corners * torch.tensor(half_sizes), torch.cat([quads[:, :3], quads[:, [0, 2, 3]]])
+
+
+def joined(verts_a, faces_a, verts_b, faces_b):
+    return torch.cat([verts_a, verts_b]), torch.cat([faces_a, faces_b + len(verts_a)])
+
+
+def tube(radius, length, around=16, along=7):
+    angle, z = torch.cartesian_prod(
+        torch.arange(around) * 2 * torch.pi / around, torch.linspace(-1, 1, along)
+    ).T
+    grid = torch.arange(around * along).view(around, along)
+    a, b, c, d = grid[:, :-1], grid.roll(-1, 0)[:, :-1], grid.roll(-1, 0)[:, 1:], grid[:, 1:]
+    faces = torch.cat([torch.stack([a, b, c], -1), torch.stack([a, c, d], -1)]).view(-1, 3)
+    return torch.stack([radius * angle.cos(), radius * angle.sin(), length / 2 * z], -1), faces
