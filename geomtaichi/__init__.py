@@ -5,7 +5,7 @@ import types as _types
 
 from geomtaichi import plot, samples
 from geomtaichi.contact.losses import collision_loss, self_collision_loss
-from geomtaichi.fitting import FitStep, MeshFit, fit_mesh
+from geomtaichi.fitting import FitStep, MeshFit, MeshOptimizer, Untangled, fit_mesh, untangle
 from geomtaichi.index import MeshIndex, PointIndex
 from geomtaichi.io import load_mesh, load_points, save_mesh
 from geomtaichi.losses.distances import chamfer_loss, point_mesh_loss
@@ -77,6 +77,7 @@ __all__ = [
     "MeshDistance",
     "MeshFit",
     "MeshIndex",
+    "MeshOptimizer",
     "MeshTopology",
     "Neighbors",
     "PointIndex",
@@ -85,6 +86,7 @@ __all__ = [
     "Remeshed",
     "Status",
     "SurfaceSamples",
+    "Untangled",
     "Voxels",
     "Welded",
     "antialias",
@@ -141,6 +143,7 @@ __all__ = [
     "silhouette",
     "silhouette_loss",
     "subdivide",
+    "untangle",
     "vertex_normals",
     "visible",
     "volume_iou",

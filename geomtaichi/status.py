@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Status(IntEnum):
-    """The outcome of `register` or `fit_mesh`: the first test that it failed, if any.
+    """The outcome of a solver: the first test that it failed, if any.
 
     Attributes:
         CONVERGED: it came to rest, and passed every test.
@@ -19,6 +19,7 @@ class Status(IntEnum):
         DISTORTED: parts of the template are badly stretched or squeezed.
         STOPPED: the callback ended it.
         UNKNOWN: it did not converge, and was stored by a release that did not say why.
+        COLLIDING: `untangle` found no way to free the mesh.
     """
 
     # Results store these numbers, so they never change.
@@ -33,6 +34,7 @@ class Status(IntEnum):
     DISTORTED = 8
     STOPPED = 9
     UNKNOWN = 10
+    COLLIDING = 11
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Some Pythons store a member by `getattr`, which a plain `torch.load` refuses."""

@@ -23,7 +23,8 @@ VALUES = {
 }
 NEWEST = max(version for version, _ in VALUES)
 NAMES = [name for version, name in VALUES if version == NEWEST]
-NAMES += ["Camera", "Fragments", "ProjectionCost", "SilhouetteCost"]  # No release has stored these yet.
+# No release has stored these yet.
+NAMES += ["Camera", "Fragments", "MeshOptimizer", "ProjectionCost", "SilhouetteCost", "Untangled"]
 LAYER = "geomtaichi.compat.pytorch3d"
 PUBLIC = {"geomtaichi", "geomtaichi.samples", "geomtaichi.theseus"}
 PUBLIC |= {f"{LAYER}.{part}" for part in ("io", "ops", "structures")}

@@ -48,11 +48,11 @@ def deform(job: Job, guarded: bool) -> Iterator[Iterate]:
             level = levels[stage.level]
             verts = refine(levels, stage.level, verts)
         last = stage is stages[-1]
-        guard = Guard(level, goal.target.frame) if guarded and (last or stage.guarded) else None
+        guard = Guard(level, goal.target.frame.leave) if guarded and (last or stage.guarded) else None
         if guard and last:
             # If that fails, it starts again from rest.
-            untangled = guard.untangle(verts)
-            verts = level.rest if untangled is None else untangled
+            ironed = guard.iron(verts)
+            verts = level.rest if ironed is None else ironed
         stepper = _Vertices(goal, recipe, stage, level, verts, guard, last)
         while not stepper.finished:
             step = stepper.step()

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.core.connectivity import cell_by_cell, first_equal, numbered
+from geomtaichi.core.vectors import divide, length
 from geomtaichi.fitting import tuning
 from geomtaichi.mesh.topology import mesh_edges
 from geomtaichi.solve.hierarchy import clusters
@@ -18,6 +20,21 @@ class Level(NamedTuple):
     rings: Rings
     owner: Tensor  # (V0,), the vertex here that stands for each vertex of the whole mesh
     parent: Tensor | None = None  # (V,), the same from here to the next coarser level
+
+    def spacing(self) -> Tensor:
+        """(V,), the mean length of each vertex's edges."""
+        return divide(self.rings.sum(length(self.rings.vectors(self.rest[None])))[0], self.rings.degrees)
+
+
+def welded(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mesh without unused vertices or seams, and each old vertex's row in it, or -1."""
+    used = faces.unique()
+    first, merged = numbered(first_equal(verts[used]))
+    kept = verts[used[first]]
+    order = cell_by_cell(kept) if len(kept) else used
+    rows = torch.full((len(verts),), -1, device=verts.device).index_put((used,), order.argsort()[merged])
+    faces = rows[faces]
+    return kept[order], faces[faces[:, 0].argsort(stable=True)], rows
 
 
 def levels_of(rest: Tensor, faces: Tensor, small_enough: float) -> list[Level]:

@@ -2,14 +2,12 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from geomtaichi.core.checks import as_floats, as_long, check_shape
-from geomtaichi.core.connectivity import cell_by_cell, first_equal, numbered
 from geomtaichi.fitting import tuning
 from geomtaichi.fitting.job import Job, Options
-from geomtaichi.fitting.levels import levels_of
+from geomtaichi.fitting.levels import levels_of, welded
 from geomtaichi.fitting.pairs import Goal
 from geomtaichi.fitting.pieces import stray_faces, trimmed
 from geomtaichi.fitting.placing import least_strained, place, turn
@@ -24,7 +22,7 @@ def prepare(
 ) -> Job:
     recipe, direction = options.recipe, options.direction
     finite, own = mesh_frame("verts", verts, faces)
-    start, faces, rows = _welded(finite, faces)
+    start, faces, rows = welded(finite, faces)
     marked, marks = _checked_landmarks(options.landmarks, verts, rows)
     # A mesh with loose pieces of its own needs those of the target.
     loose = stray_faces(own.enter(start), faces, tuning.GAPS["both"])[0].any()
@@ -57,17 +55,6 @@ def prepare(
     return Job(
         goal, recipe, levels, on_levels(recipe, levels, last, options.steps, gap), rows, left_out, doubt
     )
-
-
-def _welded(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mesh without unused vertices or seams, and each old vertex's row in it, or -1."""
-    used = faces.unique()
-    first, merged = numbered(first_equal(verts[used]))
-    kept = verts[used[first]]
-    order = cell_by_cell(kept)
-    rows = torch.full((len(verts),), -1, device=verts.device).index_put((used,), order.argsort()[merged])
-    faces = rows[faces]
-    return kept[order], faces[faces[:, 0].argsort(stable=True)], rows
 
 
 def _checked_landmarks(

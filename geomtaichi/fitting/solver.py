@@ -190,6 +190,6 @@ def _run(
                 break
     fitted = finest(job.levels, step.level, step.verts)
     if guarded and not step.checked:
-        untangled = Guard(job.levels[0], frame).untangle(fitted)
-        fitted = job.levels[0].rest if untangled is None else untangled
+        ironed = Guard(job.levels[0], frame.leave).iron(fitted)
+        fitted = job.levels[0].rest if ironed is None else ironed
     return fitted, tuple(history), stopped

@@ -1,4 +1,4 @@
-"""Every threshold of `fit_mesh`. Lengths are in radii of the target, unless they say otherwise.
+"""Every threshold of this folder. Lengths are in radii of the target, unless they say otherwise.
 
 docs/fitting.md says how to try a change.
 """
@@ -82,11 +82,41 @@ TOLERANCE, ITERATIONS, SLIDING_ITERATIONS = 0.03, 80, 30  # Of a step's linear s
 # Crossings: guard.py
 
 NEAR_CROSSING = 0.1  # How far a crossing that the mesh starts with may move.
-UNTANGLINGS = 6  # The rounds, each twice as long, after which a tangle is given up.
+IRONINGS = 6  # The rounds, each twice as long, after which a tangle is given up.
 PATIENCE = 4  # The most steps between two tests.
 MOST_SMOOTHED = 0.5  # Smoothing a larger share of the vertices would shrink the whole mesh.
 HOLD_SPREAD = 1.5  # A neighbour is held by this times the mean hold round it.
-TOUCHED, UNTANGLING_RATE = 0.01, 0.8  # The least mean that grows a region, and a smoothing's step.
+TOUCHED, IRONING_RATE = 0.01, 0.8  # The least mean that grows a region, and a smoothing's step.
+
+# MeshOptimizer: optimizer.py
+
+RATE, STIFFNESS = 0.5, 2  # The defaults.
+COARSEST = 0.17  # The first details, in radii of the starting mesh: a sphere of 500 vertices has such edges.
+REFINED, LAST_RATE = (
+    0.8,
+    0.2,
+)  # After this share of the steps they are finest, and the rate falls to that share.
+REMESHINGS, REMESH_STEPS = 11, 2  # In all the planned steps, and the rounds of each.
+MOMENTUM, FORGETTING = 0.8, 0.05  # Adam's first beta, and one less its second. The gradients change fast.
+SMOOTHING_TOLERANCE = 0.1  # A tighter one fits no better.
+
+# untangle, in radii of its mesh: scene.py and regrowth.py
+
+WIDENING, WIDEST = 1.25, 100  # The smoothed region grows by this factor, until all in it is nearly a point.
+FIRST_REACH = 0.5  # In strides.
+SMOOTHED, SINKINGS = 0.5, 6  # A solid is smoothed over this share of the region, and sinks in so many steps.
+PINNED, SHRINKING_TOLERANCE = 1e4, 1e-6  # The weight that holds the rest, and that solve's tolerance.
+LONGEST_STRIDE = 0.1  # A stride is an edge, but no more than this.
+CLEARANCE = 0.05  # Contacts aim at so many strides beyond the margin, as they are met only roughly.
+PACES, SLOWEST = (
+    (0.7, 1.3),
+    0.1,
+)  # Factors on the step after one that crossed or did not, and its least share.
+ARRIVED = 1e-12  # Rounding.
+SOLID_REACH, SHEET_REACH = 30, 1.5  # How far a push spreads.
+CONTACT_WEIGHT, CONTACT_DAMPING, CONTACT_TOLERANCE = 30, 1e-4, 1e-2  # Against 1 for an edge; of its solve.
+ACTIVE_SETS = 4  # The most solves in a step.
+GAIN, SETTLING, JAMMED = 0.01, 5, 40  # A share that is progress, and the steps without it if free, or if not.
 
 # The verdict: quality.py
 

@@ -9,7 +9,6 @@ import geomtaichi as gt
 from geomtaichi.core.connectivity import components
 from geomtaichi.fitting.guard import Guard
 from geomtaichi.fitting.levels import levels_of
-from geomtaichi.solve.targets.frame import Frame
 from tests.support import ROOT
 from tests.support.recording import recorded
 
@@ -66,13 +65,12 @@ def test_a_sphere_that_is_flattened_never_crosses_itself(offset, stop):
 
 def test_the_guard_takes_back_only_moves_near_a_crossing():
     verts, faces = gt.ico_sphere(3)
-    frame = Frame(torch.zeros(3).double(), 1.0, torch.eye(3).double() / 3)
-    guard, after = Guard(levels_of(verts, faces, 1000)[0], frame), 1.01 * verts
+    guard, after = Guard(levels_of(verts, faces, 1000)[0]), 1.01 * verts
     after[0] = -2 * verts[0]
     moved, far = guard.check(after, after - verts, True)[0], (verts @ verts[0]).abs() < 0.4
     assert len(gt.self_intersections(after, faces)) > 0 == len(gt.self_intersections(moved, faces))
     assert torch.equal(moved[far], after[far])
-    assert guard.untangle(torch.randn_like(verts)) is None
+    assert guard.iron(torch.randn_like(verts)) is None
 
 
 def test_a_mesh_that_starts_crossed_is_fitted(egg):
@@ -178,10 +176,9 @@ def test_thin_legs_that_fit_already_are_not_pinched():
 def test_a_mesh_that_starts_crossed_is_guarded_elsewhere():
     verts, faces = gt.ico_sphere(3)
     verts, faces = scenes.joined(gt.Mesh(verts, faces), gt.Mesh(0.1 * verts + verts[0], faces))
-    frame = Frame(torch.zeros(3).double(), 1.0, torch.eye(3).double() / 3)
     after, far = verts.clone(), int((verts @ verts[0]).abs().argmin())
     after[far] *= -2
-    moved = Guard(levels_of(verts, faces, 10_000)[0], frame).check(after, after - verts, True)[0]
+    moved = Guard(levels_of(verts, faces, 10_000)[0]).check(after, after - verts, True)[0]
     assert torch.equal(gt.self_intersections(moved, faces), gt.self_intersections(verts, faces))
 
 

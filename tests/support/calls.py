@@ -19,6 +19,11 @@ def camera(points):
     return gt.Camera.look_at(points[0] / 10 + 2, size=(10, 20))
 
 
+def stepped(optimizer):
+    optimizer.step(lambda: optimizer.verts.sin().sum().backward())
+    return optimizer.verts.detach(), optimizer.faces
+
+
 def count(like, value):
     return like.new_full((), value, dtype=torch.int64)
 
@@ -97,6 +102,8 @@ CALLS = {
     "register": lambda p, v, f: gt.register(p, v, f, starts=8, steps=3),
     "register-cloud": lambda p, v, f: gt.register(p, p + 0.1, starts="features", similarity=False, steps=3),
     "sample_surface": lambda p, v, f: gt.sample_surface(v, f, 9),
+    "untangle": lambda p, v, f: gt.untangle(v, f, v + 0.9, f),
+    "MeshOptimizer": lambda p, v, f: stepped(gt.MeshOptimizer(v, f, steps=3, edge_length=0.5)),
     "visible": lambda p, v, f: gt.visible(p, p[0], v, f),
     "voxel_downsample": lambda p, v, f: gt.voxel_downsample(p, 0.5),
     "MeshIndex": lambda p, v, f: gt.MeshIndex(v, f).refit(v * 2).jacobian(p).sparse().values(),

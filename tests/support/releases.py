@@ -4,6 +4,7 @@ To record a version N, run `python -m tests.support.releases tests/data/stored/N
 So this makes each object only if the installed release has it, and spells arguments as that release does.
 """
 
+import copy
 import importlib
 import inspect
 import json
@@ -74,6 +75,7 @@ RESULTS = {
     "Comparison": lambda: gt.compare(POINTS, (VERTS, FACES), thresholds=[0.5], samples=50),
     "Remeshed": lambda: gt.remesh(VERTS, FACES, 0.9),
     "Welded": lambda: gt.weld(VERTS[FACES].view(-1, 3), torch.arange(60).view(-1, 3)),
+    "Untangled": lambda: gt.untangle(VERTS, FACES, VERTS + 1, FACES),
     "Camera": camera,
     "Fragments": lambda: gt.rasterize(VERTS, FACES, camera()),
     "KNN": lambda: pytorch3d.ops.knn_points(POINTS[None], VERTS[None], K=2, return_nn=True),
@@ -84,6 +86,12 @@ RESULTS = {
     ),
     "ICPSolution": lambda: pytorch3d.ops.iterative_closest_point(POINTS[None], POINTS[None] + 0.1),
 }
+
+
+def stepped(optimizer):
+    optimizer.zero_grad()
+    optimizer.step(lambda: optimizer.verts.sin().sum().backward())
+    return optimizer
 
 
 class Model(torch.nn.Module):
@@ -110,6 +118,7 @@ OBJECTS = {
     "MeshTopology-padded": lambda: gt.MeshTopology(torch.stack([FACES, FACES % 5]), 12, compact=False),
     "Meshes": used_meshes,
     "Pointclouds": lambda: pytorch3d.structures.Pointclouds([POINTS, VERTS], normals=[-POINTS, VERTS]),
+    "MeshOptimizer": lambda: stepped(gt.MeshOptimizer(VERTS, FACES, steps=30, edge_length=0.9)),
     "Figure": lambda: gt.samples.Figure(),
     "Model": lambda: Model(2.0),
     "OrderedDict-checkpoint": lambda: Model(2.0).state_dict(),
@@ -304,6 +313,8 @@ def values(thing):
         return values(model)
     if kind == "Model":
         return values(thing())
+    if kind == "MeshOptimizer":
+        return values([(later := stepped(copy.deepcopy(thing))).verts, later.faces])
     if kind == "MeshIndex":
         return values([thing.verts, thing.faces, thing.signed_distance(QUERIES)])
     if kind == "PointIndex":

@@ -1,0 +1,211 @@
+"""Gradient descent on a mesh, for any loss."""
+
+from collections.abc import Callable
+from functools import cached_property
+from math import hypot, inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from geomtaichi import stored
+from geomtaichi.core.checks import as_floats, check_count, check_positive, check_shape
+from geomtaichi.core.gathers import sum_corners
+from geomtaichi.core.solving import solving
+from geomtaichi.core.value_checks import checked_cells
+from geomtaichi.core.vectors import area_vectors, length, power_of_two
+from geomtaichi.fitting import tuning
+from geomtaichi.fitting.guard import Guard
+from geomtaichi.fitting.levels import levels_of, welded
+from geomtaichi.fitting.schedules import between
+from geomtaichi.fitting.smoothing import Smoother
+from geomtaichi.mesh.sampling import interpolate
+from geomtaichi.solve.targets.frame import mesh_frame
+from geomtaichi.surfaces.isotropic import FACE_AREA, check_faces
+from geomtaichi.surfaces.remeshing import remesh
+
+
+class MeshOptimizer(torch.optim.Optimizer):
+    """A torch optimiser for one mesh, `verts` (V, 3) and `faces` (F, 3). The loss needs no regulariser.
+
+    Compute the loss from the attributes `verts` and `faces` at every step, as a remeshing replaces them.
+    Steps are smooth (Nicolet, Jacobson and Jakob, 2021), and go from coarse to fine (Palfinger, 2022). They
+    do not depend on the unit of length or the scale of the loss. Equal vertices move as one.
+
+    Args:
+        steps: how many are planned. Any further ones are as short as the last.
+        edge_length: remesh as it goes, and end with edges of this length. By default the faces stay.
+        lr: the longest move in a step, as a share of the size of the details that it then works on.
+        stiffness: how far a pull spreads over the surface, in squares of that size.
+        allow_intersections: do not check for them. Otherwise it gets none but near those that it starts with.
+
+    Attributes:
+        verts: (V, 3), a leaf that requires grad. It starts as a copy.
+        faces: (F, 3).
+        remeshed: whether the last step replaced them. `carry` takes vertex values across.
+    """
+
+    def __init__(
+        self,
+        verts: Tensor,
+        faces: Tensor,
+        *,
+        steps: int,
+        edge_length: float | None = None,
+        lr: float | None = None,
+        stiffness: float | None = None,
+        allow_intersections: bool = False,
+    ) -> None:
+        check_shape("verts", verts, "V", 3, batched=False)
+        check_shape("faces", faces, "F", 3, batched=False)
+        check_positive(edge_length=edge_length, lr=lr, stiffness=stiffness)
+        (verts,) = as_floats(verts=verts.detach())
+        faces = checked_cells("faces", faces, 3, verts)
+        real = faces[faces[:, 0] >= 0]
+        radius = mesh_frame("verts", verts, real)[1].radius
+        if edge_length:
+            check_faces(float(length(area_vectors(verts[real].double())).sum() / edge_length**2) / FACE_AREA)
+        settings = {
+            "lr": float(lr or tuning.RATE),
+            "stiffness": float(stiffness or tuning.STIFFNESS),
+            "steps": check_count("steps", steps, 1),
+            "edge_length": edge_length and float(edge_length),
+            "allow_intersections": bool(allow_intersections),
+            "radius": radius,
+        }
+        super().__init__([verts.clone().requires_grad_()], settings)
+        self._progress.update(
+            step=0, faces=faces, rest=verts.clone(), first=torch.zeros_like(verts), second=0.0, age=0
+        )
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return self.param_groups[0]
+
+    @property
+    def _progress(self) -> dict[str, Any]:
+        """Not under the parameter's key, where torch would turn the faces into floats when it loads them."""
+        return self.state["mesh"]  # type: ignore[index]
+
+    @property
+    def verts(self) -> Tensor:
+        return self._settings["params"][0]
+
+    @property
+    def faces(self) -> Tensor:
+        return self._progress["faces"]
+
+    @property
+    def remeshed(self) -> bool:
+        return "old_faces" in self._progress
+
+    def carry(self, values: Tensor) -> Tensor:
+        """`values` (V, C) on the vertices before the last step, as values on the present ones."""
+        if not self.remeshed:
+            return values
+        return interpolate(values, *(self._progress[name] for name in ("old_faces", "face", "barycentric")))
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Move the mesh against its gradient. If that is not finite, raise `ValueError` and change
+        nothing."""
+        with torch.enable_grad():
+            loss = closure and closure()
+        if (gradient := self.verts.grad) is None:
+            raise RuntimeError(
+                "optimizer.verts has no gradient: compute the loss from it at every step, then call backward"
+            )
+        if not gradient.isfinite().all():
+            raise ValueError("the gradient of the loss is not finite; the mesh is as it was")
+        progress, steps = self._progress, self._settings["steps"]
+        with solving("MeshOptimizer.step", gradient.device):
+            self._move(gradient)
+            progress.pop("old_faces", None)
+            due = progress["step"] < steps and progress["step"] % max(steps // tuning.REMESHINGS, 1) == 0
+            if due and self._settings["edge_length"]:
+                self._remesh()
+        progress["step"] += 1
+        return loss
+
+    @cached_property
+    def _mesh(self) -> "_Welded":
+        return _Welded(self._progress["rest"], self.faces, self.verts.detach(), self._settings)
+
+    def _sizes(self) -> tuple[float, float]:
+        """That of the details which this step works on, and the longest move."""
+        settings = self._settings
+        finest = settings["edge_length"] or self._mesh.edge
+        done = self._progress["step"] / settings["steps"]
+        size = between(
+            (max(finest, tuning.COARSEST * settings["radius"]), finest), min(done / tuning.REFINED, 1)
+        )
+        settled = min(max(done - tuning.REFINED, 0) / (1 - tuning.REFINED), 1)
+        return size, settings["lr"] * size * between((1, tuning.LAST_RATE), settled)
+
+    def _move(self, gradient: Tensor) -> None:
+        """Adam's step in the coordinates (I + s L) x, with one second moment: that of the largest entry."""
+        progress, mesh, (size, rate) = self._progress, self._mesh, self._sizes()
+        edges = 1 if self._settings["edge_length"] else size / mesh.edge
+        mass = gradient.new_full((1, 1), 1 / (self._settings["stiffness"] * edges**2))
+        unit = power_of_two(gradient.abs().max())
+        smooth = mesh.smoother.solve(
+            mass, mass * sum_corners((gradient / unit)[:, None], mesh.rows[:, None], len(mesh.members))
+        )
+        top = float(smooth.abs().max()) * float(unit)
+        progress["age"] += 1
+        share = max(1 / progress["age"], tuning.FORGETTING)
+        progress["second"] = hypot(progress["second"] * (1 - share) ** 0.5, top * share**0.5)  # Its root.
+        first = progress["first"][mesh.members].lerp(
+            smooth * (top and float(unit) / progress["second"]), 1 - tuning.MOMENTUM
+        )
+        verts = self.verts[mesh.members] - rate * mesh.smoother.solve(mass, mass * first)
+        if mesh.guard:
+            verts, first = mesh.guard.check(verts, first, True)
+        progress["first"] = first[mesh.rows]
+        self.verts.copy_(verts[mesh.rows].where(mesh.rows[:, None] >= 0, self.verts))
+
+    def _remesh(self) -> None:
+        new = remesh(self.verts.detach(), self.faces, self._sizes()[0], steps=tuning.REMESH_STEPS)
+        progress = self._progress
+        progress.update(old_faces=self.faces, face=new.face, barycentric=new.barycentric)
+        progress.update(faces=new.faces, rest=new.verts, first=self.carry(progress["first"]), age=0)
+        self._replace(new.verts)
+
+    def _replace(self, verts: Tensor) -> None:
+        self._settings["params"] = [verts.clone().requires_grad_()]
+        vars(self).pop("_mesh", None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """It holds the mesh too."""
+        state = {"mesh": {**self._progress, "verts": self.verts.detach().clone()}}
+        return stored.stamped(super().state_dict() | {"state": state})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state, device = stored.upgraded(self, state_dict), self.verts.device
+        mesh = {
+            name: x.to(device) if isinstance(x, Tensor) else x for name, x in state["state"]["mesh"].items()
+        }
+        verts = mesh.pop("verts")
+        super().load_state_dict(state | {"state": {"mesh": mesh}})
+        self._replace(verts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stored.stamped(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(stored.upgraded(self, state))
+
+
+class _Welded:
+    """What follows from the faces, for the mesh without seams or unused vertices. It has one of each set of
+    equal vertices, its `members`, and `rows` says which stands for each vertex."""
+
+    def __init__(self, rest: Tensor, faces: Tensor, verts: Tensor, settings: dict[str, Any]) -> None:
+        rest, faces, self.rows = welded(rest, faces[faces[:, 0] >= 0])
+        (level,) = levels_of(rest, faces, inf)
+        used = (self.rows >= 0).nonzero()[:, 0]
+        self.members = used.new_zeros(len(rest)).scatter_reduce_(0, self.rows[used], used, "amax")
+        self.edge = float(level.spacing().mean())
+        self.smoother = Smoother(level, not settings["edge_length"], tuning.SMOOTHING_TOLERANCE)
+        self.guard = None if settings["allow_intersections"] else Guard(level, radius=settings["radius"])
+        if self.guard:
+            self.guard.safe = verts[self.members]
