@@ -119,6 +119,7 @@ def homogeneous(camera: Camera, points: Tensor) -> Tensor:
     points = as_floats(points=points, intrinsics=camera.intrinsics, world_to_camera=camera.world_to_camera)[0]
     batch_shape(points=points.shape[:-2], camera=matrix.shape[:-2])
     # Zero times NaN would carry an unused point into the camera's gradient.
-    sound = points.isfinite()
-    seen = points.where(sound, 0).double() @ matrix[..., :3].mT + matrix[..., None, :, 3]
-    return seen.to(points.dtype) + points.where(~sound, 0).sum(-1, keepdim=True) * 0
+    finite = points.nan_to_num(0, 0, 0)
+    seen = (finite.double() @ matrix[..., :3].mT + matrix[..., None, :, 3]).to(points.dtype)
+    x, y, z = (points - finite).detach().split(1, -1)
+    return seen + (x + y + z) * 0

@@ -4,25 +4,16 @@ Contour edges are searched, and not the edges of a pixel's own face, which miss 
 small as pixels.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from geomtaichi.autograd.functions.edges import find_edges
+from geomtaichi.autograd.searches import item_by_item, open_ended
 from geomtaichi.core.vectors import divide
-
-
-class Crossings(NamedTuple):
-    """Each lies between a pixel on its edge's surface and the next one, which sees past that edge."""
-
-    ends: Tensor  # (N, 2), the edge's vertices
-    line: Tensor  # (N,), a row or a column
-    axis: Tensor  # (N,), 0 for a row and 1 for a column
-    inner: Tensor  # (N,), that first pixel's number
-    outer: Tensor  # (N,), the next one's
-    place: Tensor  # (N,), along the line
-    steep: Tensor  # (N,) bool, whether the edge runs more across this line than along it
+from geomtaichi.ops.alignment import align
 
 
 def _contour_edges(points: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,9 +27,7 @@ def _contour_edges(points: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
     return edges[rows], sums[rows].sign()
 
 
-def crossings(points: Tensor, faces: Tensor, depth: Tensor) -> Crossings:
-    """For one mesh on the screen, and its `depth` (H, W) in the same unit. Each pair of pixels gets the
-    outermost crossing between them."""
+def _find(_: Any, points: Tensor, faces: Tensor, depth: Tensor) -> list[Tensor]:
     (height, width), points = depth.shape, points.double()
     ends, side = _contour_edges(points, faces[faces[:, 0] >= 0])
     # Columns are rows with x and y swapped, which mirrors the sides.
@@ -80,4 +69,18 @@ def crossings(points: Tensor, faces: Tensor, depth: Tensor) -> Crossings:
     rows = (order == best[gap]).nonzero()[:, 0]
     across, along = normal[:, :2].abs().unbind(1)
     steep = torch.where(axis == 0, across > along, across >= along)
-    return Crossings(*(x[rows] for x in (ends[edge], line, axis, inner, outer, place, steep)))
+    return [torch.stack([*ends[edge].unbind(1), line, axis, inner, outer, steep], 1)[rows]]
+
+
+_found = item_by_item("contours", _find, lambda batch, mesh: [open_ended(mesh[1], batch, 7, torch.int64)])
+
+
+def crossings(points: Tensor, faces: Tensor, depth: Tensor) -> Tensor:
+    """Rows (..., N, 7) for a mesh on the screen, and its `depth` (..., H, W) in the same unit. -1 is padding.
+
+    Each pair of pixels gets the outermost crossing between them. A row has the edge's two vertices; the
+    number of the row or column, and 0 or 1 for which; the pixel on the edge's surface, and the next, which
+    sees past it; and whether the edge is steep, that is, runs more across that line than along it.
+    """
+    (found,) = _found((), *align(verts=points, faces=faces, fragments=depth))
+    return pad(found, (0, 0, 0, 2), value=-1)  # So that a compiler knows of some rows.

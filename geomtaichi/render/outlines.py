@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from geomtaichi.autograd.functions.screen import CONTOUR
 from geomtaichi.autograd.searches import item_by_item
 from geomtaichi.core.checks import as_floats, check_shape
 from geomtaichi.core.gathers import take_corners
@@ -14,9 +15,8 @@ from geomtaichi.core.vectors import divide
 from geomtaichi.ops import knn, point_distance
 from geomtaichi.ops.alignment import align
 from geomtaichi.render.cameras import Camera
-from geomtaichi.render.contours import crossings
 from geomtaichi.render.raster import on_screen
-from geomtaichi.render.silhouettes import coverage, covered
+from geomtaichi.render.silhouettes import Coverage
 from geomtaichi_kernels.runtime.batch import empty
 
 
@@ -40,7 +40,7 @@ def _mask_points(mask: Tensor, pairs: Tensor) -> Tensor:
     return points.where(pairs[..., :1] >= 0, 0)
 
 
-def _pair(_: Any, points: Tensor, faces: Tensor, depth: Tensor, mask: Tensor, most: int) -> list[Tensor]:
+def _pair(_: Any, points: Tensor, faces: Tensor, outline: Tensor, mask: Tensor, most: int) -> list[Tensor]:
     """Up to `most` rows from the mesh to the mask, and as many back: two vertices, and two pixels."""
     known, inside = ~mask.isnan(), mask > 0.5
     numbers, sides = torch.arange(mask.numel(), device=mask.device).view_as(mask), []
@@ -50,11 +50,12 @@ def _pair(_: Any, points: Tensor, faces: Tensor, depth: Tensor, mask: Tensor, mo
         first = numbers.narrow(axis, 0, count)[differs]
         sides.append(torch.stack([first, first + step], 1))
     theirs = torch.cat(sides)
-    found = crossings(points, faces, depth)
-    ours = torch.stack([found.place, found.line + 0.5], 1).to(mask.dtype)
-    ours = ours.where(found.axis[:, None] == 0, ours.flip(1))
-    kept = known.flatten()[found.inner] & known.flatten()[found.outer] & (points[found.ends, 2] > 0).all(1)
-    ours, ends = ours[kept], found.ends[kept]
+    outline = outline[outline[:, 0] >= 0]
+    outline = outline[known.flatten()[outline[:, 4:6]].all(1) & (points[outline[:, :2], 2] > 0).all(1)]
+    ours = torch.cat([CONTOUR.rows(outline[:, :4].contiguous(), points), outline[:, 2:3] + 0.5], 1).to(
+        mask.dtype
+    )
+    ours, ends = ours.where(outline[:, 3:4] == 0, ours.flip(1)), outline[:, :2]
     seen = len(ends) > 0
     if not seen:  # The mesh is out of sight, or fills the picture. Its vertices stand in.
         used = faces[faces >= 0].unique()
@@ -82,11 +83,11 @@ def most_pairs(size: tuple[int, int]) -> int:
     return 2 * (size[0] + size[1])
 
 
-def outline_pairs(points: Tensor, faces: Tensor, depth: Tensor, mask: Tensor) -> OutlinePairs:
-    """For a mesh on the screen, with the depth that `coverage` gives."""
+def outline_pairs(points: Tensor, faces: Tensor, outline: Tensor, mask: Tensor) -> OutlinePairs:
+    """For a mesh on the screen, with the outline of its `Coverage`."""
     (rows,) = _paired(
-        (most_pairs((depth.shape[-2], depth.shape[-1])),),
-        *align(verts=points, faces=faces, camera=depth, mask=mask),
+        (most_pairs((mask.shape[-2], mask.shape[-1])),),
+        *align(verts=points, faces=faces, camera=outline, mask=mask),
     )
     corners, target = take_corners(points, rows[..., :2]), _mask_points(mask, rows[..., 2:])
     pixels = divide(corners[..., :2], corners[..., 2:])
@@ -110,10 +111,10 @@ def silhouette_loss(
     """
     points, faces, _ = on_screen(verts, faces, camera)
     mask = checked_mask(mask, camera, points)
-    depth, flaw = coverage(points, faces, camera.size)
+    coverage = Coverage.of(points, faces, camera.size)
     known = ~mask.isnan()
-    errors = (covered(points, faces, depth, flaw) - mask.where(known, 0)).square() * known
-    pairs = outline_pairs(points, faces, depth, mask)
+    errors = (coverage.image(points) - mask.where(known, 0)).square() * known
+    pairs = outline_pairs(points, faces, coverage.outline, mask)
     gaps = (point_distance(pairs.nearest, pairs.target) - 1).relu().sum(-1)
     gaps = gaps / ((pairs.ends[..., 0] >= 0).sum(-1).clamp(min=1) * sum(camera.size))
     return reduce_batch(errors.sum((-2, -1)) / known.sum((-2, -1)).clamp(min=1) + gaps, reduction)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -12,7 +11,6 @@ from geomtaichi.core.vectors import power_of_two
 from geomtaichi.ops.alignment import align
 from geomtaichi.ops.faces import long_faces
 from geomtaichi.render.cameras import Camera, homogeneous
-from geomtaichi_kernels.geometry.hits import MISSING
 
 
 class Fragments(NamedTuple):
@@ -48,7 +46,6 @@ def rasterize(verts: Tensor, faces: Tensor, camera: Camera) -> Fragments:
     outlines a gradient. `interpolate` reads vertex values at the fragments.
     """
     points, faces, unit = on_screen(verts, faces, camera)
-    hits, face = draw_faces(points, faces, *camera.size)
-    values = FRAGMENT.rows(hits, points).unflatten(-2, camera.size)
-    empty = hits[..., 0].unflatten(-1, camera.size) == MISSING
-    return Fragments(face, values[..., :3], values[..., 3].masked_fill(empty, torch.inf) * unit)
+    face, flaw = draw_faces(points, faces, *camera.size)
+    values = FRAGMENT.pixels(face, faces, points)
+    return Fragments(face, values[..., :3], values[..., 3] * (unit + flaw))

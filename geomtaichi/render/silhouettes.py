@@ -1,35 +1,22 @@
 """Images whose outlines have gradients."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from geomtaichi.autograd.functions.screen import CONTOUR, draw_faces
-from geomtaichi.autograd.searches import item_by_item, open_ended
 from geomtaichi.core.checks import as_floats, check_shape
 from geomtaichi.core.gathers import sum_corners, take_corners
-from geomtaichi.ops.alignment import align
 from geomtaichi.render.cameras import Camera
 from geomtaichi.render.contours import crossings
 from geomtaichi.render.raster import Fragments, on_screen
-from geomtaichi_kernels.geometry.hits import BROKEN
 
 
-def _find(_: Any, points: Tensor, faces: Tensor, depth: Tensor) -> list[Tensor]:
-    """Rows take the steep edges and columns the rest, so each piece of a contour counts once."""
-    found = crossings(points, faces, depth)
-    return [torch.cat([found.ends, torch.stack(found[1:5], 1)], 1)[found.steep]]
-
-
-_steep = item_by_item("contours", _find, lambda batch, mesh: [open_ended(mesh[1], batch, 6, torch.int64)])
-
-
-def _blended(image: Tensor, points: Tensor, faces: Tensor, depth: Tensor) -> Tensor:
+def _blended(image: Tensor, points: Tensor, found: Tensor) -> Tensor:
     """`image` (..., H, W, C). Where a contour is not midway between two pixels, they are mixed."""
-    (hits,) = _steep((), *align(verts=points, faces=faces, fragments=depth))
-    hits, size = pad(hits, (0, 0, 0, 2), value=-1), depth.shape[-2:]  # So that a compiler knows of some rows.
+    # Rows take the steep edges and columns the rest, so each piece of a contour counts once.
+    hits, size = found[..., :6].where(found[..., 6:] > 0, -1), image.shape[-3:-1]
     axis, inner, outer = hits[..., 3:].split(1, -1)
     middle = torch.where(axis == 0, inner.maximum(outer) % size[1], inner.maximum(outer) // size[1])
     excess = (CONTOUR.rows(hits[..., :4].contiguous(), points) - middle) * (outer - inner).sign()
@@ -53,19 +40,25 @@ def antialias(image: Tensor, verts: Tensor, faces: Tensor, camera: Camera, fragm
     check_shape("image", image, *camera.size, "C")
     check_shape("fragments.depth", fragments.depth, *camera.size)
     image, points = as_floats(image=image, verts=points)
-    return _blended(image, points, faces, fragments.depth.detach() / unit)
+    return _blended(image, points, crossings(points, faces, fragments.depth.detach() / unit))
 
 
-def coverage(points: Tensor, faces: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """A depth (..., H, W) that hides all but the outline, and NaN or zero (..., 1, 1) for a broken mesh."""
-    hits, face = draw_faces(points, faces, *size)
-    flaw = points.new_zeros(()).where(hits[..., :1, :1] != BROKEN, torch.nan)
-    return flaw.where(face >= 0, torch.inf), flaw
+class Coverage(NamedTuple):
+    empty: Tensor  # (..., H, W) bool
+    outline: Tensor  # (..., N, 7), its `crossings`
+    flaw: Tensor  # (..., 1, 1), NaN for a broken mesh and else zero
 
+    @staticmethod
+    def of(points: Tensor, faces: Tensor, size: tuple[int, int]) -> "Coverage":
+        face, flaw = draw_faces(points, faces, *size)
+        # A depth of zero hides all contours but the outline.
+        return Coverage(face < 0, crossings(points, faces, flaw.where(face >= 0, torch.inf)), flaw)
 
-def covered(points: Tensor, faces: Tensor, depth: Tensor, flaw: Tensor) -> Tensor:
-    image = (depth == 0).to(points.dtype)[..., None]
-    return _blended(image, points, faces, depth)[..., 0].clamp(0, 1) + flaw
+    def image(self, points: Tensor) -> Tensor:
+        return (
+            _blended((~self.empty).to(points.dtype)[..., None], points, self.outline)[..., 0].clamp(0, 1)
+            + self.flaw
+        )
 
 
 def silhouette(verts: Tensor, faces: Tensor, camera: Camera) -> Tensor:
@@ -75,4 +68,4 @@ def silhouette(verts: Tensor, faces: Tensor, camera: Camera) -> Tensor:
     small the faces are.
     """
     points, faces, _ = on_screen(verts, faces, camera)
-    return covered(points, faces, *coverage(points, faces, camera.size))
+    return Coverage.of(points, faces, camera.size).image(points)

@@ -10,7 +10,7 @@ from geomtaichi.core.vectors import divide, length, unit
 from geomtaichi.render.cameras import Camera, homogeneous, projection
 from geomtaichi.render.outlines import checked_mask, most_pairs, outline_pairs
 from geomtaichi.render.raster import on_screen
-from geomtaichi.render.silhouettes import coverage
+from geomtaichi.render.silhouettes import Coverage
 from geomtaichi.solve.residuals import Blocks, SparseJacobian
 from geomtaichi.theseus.base import BlockCost
 from geomtaichi.theseus.variables import Aux, Verts, as_aux, as_cells, as_verts, count_of
@@ -72,8 +72,8 @@ class SilhouetteCost(_InPicture):
     def _blocks(self, linearize: bool) -> Blocks:
         verts, camera = self._points("verts"), self.camera
         points, faces, size = on_screen(verts, self._cells("faces", self._faces, verts.shape[1]), camera)
-        depth, flaw = coverage(points, faces, camera.size)
-        pairs = outline_pairs(points, faces, depth, checked_mask(self.mask.tensor, camera, points))
+        _, outline, flaw = Coverage.of(points, faces, camera.size)
+        pairs = outline_pairs(points, faces, outline, checked_mask(self.mask.tensor, camera, points))
         offsets = pairs.nearest - pairs.target
         errors = length(offsets)[..., None] + flaw
         if not linearize:

@@ -35,6 +35,10 @@ class TermOp:
         """(..., N, C)."""
         return _evaluate(self.number, 0, cells, None, *inputs)[0]
 
+    def pixels(self, image: Tensor, faces: Tensor, *inputs: Tensor | None) -> Tensor:
+        """(..., H, W, C), for an `image` (..., H, W) of rows of `faces`."""
+        return _evaluate(self.number, 0, image, faces, *inputs)[0].unflatten(-2, image.shape[-2:])
+
     def sums(self, cells: Tensor, targets: Tensor, size: int, *inputs: Tensor | None) -> Tensor:
         """(..., size, C), in which each cell has added to the rows that its `targets` (..., N, K) name."""
         return _evaluate(self.number, size, cells, targets, *inputs)[0]
@@ -71,6 +75,7 @@ def _evaluate(number: int, size: int, cells: Any, targets: Any, *inputs: Any) ->
 def formula(*arguments: Any) -> tuple[Tensor, ...]:
     *inputs, cells, targets, number, size = arguments
     kind = kernels.TERMS[number]
+    cells = kernels.pixel_cells(cells, targets) if kind.pixels else cells
     code = torch.zeros_like(inputs[0][..., :1], dtype=torch.int64) if cells is None else cells[..., :1]
     real, rows, flaw = code >= 0, [], inputs[0].new_zeros(())
     for values, read in zip(inputs, kind.reads):
@@ -84,7 +89,8 @@ def formula(*arguments: Any) -> tuple[Tensor, ...]:
     values = _TWINS[number](*rows, cells=cells, size=size)
     if kind.into is Into.CORNERS:
         return (sum_corners(values + flaw[..., None], targets, size),)
-    absent = torch.where(code == BROKEN, torch.nan, torch.where(code == MISSING, kind.missing, 0.0))
+    missing = torch.tensor(kind.missing, device=code.device)
+    absent = torch.where(code == BROKEN, torch.nan, torch.where(code == MISSING, missing, 0.0))
     if kind.into is Into.ROWS:
         return ((values + flaw).where(real, absent),)
     total = (values[0][..., None] + flaw).where(real, absent).sum((-2, -1))
@@ -93,12 +99,12 @@ def formula(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _outputs(tensors: Any, number: int, size: int) -> list[tuple[int, ...]]:
-    kind, cells = kernels.TERMS[number], tensors[INPUTS]
+    kind = kernels.TERMS[number]
     if kind.into is Into.TOTAL:
         return [(), ()]
     return [
         (
-            size if kind.into is Into.CORNERS else (tensors[0] if cells is None else cells).shape[-2],
+            size if kind.into is Into.CORNERS else kernels.count_rows(kind, tensors),
             kind.width,
         )
     ]

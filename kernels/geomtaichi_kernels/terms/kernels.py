@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from geomtaichi_kernels.evaluate import repeatable
 from geomtaichi_kernels.evaluate.rows import LEAST, LONG_SUM, SMALL
-from geomtaichi_kernels.geometry.hits import BROKEN
+from geomtaichi_kernels.geometry.hits import BROKEN, MISSING
 from geomtaichi_kernels.runtime.annotations import Given3, Int, Ints2, Longs3, Reals1, Reals3, Static
 from geomtaichi_kernels.runtime.backend import Backend
 from geomtaichi_kernels.runtime.batch import empty, grain, slot_table
@@ -98,7 +99,8 @@ def forward(
     backend: Backend, batch: Any, inputs: list[Any], results: list[Tensor], number: int, _: int
 ) -> None:
     """Inputs a to d, cells and targets, and for the tangent theirs. A total's count is at least one."""
-    term, rows, targets = TERMS[number], _count(inputs), inputs[INPUTS + 1]
+    term, targets = TERMS[number], inputs[INPUTS + 1]
+    rows = count_rows(term, inputs)
     arrays = [*inputs, *[None] * INPUTS][: 2 * INPUTS + 2]
     if term.into is Into.ROWS:
         block = grain(backend, prod(batch), rows, LEAST)
@@ -125,8 +127,10 @@ def adjoints(
     backend: Backend, batch: Any, inputs: list[Any], gradients: list[Any], number: int, _: int
 ) -> bool:
     """Inputs as for `forward`, and the cotangent. Fills all gradients that are not None in one pass."""
-    term, rows, cells, cotangent = TERMS[number], _count(inputs), inputs[INPUTS], inputs[INPUTS + 2]
-    spill, shared = repeatable.wanted(backend), False
+    term, cells, cotangent = TERMS[number], inputs[INPUTS], inputs[INPUTS + 2]
+    rows, spill, shared = count_rows(term, inputs), repeatable.wanted(backend), False
+    if spill and term.pixels:
+        cells = pixel_cells(cells, inputs[INPUTS + 1])
     sinks: list[Any] = [None] * INPUTS
     for i, (gradient, read) in enumerate(zip(gradients, term.reads)):
         if gradient is None:
@@ -156,8 +160,22 @@ def adjoints(
     return True
 
 
-def _count(inputs: Sequence[Any]) -> int:
-    return inputs[0 if inputs[INPUTS] is None else INPUTS].shape[-2]
+def count_rows(term: Term, inputs: Sequence[Any]) -> int:
+    shape = inputs[0 if inputs[INPUTS] is None else INPUTS].shape
+    return shape[-2] * shape[-1] if term.pixels else shape[-2]
+
+
+def pixel_cells(image: Tensor, faces: Tensor) -> Tensor:
+    """The cells (..., H W, 5) that a term of `pixels` stands for."""
+    place, width = (
+        torch.arange(image.shape[-2] * image.shape[-1], device=image.device)[:, None],
+        image.shape[-1],
+    )
+    faces = pad(faces, (0, 0, 1, 0), value=MISSING).expand(*image.shape[:-2], -1, 3)
+    corners = faces.gather(-2, image.flatten(-2)[..., None].expand(*image.shape[:-2], -1, 3) + 1)
+    return torch.cat(
+        [corners, torch.cat([place % width, place // width], 1).expand(*corners.shape[:-1], 2)], -1
+    )
 
 
 def _whole(backend: Backend, rows: int) -> int:
@@ -182,7 +200,7 @@ def _launch(
     """Items that add to a `shared` gradient take turns."""
     real, rows, wide, slots = (
         arrays[0].dtype,
-        _count(arrays),
+        count_rows(term, arrays),
         backend.variant.wide,
         slot_table(batch, *arrays),
     )
@@ -193,8 +211,7 @@ def _launch(
         not wide and not spill,
         spill,
         slots is not None,
-        columns,
-        targets,
+        *((5, 0) if term.pixels else (columns, targets)),
         tuple([None if array is None else array.dtype for array in arrays]),
     )
     tasks = prod(batch) * max(-(-rows // block), 1)

@@ -15,6 +15,7 @@ from geomtaichi_kernels.dsl.lanes import (
     at,
     cells,
     finite,
+    flat,
     inline,
     is_vector,
     lane,
@@ -52,9 +53,11 @@ class Term:
 
     Args:
         width: of the result's rows.
-        missing: the value of a cell that starts with MISSING. With BROKEN it is NaN.
+        missing: the value of a cell that starts with MISSING, or one for each column. With BROKEN it is NaN.
         crowded: whether very many cells may name one row, whose gradient is then summed in float64.
         wide: whether the arithmetic is long enough to pay for gathering rows into SIMD lanes.
+        pixels: whether it is given an image (..., H, W) of rows of the targets (..., F, 3). Each pixel's cell
+            is then that row, and the pixel's column and row.
     """
 
     def __init__(
@@ -63,12 +66,13 @@ class Term:
         reads: list[Read],
         into: Into,
         width: int = 1,
-        missing: float = 0.0,
+        missing: Any = 0.0,
         crowded: bool = False,
         wide: bool = False,
+        pixels: bool = False,
     ) -> None:
         self.local, self.reads, self.into, self.width = local, reads, into, width
-        self.missing, self.crowded, self.wide = missing, crowded, wide
+        self.missing, self.crowded, self.wide, self.pixels = missing, crowded, wide, pixels
 
 
 class Plan(NamedTuple):
@@ -143,6 +147,13 @@ class Task(Bundle):
                 rows = self._named(read, cell, self.row)
                 self._hold(variables, [x for row in rows for x in _row(view, row, read.width)])
 
+    def _whole(self, cell: list[Any]) -> list[Any]:
+        if not self.term.pixels:
+            return cell
+        width = self.cells[0].shape[2]
+        row = let(ti.cast(ti.cast(self.row, ti.u32) // ti.cast(width, ti.u32), ti.i32))
+        return [*self._indices(self.targets, cell[0], 3), let(self.row - row * width), row]
+
     def _take(self, cell: list[Any]) -> None:
         self._hold([self.rows, *self.cell], [self.row, *cell[: self.plan.columns]])
         self._gather(self.values, self.inputs, cell)
@@ -168,6 +179,9 @@ class Task(Bundle):
 
     @inline
     def read_cell(self) -> list[Any]:
+        if self.term.pixels:
+            image, slot = self.cells
+            return [let(ti.cast(flat(image, slot * image.shape[1] * image.shape[2] + self.row), ti.i32))]
         return self._indices(self.cells, self.row, self.plan.columns) if self.cells else [let(0)]
 
     @inline
@@ -198,6 +212,7 @@ class Forward(Task):
 
     @inline
     def take(self, cell: list[Any]) -> None:
+        cell = self._whole(cell)
         self._gather(self.tangents, self.more, cell)
         self._take(cell)
 
@@ -205,9 +220,13 @@ class Forward(Task):
     def miss(self, code: Any) -> None:
         missing = self.term.missing
         if self.term.into is not Into.CORNERS:
-            value = where(code == BROKEN, NAN, where(code == MISSING, 0.0 if self.pushing else missing, 0.0))
+            each = missing if isinstance(missing, tuple) else [missing] * self.size
+            values = [
+                where(code == BROKEN, NAN, where(code == MISSING, 0.0 if self.pushing else x, 0.0))
+                for x in each
+            ]
             counts = where(code >= BROKEN, float(missing != 0 and not self.pushing), 0.0)
-            self._write(self.row, [*[value] * self.size, counts])
+            self._write(self.row, [*values, counts])
 
     @inline
     def keep_values(self) -> None:
@@ -269,7 +288,7 @@ class Backward(Task):
     @inline
     def take(self, cell: list[Any], cotangent: list[Any]) -> None:
         self._hold(self.cotangent, cotangent)
-        self._take(cell)
+        self._take(self._whole(cell))
 
     @inline
     def spoil(self) -> None:
