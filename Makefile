@@ -9,7 +9,7 @@ CORE_TESTS := $(patsubst %,tests/%.py,test_index kernels/test_native autograd/te
 OLDEST := $(shell sed -n '/^dependencies/,/^]/p' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+"' | grep -v torch | sed 's/>=/==/')
 export TI_SKIP_VERSION_CHECK := ON
 
-.PHONY: test test-all demo lint check-slow check-cuda check-wheel check-oldest check-3.14 gpu-report bench docs pictures notebooks clean
+.PHONY: test test-all demo lint check-slow check-cuda check-wheel check-pytorch3d check-oldest check-3.14 gpu-report bench docs pictures notebooks clean
 
 $(VENV)/.core: pyproject.toml
 	@$(PYTHON) tools/check_python.py
@@ -63,6 +63,12 @@ check-cuda: $(VENV)/.dev $(VENV)/.ptxas
 
 check-wheel: $(VENV)/.dev
 	$(BIN)/python tools/check_wheel.py
+
+# conda-forge's build is for another Python, but only its Python files are needed.
+check-pytorch3d: $(VENV)/.dev
+	test -d build/pytorch3d || micromamba create -qy -p ./build/pytorch3d -c conda-forge --no-deps pytorch3d=0.7.4
+	$(PIP) iopath
+	PYTORCH3D=build/pytorch3d/lib/python3.9/site-packages $(BIN)/pytest -q tests/compat/test_install.py
 
 # The core of the suite at the lower bounds of pyproject.toml.
 check-oldest:

@@ -1,8 +1,8 @@
-"""Time forward plus backward of pytorch3d's losses and of ours, on the CPU.
+"""Time forward plus backward on the CPU: pytorch3d with its own extension, with ours, and our layer.
 
     python benchmarks/versus_pytorch3d.py mesh.obj /path/to/python/with/pytorch3d
 
-Each library runs this same file in its own process, one after the other, on the same inputs and threads.
+Each way runs this same file in its own process, one after the other, on the same inputs and threads.
 pytorch3d's Python may be as old as 3.9 and need not have geomtaichi.
 """
 
@@ -19,22 +19,81 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from timing import ms, table
 
-def measure(package: str, inputs: str, threads: str) -> None:
-    """Print each loss's value and median seconds as JSON."""
-    torch.set_num_threads(int(threads))
+LAYER = "geomtaichi.compat.pytorch3d"
+
+
+def losses(package: str, arrays: dict) -> dict:
     loss, structures = import_module(f"{package}.loss"), import_module(f"{package}.structures")
-    arrays = np.load(inputs)
     verts, x, y = (torch.tensor(arrays[name], requires_grad=True) for name in ("verts", "x", "y"))
     faces = torch.tensor(arrays["faces"])
-    losses = {
-        "point_mesh_face_distance": lambda: loss.point_mesh_face_distance(
+    return {
+        "`point_mesh_face_distance`": lambda: loss.point_mesh_face_distance(
             structures.Meshes([verts], [faces]), structures.Pointclouds([x])
         ),
-        "chamfer_distance": lambda: loss.chamfer_distance(x[None], y[None])[0],
+        "`chamfer_distance`": lambda: loss.chamfer_distance(x[None], y[None])[0],
     }
+
+
+def steps(arrays: dict) -> dict:
+    """With the sizes and settings of three of pytorch3d's tutorials."""
+    from pytorch3d import loss, ops, renderer, structures, utils
+
+    verts, faces = (torch.tensor(arrays[name]) for name in ("verts", "faces"))
+    verts = verts - verts.mean(0)
+    target, sphere = structures.Meshes([verts / verts.abs().max()], [faces]), utils.ico_sphere(4)
+    offsets, colors = (torch.zeros(2562, 3, requires_grad=True) for _ in range(2))
+    eye = torch.tensor([[3.0, 6.9, 2.5]], requires_grad=True)
+
+    def picture(mesh, eye, size, layers, shader, **options):
+        turn = renderer.look_at_rotation(eye)
+        cameras = renderer.FoVPerspectiveCameras(R=turn, T=-(eye[:, None] @ turn)[:, 0])
+        settings = renderer.RasterizationSettings(size, 1e-4 * np.log(9999), layers, **options)
+        return renderer.MeshRenderer(renderer.MeshRasterizer(cameras, settings), shader)(
+            mesh, cameras=cameras
+        )
+
+    def smoothness(mesh):
+        return (
+            loss.mesh_edge_loss(mesh)
+            + 0.01 * loss.mesh_normal_consistency(mesh)
+            + loss.mesh_laplacian_smoothing(mesh)
+        )
+
+    def deform():
+        torch.manual_seed(0)
+        mesh = sphere.offset_verts(offsets)
+        return loss.chamfer_distance(*(ops.sample_points_from_meshes(m, 5000) for m in (target, mesh)))[
+            0
+        ] + smoothness(mesh)
+
+    def texture():
+        mesh = sphere.offset_verts(offsets)
+        mesh.textures = renderer.TexturesVertex(colors[None] + 0.5)
+        shader, eyes = renderer.SoftPhongShader(), torch.tensor([[[0, 0, 2.7]], [[2.7, 0, 0]]])
+        images = [picture(mesh, eye, 128, 50, shader, perspective_correct=False) for eye in eyes]
+        return torch.cat(images).square().mean() + smoothness(mesh)
+
+    return {
+        "A step of deforming a sphere": deform,
+        "A step of finding a camera": lambda: (
+            picture(target, eye, 256, 100, renderer.SoftSilhouetteShader())[..., 3].square().sum()
+        ),
+        "A step of fitting a textured mesh": texture,
+    }
+
+
+def measure(way: str, inputs: str, threads: str, folder: str) -> None:
+    """Print each case's value and median seconds as JSON."""
+    torch.set_num_threads(int(threads))
+    arrays = np.load(inputs)
+    if way == "install":
+        sys.path.append(folder)
+        import_module(LAYER).install()
+    cases = losses(LAYER, arrays) if way == "layer" else losses("pytorch3d", arrays) | steps(arrays)
     results = {}
-    for name, function in losses.items():
+    for name, function in cases.items():
         function().backward()  # Compiles our kernels.
         times: list[float] = []
         while len(times) < 3 or sum(times) < 1:
@@ -69,14 +128,34 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         inputs = Path(folder, "inputs.npz")
         write_inputs(inputs, args.mesh, args.points)
-        for python, package in (args.python, "pytorch3d"), (sys.executable, "geomtaichi.compat.pytorch3d"):
-            command = [python, __file__, "--measure", package, str(inputs), str(torch.get_num_threads())]
+        where = "import pytorch3d; print(pytorch3d.__path__[0])"
+        package = Path(subprocess.check_output([args.python, "-c", where], text=True).strip())
+        for python, way in (args.python, "own"), (sys.executable, "install"), (sys.executable, "layer"):
+            command = [
+                python,
+                __file__,
+                "--measure",
+                way,
+                inputs,
+                str(torch.get_num_threads()),
+                package.parent,
+            ]
             results.append(json.loads(subprocess.check_output(command).splitlines()[-1]))
-    print("| Loss | pytorch3d | geomtaichi | Speed-up | pytorch3d's value | Our value |" + "\n|" + "---|" * 6)
-    for name, (their_value, theirs) in results[0].items():
-        value, ours = results[1][name]
-        timings = f"{1e3 * theirs:.0f} ms | {1e3 * ours:.2f} ms | {theirs / ours:.0f}x"
-        print(f"| `{name}` | {timings} | {their_value:.6g} | {value:.6g} |")
+    own, installed, layer = results
+    rows = [
+        [
+            name, ms(theirs), ms(installed[name][1]), f"{theirs / installed[name][1]:.1f}",
+            f"{theirs / layer[name][1]:.0f}" if name in layer else "",
+            f"{value:.6g}", f"{installed[name][0]:.6g}",
+        ]
+        for name, (value, theirs) in own.items()
+    ]  # fmt: skip
+    print(
+        table(
+            ["Case", "pytorch3d, ms", "With `install`, ms", "Gain", "The layer's gain", "Its value", "Ours"],
+            rows,
+        )
+    )
     print("\nThe face distances differ where faces are small: pytorch3d measures to their edges only.")
 
 

@@ -1,9 +1,10 @@
 """Calls that are made on both pytorch3d and its stand-in, on ragged batches with large faces.
 
-To record pytorch3d.json again, run this file with a Python that has pytorch3d.
+To record pytorch3d.json again, run this file with a Python that has pytorch3d and its own extension.
 """
 
 import json
+from functools import partial
 from importlib import import_module
 from itertools import product
 from pathlib import Path
@@ -137,6 +138,97 @@ def calls(package):
         "ico_sphere",
         lambda: [utils.ico_sphere(1).edges_packed(), utils.ico_sphere(1).verts_packed().round(decimals=2)],
     )
+    yield from extension_calls(native, draw, verts, torch.cat([faces[0], faces[1] + 5]))
+    for kind, way in product(("face", "edge"), ("point_{}_dist", "{}_point_dist")):
+        name, area = way.format(kind), [5e-3] * (kind == "face")
+
+        def both_ways(name=name, area=area, kind=kind):
+            arguments = packed(kind, x, verts)
+            dists, idx = getattr(native, f"{name}_forward")(*arguments, *area)
+            # Which of two cells at a shared corner is nearest is a tie, so the backward pass gets fixed ones.
+            fixed = torch.arange(len(idx)) % 8
+            return [
+                dists,
+                *getattr(native, f"{name}_backward")(arguments[0], arguments[2], fixed, dists.cos(), *area),
+            ]
+
+        yield f"_C.{name}", both_ways
+    if package == "pytorch3d":
+        for blur, clip in (0, None), (0.02, None), (0.02, 2.6):
+            yield (
+                f"render {blur} {clip}",
+                with_gradients(lambda v, a=(blur, clip): rendered(meshes(v), *a), verts),
+            )
+
+
+def rendered(meshes, blur, clip):
+    from pytorch3d import renderer
+
+    meshes.textures = renderer.TexturesVertex([verts.sigmoid() for verts in meshes.verts_list()])
+    cameras = renderer.FoVPerspectiveCameras(T=torch.tensor([[0.1, 0.2, 3]]))
+    settings = renderer.RasterizationSettings((5, 6), blur, 9, z_clip_value=clip)
+    fragments = renderer.MeshRasterizer(cameras, settings)(meshes)
+    soft = renderer.BlendParams(0.01, 0.01)
+    return [
+        renderer.SoftSilhouetteShader(soft)(fragments, meshes)[..., 3],
+        renderer.HardPhongShader(cameras=cameras)(fragments, meshes)[..., 0] * (blur == 0),
+    ]
+
+
+def extension_calls(native, draw, verts, faces):
+    """Direct calls of the rest of the extension."""
+    x, y, rows, first = draw(2, 5, 3), draw(2, 6, 3), draw(7, 2), torch.tensor([0, 2, 2])
+    lengths = torch.tensor([3, 5]), torch.tensor([6, 2])
+    soup, image = draw(9, 3, 3) * torch.tensor([0.9, 0.9, 0.5]) + torch.tensor([0, 0, 2]), (2, 3, 4, 2)
+    soup[8, 0, 2] = -1
+    pulls, face_pulls = (
+        (draw(*image), draw(*image, 3), draw(*image)),
+        (draw(len(faces)), torch.zeros(len(faces), 3)),
+    )
+
+    def neighbours(norm):
+        idx, dists = native.knn_points_idx(x, y, *lengths, norm, 3, -1)
+        return [idx, dists, *native.knn_points_backward(x, y, *lengths, idx, norm, dists.cos())]
+
+    def layers(blur, *options):
+        items = torch.tensor([0, 5]), torch.tensor([5, 4]), torch.full((9,), -1)
+        face, *values = native.rasterize_meshes(soup, *items, image[1:3], blur, 2, 0, 0, *options)
+        alphas = native.sigmoid_alpha_blend(values[2], face, 0.1)
+        return [
+            face, *values, native.rasterize_meshes_backward(soup, face, *pulls, *options[:2]),
+            alphas, native.sigmoid_alpha_blend_backward(alphas.cos(), alphas, values[2], face, 0.1),
+        ]  # fmt: skip
+
+    def cubes():
+        points, cells, _ = native.marching_cubes(volume, 0.3)
+        return [points.sort(0).values, points[cells].det().sum().sign()]
+
+    volume = torch.nn.functional.pad(draw(2, 1, 3).abs() + 1, (1, 1, 1, 1, 1, 1))
+    for norm in 1, 2:
+        yield f"_C.knn {norm}", partial(neighbours, norm)
+    for options in (0, 0, 0, 0), (0, 1, 0, 1), (0.03, 0, 1, 0), (0.03, 1, 1, 0):
+        yield f"_C.rasterize_meshes {options}", partial(layers, options[0], *map(bool, options[1:]))
+    yield "_C.ball_query", lambda: native.ball_query(x, y, *lengths, 3, 2.5, False)
+    yield (
+        "_C.farthest",
+        lambda: [native.sample_farthest_points(y, lengths[1], first[1:] + 1, first[1:] - 1, 3)],
+    )
+    yield "_C.areas", lambda: native.face_areas_normals_forward(verts, faces)
+    yield "_C.areas backward", lambda: [native.face_areas_normals_backward(*face_pulls, verts, faces)]
+    yield (
+        "_C.padding",
+        lambda: [
+            padded := native.packed_to_padded(rows, first, 6),
+            native.padded_to_packed(padded, first, 7),
+        ],
+    )
+    for options in product((False, True), repeat=2):
+        yield (
+            f"_C.gather_scatter {options}",
+            lambda a=options: [native.gather_scatter(verts, faces[:, :2], *a)],
+        )
+    yield "_C.pairs", lambda: [native.mesh_normal_consistency_find_verts(torch.tensor([2, 0, 1, 4, 2]))]
+    yield "_C.marching_cubes", cubes
 
 
 def encode(tensor):

@@ -82,5 +82,8 @@ def _contour(ends: Tensor, cells: Tensor, **_: Any) -> Tensor:
 
 
 FRAGMENT = TermOp(kernels.FRAGMENT, _fragment)
-BLURRED = {options: TermOp(term, partial(_blurred, *options)) for options, term in kernels.BLURRED.items()}
+BLURRED = {
+    options: TermOp(term, partial(_blurred, options[0], options[1]))
+    for options, term in kernels.BLURRED.items()
+}
 CONTOUR = TermOp(kernels.CONTOUR, _contour)

@@ -1,26 +1,25 @@
-"""The one function of pytorch3d's native module that people call directly."""
+"""What stands in for `pytorch3d._C`."""
 
-import torch
-from torch import Tensor
+from typing import Any, NoReturn
 
-from geomtaichi.compat.pytorch3d.loss.packed import unpack
-from geomtaichi.ops import closest_point
+from geomtaichi.compat.pytorch3d.extension import distances, meshes, pictures
+
+MAX_UINT, EPS = 2**32 - 1, 1e-6  # Pulsar's module reads these when it is imported.
+
+_SUPPLIED = {
+    name: value
+    for module in (distances, meshes, pictures)
+    for name, value in vars(module).items()
+    if getattr(value, "__module__", None) == module.__name__ and not name.startswith("_")
+}
 
 
-def point_face_dist_forward(
-    points: Tensor,
-    points_first_idx: Tensor,
-    tris: Tensor,
-    tris_first_idx: Tensor,
-    max_points: int,
-    min_triangle_area: float = 5e-3,
-) -> tuple[Tensor, Tensor]:
-    """The squared distance (P,) from each point to its nearest face, and that face's row (P,) of `tris`.
+def __getattr__(name: str) -> Any:
+    def missing(*_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"geomtaichi does not supply pytorch3d._C.{name}; it needs pytorch3d's own extension"
+        )
 
-    Like pytorch3d's it records no gradient. A point whose batch item has no faces gets 0 and -1.
-    """
-    batch = unpack(3, points.detach(), points_first_idx, tris.detach(), tris_first_idx)
-    found = closest_point(batch.points, batch.verts, batch.cells)
-    dists = torch.where(batch.paired, found.distance.square(), 0)
-    face = torch.where(found.face < 0, -1, found.face + tris_first_idx[:, None])
-    return batch.pack_points(dists), batch.pack_points(face)
+    if name.startswith("__"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _SUPPLIED.get(name, missing)

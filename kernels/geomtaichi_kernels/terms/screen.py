@@ -90,7 +90,7 @@ FRAGMENT = Term(
     pixels=True,
 )
 BLURRED = {
-    options: Term(partial(_blurred, *options), [Read(3, slice(3))], Into.ROWS, 5, crowded=True)
+    options: Term(partial(_blurred, options[0], options[1]), [Read(3, slice(3))], Into.ROWS, 5, crowded=True)
     for options in product((False, True), repeat=2)
 }
 CONTOUR = Term(_contour, [Read(3, slice(2))], Into.ROWS)

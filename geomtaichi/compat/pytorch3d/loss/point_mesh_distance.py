@@ -12,7 +12,7 @@ from torch import Tensor
 
 from geomtaichi import ops
 from geomtaichi.compat.pytorch3d.clouds import padded_cloud
-from geomtaichi.compat.pytorch3d.loss.packed import unpack
+from geomtaichi.compat.pytorch3d.packed import nearest
 from geomtaichi.compat.pytorch3d.structures.meshes import padded_mesh
 from geomtaichi.core.reductions import mean_by, reduce_batch
 from geomtaichi.losses.distances import without_padding
@@ -50,18 +50,6 @@ def point_mesh_edge_distance(meshes: Any, pcls: Any) -> Tensor:
     return _both_ways(ops.point_edge_distance, ops.edge_point_distance, verts, topology.edges, pcls)
 
 
-def _from_points(distance: Distance, corners: int, *packed: Tensor) -> Tensor:
-    batch = unpack(corners, *packed)
-    found = distance(batch.points, batch.verts, batch.cells, squared=True)
-    return batch.pack_points(torch.where(batch.paired, found, 0))
-
-
-def _from_cells(distance: Distance, corners: int, *packed: Tensor) -> Tensor:
-    batch = unpack(corners, *packed)
-    found = distance(batch.points, batch.verts, batch.cells, lengths=batch.lengths, squared=True)
-    return batch.pack_cells(torch.where(batch.paired, found, 0))
-
-
 def point_face_distance(
     points: Tensor,
     points_first_idx: Tensor,
@@ -71,7 +59,7 @@ def point_face_distance(
     min_triangle_area: float = 5e-3,
 ) -> Tensor:
     """(P,): from each of `points` (P, 3) to the nearest of its item's `tris` (T, 3, 3)."""
-    return _from_points(ops.point_face_distance, 3, points, points_first_idx, tris, tris_first_idx)
+    return nearest(3, True, points, points_first_idx, tris, tris_first_idx)[0]
 
 
 def face_point_distance(
@@ -83,18 +71,18 @@ def face_point_distance(
     min_triangle_area: float = 5e-3,
 ) -> Tensor:
     """(T,): from each of `tris` (T, 3, 3) to the nearest of its item's `points` (P, 3)."""
-    return _from_cells(ops.face_point_distance, 3, points, points_first_idx, tris, tris_first_idx)
+    return nearest(3, False, points, points_first_idx, tris, tris_first_idx)[0]
 
 
 def point_edge_distance(
     points: Tensor, points_first_idx: Tensor, segms: Tensor, segms_first_idx: Tensor, max_points: int
 ) -> Tensor:
     """(P,): from each of `points` (P, 3) to the nearest of its item's `segms` (S, 2, 3)."""
-    return _from_points(ops.point_edge_distance, 2, points, points_first_idx, segms, segms_first_idx)
+    return nearest(2, True, points, points_first_idx, segms, segms_first_idx)[0]
 
 
 def edge_point_distance(
     points: Tensor, points_first_idx: Tensor, segms: Tensor, segms_first_idx: Tensor, max_segms: int
 ) -> Tensor:
     """(S,): from each of `segms` (S, 2, 3) to the nearest of its item's `points` (P, 3)."""
-    return _from_cells(ops.edge_point_distance, 2, points, points_first_idx, segms, segms_first_idx)
+    return nearest(2, False, points, points_first_idx, segms, segms_first_idx)[0]

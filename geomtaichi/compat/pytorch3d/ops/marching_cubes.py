@@ -8,6 +8,11 @@ from geomtaichi.core.checks import check_shape
 from geomtaichi.surfaces.isosurfaces import contour
 
 
+def in_volume(volume: Tensor, level: Any, bounds: Any) -> tuple[Tensor, Tensor]:
+    verts, faces = contour(volume, level, bounds, None, decide=False)
+    return verts.flip(1), faces.flip(1)  # Swapping x and z is a reflection.
+
+
 def marching_cubes(
     vol_batch: Tensor, isolevel: float | None = None, return_local_coords: bool = True
 ) -> tuple[list[Any], list[Any]]:
@@ -21,7 +26,7 @@ def marching_cubes(
     all_faces: list[Any] = []
     for volume in vol_batch:
         level = (volume.max() + volume.min()).detach() / 2 if isolevel is None else isolevel
-        verts, faces = contour(volume, level, (-1, 1) if return_local_coords else None, None, decide=False)
-        all_verts.append(verts.flip(1) if len(faces) else [])
-        all_faces.append(faces.flip(1) if len(faces) else [])  # Swapping x and z is a reflection.
+        verts, faces = in_volume(volume, level, (-1, 1) if return_local_coords else None)
+        all_verts.append(verts if len(faces) else [])
+        all_faces.append(faces if len(faces) else [])
     return all_verts, all_faces
