@@ -22,7 +22,7 @@ from timing import ms, table
 SECTIONS = [
     "headline", "cliffs", "loops", "stages", "cores", "compile", "scaling", "accuracy", "step", "surfaces",
     "rays", "contact", "matching", "theseus", "sparse_solver", "versus_pytorch3d", "registration",
-    "scan_pairs", "fitting", "fit_quality", "files", "pictures",
+    "scan_pairs", "fitting", "fit_quality", "files", "pictures", "picture_memory", "descent",
 ]  # fmt: skip
 
 
@@ -82,6 +82,7 @@ def scripts(args: argparse.Namespace, large: gt.Mesh, small: gt.Mesh) -> dict[st
         "surfaces": [big, little], "rays": [big], "contact": ["--large", big, "--small", little],
         "matching": [little, big], "sparse_solver": [little], "registration": ["--rounds", 8],
         "fitting": [little], "fit_quality": [], "files": ["--faces", 300_000], "pictures": [little],
+        "descent": [big],
     }  # fmt: skip
     arguments |= {"scan_pairs": args.pairs} if args.pairs else {}
     arguments |= {"versus_pytorch3d": [little, args.pytorch3d]} if args.pytorch3d else {}
@@ -125,6 +126,7 @@ def main() -> None:
         sections["loops"] = lambda: f"{loops.races(large)}\n\n{loops.serial_share(large)}"
     if sys.platform == "linux":  # These read peak memory from /proc.
         sections |= {"theseus": stages.theseus, "scaling": lambda: scaling(args.out / "scaling.png")}
+        sections["picture_memory"] = stages.picture_memory
     report = [f"{hardware(args.device)}; meshes of {len(large.faces):,} and {len(small.faces):,} faces"]
     print(report[0])
     for name in (name for name in args.only if name in sections):

@@ -166,6 +166,21 @@ def scaling() -> tuple[list[list[float]], list[list[float]]]:
     return by_queries, [_fresh("sized", level, 10**5, **UNPOOLED) for level in (2, 3, 4, -1)]
 
 
+def drawn(level: int, side: int) -> list[float]:
+    """Faces, pixels and peak bytes for a picture of the dolphin, subdivided."""
+    mesh, eye = inputs.subdivided(gt.samples.dolphin(), level), torch.tensor([0.5, -2, 0.5])
+    gt.rasterize(*gt.samples.dolphin(), gt.Camera.look_at(eye, size=(64, 64)))
+    camera = gt.Camera.look_at(eye, size=(side, side))
+    return [len(mesh.faces), side**2, peak(lambda: gt.rasterize(*mesh, camera))]
+
+
+def picture_memory() -> str:
+    rows = [_fresh("drawn", *sizes, **UNPOOLED) for sizes in ((0, 1024), (0, 4096), (2, 1024), (4, 1024))]
+    return table(
+        ["Faces", "Pixels", "Peak memory, MB"], [[f"{a:,}", f"{b:,}", f"{c / 1e6:.0f}"] for a, b, c in rows]
+    )
+
+
 def theseus_jacobian() -> list[float]:
     """Seconds for ours and for constant nearest points, our peak bytes, and the Jacobian's bytes."""
     import theseus as th

@@ -65,7 +65,7 @@ class Guard:
         while (hit := self.crossing(verts)) is not None:
             held = held.maximum(hit)
             for _ in range(2):  # Neighbours are held too, or the stopped vertices would become spikes.
-                held = held.maximum((tuning.HOLD_SPREAD * self._around(held)).clamp(max=1))
+                held = held.maximum((tuning.HOLD_SPREAD * self.around(held)).clamp(max=1))
             verts = torch.where(held >= 1, self.safe, wanted.lerp(self.safe, held))
         self.patience = min(self.patience + 1, tuning.PATIENCE) if verts is wanted else 1
         self.safe = verts
@@ -86,13 +86,13 @@ class Guard:
                 return verts
             region = region.maximum(hit)
             for _ in range(1 + count // 2):
-                region = (self._around(region) > tuning.TOUCHED).to(verts.dtype)
+                region = (self.around(region) > tuning.TOUCHED).to(verts.dtype)
             if count == tuning.IRONINGS or region.mean() > tuning.MOST_SMOOTHED:
                 break
             for _ in range(3 * 2**count):
-                verts = verts.lerp(self._around(verts), tuning.IRONING_RATE * region)
+                verts = verts.lerp(self.around(verts), tuning.IRONING_RATE * region)
         return None
 
-    def _around(self, values: Tensor) -> Tensor:
+    def around(self, values: Tensor) -> Tensor:
         """The mean (V, 3) over each vertex's neighbours."""
         return values - self.laplacian(values[None], linearize=False).errors[0]

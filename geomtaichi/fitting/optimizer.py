@@ -73,9 +73,10 @@ class MeshOptimizer(torch.optim.Optimizer):
             "allow_intersections": bool(allow_intersections),
             "radius": radius,
         }
+        zeros = torch.zeros_like(verts)
         super().__init__([verts.clone().requires_grad_()], settings)
         self._progress.update(
-            step=0, faces=faces, rest=verts.clone(), first=torch.zeros_like(verts), second=0.0, age=0
+            step=0, faces=faces, rest=verts.clone(), first=zeros, drag=zeros, second=0.0, age=0
         )
 
     @property
@@ -159,7 +160,12 @@ class MeshOptimizer(torch.optim.Optimizer):
         )
         verts = self.verts[mesh.members] - rate * mesh.smoother.solve(mass, mass * first)
         if mesh.guard:
+            mesh.guard.drag = drag = progress["drag"][mesh.members]
+            # The two sides of a web jam against each other, and smoothing draws it in.
+            if self._settings["edge_length"] and drag.max() > tuning.TOUCHED:
+                verts = verts.lerp(mesh.guard.around(verts), drag)
             verts, first = mesh.guard.check(verts, first, True)
+            progress["drag"] = mesh.guard.drag[mesh.rows]
         progress["first"] = first[mesh.rows]
         self.verts.copy_(verts[mesh.rows].where(mesh.rows[:, None] >= 0, self.verts))
 
@@ -167,7 +173,8 @@ class MeshOptimizer(torch.optim.Optimizer):
         new = remesh(self.verts.detach(), self.faces, self._sizes()[0], steps=tuning.REMESH_STEPS)
         progress = self._progress
         progress.update(old_faces=self.faces, face=new.face, barycentric=new.barycentric)
-        progress.update(faces=new.faces, rest=new.verts, first=self.carry(progress["first"]), age=0)
+        progress.update(faces=new.faces, rest=new.verts, age=0)
+        progress.update({name: self.carry(progress[name]) for name in ("first", "drag")})
         self._replace(new.verts)
 
     def _replace(self, verts: Tensor) -> None:

@@ -90,7 +90,7 @@ TOUCHED, IRONING_RATE = 0.01, 0.8  # The least mean that grows a region, and a s
 
 # MeshOptimizer: optimizer.py
 
-RATE, STIFFNESS = 0.5, 2  # The defaults.
+RATE, STIFFNESS = 1, 2  # The defaults.
 COARSEST = 0.17  # The first details, in radii of the starting mesh: a sphere of 500 vertices has such edges.
 REFINED, LAST_RATE = (
     0.8,

@@ -44,9 +44,7 @@ def test_a_sphere_grows_fins_with_no_regulariser():
 @pytest.mark.parametrize("edge_length", [None, 0.3])
 def test_no_step_leaves_a_crossing(edge_length):
     def crossings(allowed):
-        optimizer = gt.MeshOptimizer(
-            *BALL, steps=40, edge_length=edge_length, lr=1, allow_intersections=allowed
-        )
+        optimizer = gt.MeshOptimizer(*BALL, steps=40, edge_length=edge_length, allow_intersections=allowed)
         top = (BALL.verts[:, 2:] > 0.8).float()
         for _ in range(40):
             mesh = run(optimizer, 1, lambda verts, _, top=top: (top * verts[:, 2:]).sum())
