@@ -34,9 +34,11 @@ class MeshOptimizer(torch.optim.Optimizer):
 
     Args:
         steps: how many are planned. Any further ones are as short as the last.
-        edge_length: remesh as it goes, and end with edges of this length. By default the faces stay.
-        lr: the longest move in a step, as a share of the size of the details that it then works on.
-        stiffness: how far a pull spreads over the surface, in squares of that size.
+        edge_length: remesh as it goes: coarsely after the first step, and with edges of this length in the
+            end. By default the faces stay.
+        lr: about the longest move in a step, in lengths of the details that it then works on; by default 1.
+            That length falls from a sixth of the mesh's radius to that of its final edges.
+        stiffness: the square of how many such lengths a pull spreads over; by default 2.
         allow_intersections: do not check for them. Otherwise it gets none but near those that it starts with.
 
     Attributes:
@@ -107,8 +109,7 @@ class MeshOptimizer(torch.optim.Optimizer):
         return interpolate(values, *(self._progress[name] for name in ("old_faces", "face", "barycentric")))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Move the mesh against its gradient. If that is not finite, raise `ValueError` and change
-        nothing."""
+        """Move the mesh against its gradient. One that is not finite raises, and changes nothing."""
         with torch.enable_grad():
             loss = closure and closure()
         if (gradient := self.verts.grad) is None:
@@ -121,7 +122,8 @@ class MeshOptimizer(torch.optim.Optimizer):
         with solving("MeshOptimizer.step", gradient.device):
             self._move(gradient)
             progress.pop("old_faces", None)
-            due = progress["step"] < steps and progress["step"] % max(steps // tuning.REMESHINGS, 1) == 0
+            period = max(steps // tuning.REMESHINGS, 1)
+            due = progress["step"] % period == 0 and progress["step"] < steps - period // 2
             if due and self._settings["edge_length"]:
                 self._remesh()
         progress["step"] += 1

@@ -30,8 +30,7 @@ _FEATURES += [pair for k in _FACE for pair in (([k] * 3, _FACE), (_FACE, [k] * 3
 
 
 def regrown(scene: Scene, margin: float) -> Tensor | None:
-    """The free vertices of the least energy that it finds. It goes on while the obstacle or the energy
-    gains."""
+    """The best free vertices that it finds. It goes on while the obstacle grows or the energy falls."""
     stepper = _Stepper(scene, margin)
     if (path := way_out(scene, tuning.FIRST_REACH * stepper.stride)) is None:
         return None
@@ -73,34 +72,28 @@ class _Stepper:
         """As rigid as possible (Sorkine and Alexa, 2007), and near its place. Also gives the gradient."""
         edges, offsets = self.edges, verts - self.rest
         rotations = vertex_rotations(verts, self.rest, edges)[edges]
-        errors = edge_vectors(verts, edges)[:, None] - (
-            rotations * edge_vectors(self.rest, edges)[:, None, None]
-        ).sum(-1)
+        turned = (rotations * edge_vectors(self.rest, edges)[:, None, None]).sum(-1)
+        errors = edge_vectors(verts, edges)[:, None] - turned
         pulls = errors.mean(1)
         gradient = sum_corners(torch.stack([-pulls, pulls], 1), edges, len(verts)) + self.anchor * offsets
         return float(errors.square().sum() / 4 + (self.anchor * offsets.square()).sum() / 2), gradient
 
     def _contacts(self, verts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Add the new pairs. Gives each one's vertices (N, 5), how far it is short of its gap, and the
-        gradient."""
+        """Add the new pairs. Gives each one's vertices (N, 5), its shortfall, and its gap's gradient."""
         scene = self.scene
         crossed = torch.cat(scene.seen).sort(2).values
         scene.seen.clear()
-        features = torch.take_along_dim(crossed[:, None], crossed.new_tensor(_FEATURES)[None], 3).flatten(
-            0, 1
-        )
+        features = crossed[:, None].take_along_dim(crossed.new_tensor(_FEATURES)[None], 3).flatten(0, 1)
         pairs = torch.cat([self.pairs, scene.near(verts, self.margin + 2 * self.stride), features])
-        kept = numbered(first_equal(pairs.flatten(1)))[0] & (pairs[:, 0, :, None] != pairs[:, 1, None]).all(
-            (1, 2)
-        )
+        apart = (pairs[:, 0, :, None] != pairs[:, 1, None]).all((1, 2))
+        kept = apart & numbered(first_equal(pairs.flatten(1)))[0]
         self.pairs = pairs[kept]
         self.forces = pad(self.forces, (0, len(pairs) - len(self.forces)))[kept]
         rows = torch.arange(len(self.pairs), device=verts.device)[:, None].expand(-1, 2)
         corners = find_features(rows, (verts, self.pairs[:, 0], verts, self.pairs[:, 1]))[0] % len(verts)
         distance = gap_values(verts[corners])[0]
-        short = (
-            self.gap - distance + self.margin * ((self.pairs >= scene.own).any((1, 2)) | scene.alone).double()
-        )
+        keeps_margin = (self.pairs >= scene.own).any((1, 2)) | scene.alone
+        short = self.gap + self.margin * keeps_margin.double() - distance
         return corners, short, gap_gradient(verts[corners], torch.ones_like(distance), None)
 
     def step(self, verts: Tensor, goal: Tensor) -> Tensor:
@@ -133,7 +126,9 @@ class _Stepper:
         wanted = verts + _shortened(move, 2 * self.pace * self.stride)
         wanted = wanted.where((wanted - scene.level.rest).abs() > tuning.ARRIVED, scene.level.rest)
         verts = scene.check(wanted, move, True)[0]
-        self.pace = min(max(self.pace * tuning.PACES[verts is wanted], tuning.SLOWEST), 1)
+        self.pace = min(
+            max(self.pace * (tuning.FASTER if verts is wanted else tuning.SLOWER), tuning.SLOWEST), 1
+        )
         return verts
 
 

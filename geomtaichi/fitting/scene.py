@@ -40,11 +40,9 @@ class Scene(Guard):
         """The corners (N, 2, 3) of each face with the nearest within `reach` that the margin applies to."""
         ours, theirs = self.parts
         find = find_facing_face if self.alone else find_near_face
-        found = []
+        limits, found = verts.new_full((1, 1), reach), []
         for a, b in [(ours, ours)] if self.alone else [(ours, theirs), (theirs, ours)]:
-            partner = find(verts, verts, query_faces=a, target_faces=b, limits=verts.new_full((1, 1), reach))[
-                1
-            ]
+            _, partner = find(verts, verts, query_faces=a, target_faces=b, limits=limits)
             found.append(torch.stack([a, b[partner]], 1)[partner >= 0])
         return torch.cat(found)
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from geomtaichi.autograd.functions.faces import distance_gradient
 from geomtaichi.fitting import tuning
 from geomtaichi.fitting.scene import Scene
 from geomtaichi.fitting.smoothing import Smoother
@@ -12,9 +13,11 @@ from geomtaichi.ops import knn
 
 
 def way_out(scene: Scene, reach: float) -> list[Tensor] | None:
-    """States from the rest to one without faults, by the first change to get there, as each goes ever further
-    than `reach`: shrinking the obstacle, shrinking the mesh, or shifting it. A sheet on a solid is neither
-    shrunk nor shifted, or it would come off."""
+    """A path of states from the rest to one without faults.
+
+    Three changes race, each by a `reach` that grows: shrinking the obstacle, shrinking the mesh, and shifting
+    it. A sheet on a solid is neither shrunk nor shifted, or it would come off.
+    """
     rest = scene.level.rest
     if not len(scene.faults(rest)):
         return [rest]
@@ -74,13 +77,11 @@ class _Shrinking:
 
 
 def _sunk(body: MeshIndex, points: Tensor, depth: float) -> Tensor:
-    """`points` (N, 3) moved towards `depth` inside `body`, by ever shorter steps, each taken only if it
-    gains."""
+    """`points` (N, 3) moved towards `depth` inside `body`, by ever shorter steps that must gain."""
     for turn in range(tuning.SINKINGS):
-        with torch.enable_grad():
-            heights = body.signed_distance(points.requires_grad_())
-            (slopes,) = torch.autograd.grad(heights.sum(), points)
+        found = body._find(points, signed=True)
+        heights, slopes = found.distance(), distance_gradient(found.hits, points, found.verts)
         steps = heights.relu() + (depth + heights.clamp(max=0)).relu() / 2**turn
         trial = points - steps[:, None] * slopes
-        points = trial.where((body.signed_distance(trial) < heights)[:, None], points).detach()
+        points = trial.where((body.signed_distance(trial) < heights)[:, None], points)
     return points

@@ -92,10 +92,8 @@ TOUCHED, IRONING_RATE = 0.01, 0.8  # The least mean that grows a region, and a s
 
 RATE, STIFFNESS = 1, 2  # The defaults.
 COARSEST = 0.17  # The first details, in radii of the starting mesh: a sphere of 500 vertices has such edges.
-REFINED, LAST_RATE = (
-    0.8,
-    0.2,
-)  # After this share of the steps they are finest, and the rate falls to that share.
+REFINED = 0.8  # After this share of the steps, the details are the finest.
+LAST_RATE = 0.2  # Over the other steps the rate falls to this share.
 REMESHINGS, REMESH_STEPS = 11, 2  # In all the planned steps, and the rounds of each.
 MOMENTUM, FORGETTING = 0.8, 0.05  # Adam's first beta, and one less its second. The gradients change fast.
 SMOOTHING_TOLERANCE = 0.1  # A tighter one fits no better.
@@ -108,10 +106,8 @@ SMOOTHED, SINKINGS = 0.5, 6  # A solid is smoothed over this share of the region
 PINNED, SHRINKING_TOLERANCE = 1e4, 1e-6  # The weight that holds the rest, and that solve's tolerance.
 LONGEST_STRIDE = 0.1  # A stride is an edge, but no more than this.
 CLEARANCE = 0.05  # Contacts aim at so many strides beyond the margin, as they are met only roughly.
-PACES, SLOWEST = (
-    (0.7, 1.3),
-    0.1,
-)  # Factors on the step after one that crossed or did not, and its least share.
+SLOWER, FASTER = 0.7, 1.3  # Factors on the step after one that crossed, and after one that did not.
+SLOWEST = 0.1  # The shortest step, in strides.
 ARRIVED = 1e-12  # Rounding.
 SOLID_REACH, SHEET_REACH = 30, 1.5  # How far a push spreads.
 CONTACT_WEIGHT, CONTACT_DAMPING, CONTACT_TOLERANCE = 30, 1e-4, 1e-2  # Against 1 for an edge; of its solve.

@@ -35,6 +35,11 @@ class Untangled(NamedTuple):
     converged: bool
     status: Status
 
+    @property
+    def message(self) -> str:
+        """The `status` in words."""
+        return "converged" if self.converged else "it found no way to free the mesh and keep the margin"
+
     def __repr__(self) -> str:
         return brief(self)
 
@@ -47,8 +52,7 @@ def untangle(
     *,
     margin: float = 0,
 ) -> Untangled:
-    """Move the mesh `verts` (V, 3), `faces` (F, 3) out of another that stays put, or without one out of
-    itself.
+    """Move the mesh `verts` (V, 3), `faces` (F, 3) out of another that stays put, or else out of itself.
 
     It keeps its shape as rigidly as it can. A sheet, such as a garment, also stays where it is worn, and a
     solid moves aside as a whole. Solids and the `margin` are as for `collision_loss` and
@@ -63,9 +67,9 @@ def untangle(
     check_shape("other_verts", other_verts, "V", 3, batched=False)
     check_shape("other_faces", other_faces, "F", 3, batched=False)
     assert other_faces is not None
-    given, other_verts = as_floats(verts=verts.detach(), other_verts=other_verts)
+    other_verts = as_floats(verts=verts, other_verts=other_verts)[1]
     (verts,) = as_floats(verts=verts.detach())
-    margin = float(as_limit("margin", margin, given.new_zeros((), dtype=torch.float64)))
+    margin = float(as_limit("margin", margin, verts.new_zeros((), dtype=torch.float64)))
     check_positive(margin=margin or None)
     with solving("untangle", verts.device):
         cells = checked_cells("faces", faces, 3, verts)
@@ -82,8 +86,9 @@ def untangle(
             return torch.cat([own.to(ours.dtype).double(), others.to(theirs.dtype).double()])
 
         scene = Scene(level, len(ours), len(cells), leave, margin)
-        freed = rest if scene.is_free(rest) else regrown(scene, margin / frame.radius)
-        if freed is None:
+        if scene.is_free(rest):
+            return Untangled(verts.clone(), faces, True, Status.CONVERGED)
+        if (freed := regrown(scene, margin / frame.radius)) is None:
             return Untangled(verts.clone(), faces, False, Status.COLLIDING)
         moved = leave(freed)[rows].to(verts.dtype)
         return Untangled(moved.where(rows[:, None] >= 0, verts), faces, True, Status.CONVERGED)

@@ -115,6 +115,11 @@ def test_any_unit_and_place_with_seams_padding_and_unused_vertices(scale, place)
     assert verts[-1].isnan().all() and len(verts[:-1].unique(dim=0)) == len(ball)
 
 
+def test_in_inference_mode():
+    with torch.inference_mode():
+        freed(*tube(0.9, 0.5), *BALL)
+
+
 def test_a_free_mesh_is_left_as_it_is():
     assert torch.equal(gt.untangle(*BALL, gt.Mesh(BALL.verts + 2, BALL.faces), margin=0.1).verts, BALL.verts)
     assert torch.equal(gt.untangle(*BALL).verts, BALL.verts)
