@@ -1,4 +1,4 @@
-"""Race rays, `contains` and `signed_distance` against Embree, through Open3D. Builds are included."""
+"""Race rays and `contains` against Embree, through Open3D. Builds are included."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -59,19 +59,13 @@ def contests(mesh: gt.Mesh, device: str) -> Iterator[Contest]:
         winding = gt.winding_number(points, *mesh, tolerance=1e-3)
         return (winding - winding.round()).abs() < 0.01
 
-    cells, near = grid(mesh, 96), inputs.near(mesh, 100_000)
-    cells_there, near_there = cells.to(device), near.to(device)
+    cells = grid(mesh, 96)
+    cells_there = cells.to(device)
     yield Contest(
         "`contains`, 96³ grid",
         lambda: gt.contains(cells_there, verts, faces),
         lambda scene: scene.compute_occupancy(cells.numpy(), nthreads=THREADS),
         lambda a, b: (a == (b > 0))[is_certain(cells)],
-    )
-    yield Contest(
-        "`signed_distance`, 100,000 near",
-        lambda: gt.signed_distance(near_there, verts, faces),
-        lambda scene: scene.compute_signed_distance(near.numpy(), nthreads=THREADS),
-        lambda a, b: a.isclose(b, rtol=1e-4, atol=noise)[is_certain(near)],
     )
 
 

@@ -28,7 +28,6 @@ def split(mesh: gt.Mesh, device: str) -> str:
         ones = torch.ones_like(distance)
         times = race(
             {
-                "forward": lambda: whole(points, targets),
                 "build": lambda: index(targets),
                 "refit": built.refit,
                 "query": lambda: query(built),
@@ -54,15 +53,7 @@ def split(mesh: gt.Mesh, device: str) -> str:
         lambda p, v: gt.closest_point(p, v, faces).distance,
         lambda index: index.closest_point(points),
     )
-    header = [
-        "100,000 near, ms",
-        "Whole forward",
-        "Build",
-        "Refit",
-        "Query",
-        "Backward",
-        "Forward in float64",
-    ]
+    header = ["100,000 near, ms", "Build", "Refit", "Query", "Backward", "Forward in float64"]
     return table(header, [faces_row, knn_row(1), knn_row(16)])
 
 

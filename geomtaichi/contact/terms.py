@@ -22,8 +22,7 @@ from geomtaichi.ops.faces import FaceHits, find_faces
 from geomtaichi.ops.mesh_distance import corners_in, spoil
 
 SOLIDS = "auto", "a", "b", "both", "neither"
-# The openness up to which a mesh can be inside itself. With more, a sleeve's winding number would bury the
-# arm.
+# The openness up to which a mesh can be inside itself. With more, a sleeve would bury the arm in it.
 _CLOSED = 0.02
 _ALIKE = 1e-3  # A cosine that is not rounding: boxes meet at right angles.
 

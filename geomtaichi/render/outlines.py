@@ -52,9 +52,8 @@ def _pair(_: Any, points: Tensor, faces: Tensor, outline: Tensor, mask: Tensor, 
     theirs = torch.cat(sides)
     outline = outline[outline[:, 0] >= 0]
     outline = outline[known.flatten()[outline[:, 4:6]].all(1) & (points[outline[:, :2], 2] > 0).all(1)]
-    ours = torch.cat([CONTOUR.rows(outline[:, :4].contiguous(), points), outline[:, 2:3] + 0.5], 1).to(
-        mask.dtype
-    )
+    places = CONTOUR.rows(outline[:, :4].contiguous(), points)
+    ours = torch.cat([places, outline[:, 2:3] + 0.5], 1).to(mask.dtype)
     ours, ends = ours.where(outline[:, 3:4] == 0, ours.flip(1)), outline[:, :2]
     seen = len(ends) > 0
     if not seen:  # The mesh is out of sight, or fills the picture. Its vertices stand in.

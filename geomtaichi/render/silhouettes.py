@@ -55,10 +55,8 @@ class Coverage(NamedTuple):
         return Coverage(face < 0, crossings(points, faces, flaw.where(face >= 0, torch.inf)), flaw)
 
     def image(self, points: Tensor) -> Tensor:
-        return (
-            _blended((~self.empty).to(points.dtype)[..., None], points, self.outline)[..., 0].clamp(0, 1)
-            + self.flaw
-        )
+        covered = (~self.empty).to(points.dtype)[..., None]
+        return _blended(covered, points, self.outline)[..., 0].clamp(0, 1) + self.flaw
 
 
 def silhouette(verts: Tensor, faces: Tensor, camera: Camera) -> Tensor:
