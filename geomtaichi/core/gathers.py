@@ -56,3 +56,9 @@ def set_aside(values: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
     flaw = torch.where(bad, values, 0).sum(-1, keepdim=True)
     # Backwards, these factors turn any gradient but zero into inf - inf.
     return torch.where(bad, 0, values), (flaw * big * big - flaw * big * big)[..., 0]
+
+
+def spans(starts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """Ranges of `sizes` numbers from `starts`, laid end to end: each number's range, and the number."""
+    owner = torch.repeat_interleave(sizes)
+    return owner, torch.arange(len(owner), device=owner.device) + (starts + sizes - sizes.cumsum(0))[owner]

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from geomtaichi.autograd.functions.edges import find_edges
 from geomtaichi.autograd.searches import item_by_item, open_ended
+from geomtaichi.core.gathers import spans
 from geomtaichi.core.vectors import divide
 from geomtaichi.ops.alignment import align
 
@@ -40,11 +41,9 @@ def _find(_: Any, points: Tensor, faces: Tensor, depth: Tensor) -> list[Tensor]:
     )
     lines, length = (axis.new_tensor(sizes)[axis] for sizes in ((height, width), (width, height)))
     ahead = (corners[..., 2] > 0).all(1, keepdim=True)
-    spans = (corners[..., 1] / corners[..., 2]).where(ahead, corners.new_tensor([0, height + width]))
-    first, last = ((x - 0.5).clamp(min=0).minimum(lines).ceil().long() for x in spans.aminmax(dim=1))
-    counts = (last - first) * (corners[..., 2] > 0).any(1)
-    edge = torch.repeat_interleave(counts)
-    line = torch.arange(len(edge), device=edge.device) + (first + counts - counts.cumsum(0))[edge]
+    extents = (corners[..., 1] / corners[..., 2]).where(ahead, corners.new_tensor([0, height + width]))
+    first, last = ((x - 0.5).clamp(min=0).minimum(lines).ceil().long() for x in extents.aminmax(dim=1))
+    edge, line = spans(first, (last - first) * (corners[..., 2] > 0).any(1))
 
     a, b = corners[edge].unbind(1)
     normal, axis = torch.linalg.cross(a, b), axis[edge]

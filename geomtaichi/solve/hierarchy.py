@@ -9,7 +9,8 @@ from itertools import pairwise, starmap
 import torch
 from torch import Tensor
 
-from geomtaichi.solve.rings import Rings, spans
+from geomtaichi.core.gathers import spans
+from geomtaichi.solve.rings import Rings
 from geomtaichi.solve.sparse import Sparse, launching
 from geomtaichi_kernels.sparse.matrix import padded
 from geomtaichi_kernels.sparse.solve import Levels

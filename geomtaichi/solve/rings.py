@@ -1,6 +1,5 @@
 """Each vertex's neighbours."""
 
-import torch
 from torch import Tensor
 
 
@@ -23,9 +22,3 @@ class Rings:
     def vectors(self, verts: Tensor) -> Tensor:
         """(B, 2 E, 3), along each half-edge."""
         return verts.index_select(1, self.heads) - verts.index_select(1, self.tails)
-
-
-def spans(starts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """Ranges of `sizes` numbers from `starts`, laid end to end: each number's range, and the number."""
-    owner = torch.repeat_interleave(sizes)
-    return owner, torch.arange(len(owner), device=owner.device) + (starts + sizes - sizes.cumsum(0))[owner]

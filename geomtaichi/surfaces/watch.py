@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from geomtaichi.core.gathers import spans
 from geomtaichi.core.vectors import area_vectors, divide
 from geomtaichi.index import MeshIndex
 from geomtaichi.ops import knn, self_intersections
@@ -25,9 +26,7 @@ def _witnesses(points: Tensor, faces: Tensor) -> Tensor:
     steps = _SPACING * mean_sizes(corners[..., 3])
     heights = divide(2 * area_vectors(corners[..., :3]).norm(dim=1), bases)
     along, up = (bases / steps).ceil().long() + 1, (heights / steps).long() + 1
-    counts = along * up
-    face = torch.repeat_interleave(counts)
-    place = torch.arange(len(face), device=face.device) - (counts.cumsum(0) - counts)[face]
+    face, place = spans(torch.zeros_like(along), along * up)
     a, b, c = corners[face].unbind(1)
     along, up = along[face], up[face]
     on_base = a.lerp(b, ((place % along).to(a) / (along - 1))[:, None])

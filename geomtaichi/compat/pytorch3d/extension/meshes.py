@@ -6,10 +6,9 @@ from torch.func import vjp
 
 from geomtaichi.compat.pytorch3d.ops import marching_cubes as cubes
 from geomtaichi.compat.pytorch3d.packed import padded_rows
-from geomtaichi.core.gathers import take_rows
+from geomtaichi.core.gathers import spans, take_rows
 from geomtaichi.core.vectors import area_vectors, length
 from geomtaichi.mesh.normals import face_normals
-from geomtaichi.solve.rings import spans
 
 
 def face_areas_normals_forward(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
