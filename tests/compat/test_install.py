@@ -87,6 +87,26 @@ def test_layers_and_their_gradients_against_every_face_at_every_pixel(device, op
     assert_close((values, gradient), (expected, torch.autograd.grad(expected, leaf, pulls)[0]))
 
 
+@pytest.mark.parametrize("options", [(False, False), (False, True), (True, False), (True, True)])
+def test_layers_to_second_order_against_finite_differences(options):
+    soup = torch.randn(3, 3, 3, dtype=torch.float64)
+    soup[..., 2] = 3 + 0.3 * soup[..., 2]
+    face = rasterized(soup, (3, 4), blur=0.1, options=options)[0]
+    places = _C.pictures._filled(face)
+
+    def values(x):
+        return _C.pictures._values(x, face.flatten()[places], places, face.shape, *options)
+
+    assert len(places) > 3
+    assert torch.autograd.gradcheck(values, soup.requires_grad_(), check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(values, soup)
+
+
+def test_indices_on_another_device_are_refused():
+    with pytest.raises(ValueError, match="first_idxs is on meta"):
+        _C.packed_to_padded(torch.ones(3, 1), torch.tensor([0], device="meta"), 3)
+
+
 def test_a_mesh_that_is_not_finite_gives_nan_and_one_without_faces_nothing():
     soup = torch.tensor([[[-1.0, -1, 1], [1, -1, 1], [torch.nan, 1, 1]]])
     assert rasterized(soup)[1].isnan().all()

@@ -17,7 +17,6 @@ def install() -> None:
         raise RuntimeError(
             "pytorch3d has already imported its own extension; call install() before importing it"
         )
-    if "pytorch3d" in sys.modules or find_spec(
-        "pytorch3d"
-    ):  # Python binds only the submodules that it loads itself.
+    # Python binds only the submodules that it loads itself.
+    if "pytorch3d" in sys.modules or find_spec("pytorch3d"):
         vars(import_module("pytorch3d"))["_C"] = _C

@@ -8,9 +8,11 @@ from geomtaichi.core.gathers import leading_rows, take_rows
 from geomtaichi.ops.faces import find_faces, find_from_faces
 
 
-def padded_rows(name: str, first: Tensor, total: int, size: int | None = None) -> Tensor:
+def padded_rows(
+    name: str, first: Tensor, total: int, device: torch.device, size: int | None = None
+) -> Tensor:
     """Each item's rows (N, `size` or the most), out of `total`, with -1 as padding."""
-    first = as_long(name, first, first.device)
+    first = as_long(name, first, device)
     counts = first.diff(append=first.new_full((1,), total))
     if counts.sum() != total or (counts < 0).any():
         raise ValueError(f"{name} must start at 0 and ascend to at most {total}, got {first.tolist()}")
@@ -38,8 +40,8 @@ def nearest(
     check_shape(name, cells, "T", corners, 3, batched=False)
     check_shape("points_first_idx", points_first, "N", batched=False)
     check_shape(f"{name}_first_idx", cells_first, len(points_first), batched=False)
-    point_rows = padded_rows("points_first_idx", points_first, len(points))
-    cell_rows = padded_rows(f"{name}_first_idx", cells_first, len(cells))
+    point_rows = padded_rows("points_first_idx", points_first, len(points), points.device)
+    cell_rows = padded_rows(f"{name}_first_idx", cells_first, len(cells), cells.device)
     batch = take_rows(points, point_rows), cells.flatten(0, 1), soup_faces(cell_rows, corners)
     if from_points:
         hits, ours, theirs, first = find_faces(*batch), point_rows, cell_rows, cells_first

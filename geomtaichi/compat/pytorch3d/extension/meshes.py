@@ -22,11 +22,11 @@ def face_areas_normals_backward(
 
 
 def packed_to_padded(inputs: Tensor, first_idxs: Tensor, max_size: int) -> Tensor:
-    return take_rows(inputs, padded_rows("first_idxs", first_idxs, len(inputs), max_size))
+    return take_rows(inputs, padded_rows("first_idxs", first_idxs, len(inputs), inputs.device, max_size))
 
 
 def padded_to_packed(inputs: Tensor, first_idxs: Tensor, num_inputs: int) -> Tensor:
-    return inputs[padded_rows("first_idxs", first_idxs, num_inputs, inputs.shape[1]) >= 0]
+    return inputs[padded_rows("first_idxs", first_idxs, num_inputs, inputs.device, inputs.shape[1]) >= 0]
 
 
 def gather_scatter(values: Tensor, edges: Tensor, directed: bool, backward: bool) -> Tensor:

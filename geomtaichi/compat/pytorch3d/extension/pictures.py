@@ -72,7 +72,7 @@ def rasterize_meshes(
     hidden = (points[:, 2] <= 0).view(-1, 3).any(1)
     if cull_backfaces:
         hidden |= torch.linalg.cross(b - a, c - a)[:, 2] > 0
-    rows = padded_rows("mesh_to_face_first_idx", first_idxs, len(face_verts))
+    rows = padded_rows("mesh_to_face_first_idx", first_idxs, len(face_verts), face_verts.device)
     faces = long_faces(points, soup_faces(rows.masked_fill(hidden[rows], -1)))
     seen = torch.cat([points[:, :2] * points[:, 2:], points[:, 2:]], 1)
     clipped, margin = bool((twins >= 0).any()), sqrt(blur_radius) * min(height, width) / 2
