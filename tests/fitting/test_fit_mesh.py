@@ -12,6 +12,7 @@ from geomtaichi.fitting.quality import folded_edges
 from geomtaichi.solve.memo import Memo
 from geomtaichi.solve.system import PlacedBlocks, System
 from geomtaichi_kernels.runtime import backend
+from tests.support import reference as ref
 
 
 def surface_error(ours, theirs):
@@ -50,9 +51,8 @@ def test_sphere_to_dolphin(device):
     )  # So few vertices leave a web at the tail.
     assert fit.verts.device == device and fit.faces is sphere.faces
     assert fit.history[-1].error < fit.history[0].error / 10
-    # Were the surface to cross itself, the way out from some faces would lead inside.
-    centers, normals = fit.verts[fit.faces].mean(1), gt.face_normals(*fit[:2])
-    assert not gt.contains(centers + 2e-5 * normals, *fit[:2]).any()
+    assert fit.self_intersections == 0 == ref.piercings(*fit[:2])
+    assert fit.verts[fit.faces].det().sum() > 0  # It is still wound outwards.
 
 
 @pytest.mark.parametrize("seed", [2, 5, 7])

@@ -10,6 +10,7 @@ from geomtaichi.core.connectivity import components
 from geomtaichi.fitting.guard import Guard
 from geomtaichi.fitting.levels import levels_of
 from tests.support import ROOT
+from tests.support import reference as ref
 from tests.support.recording import recorded
 
 with pytest.MonkeyPatch.context() as patch:
@@ -60,6 +61,7 @@ def test_a_sphere_that_is_flattened_never_crosses_itself(offset, stop):
         gt.fit_mesh(*gt.ico_sphere(2), sheet, allow_intersections=allow, **options) for allow in (False, True)
     )
     assert guarded.self_intersections == 0 < free.self_intersections
+    assert ref.piercings(*guarded[:2]) == 0 < ref.piercings(*free[:2])
     assert guarded.relative_error < 0.02  # It stops short of the sheet, but does not collapse.
 
 

@@ -80,3 +80,18 @@ def knn(queries, points, k, norm=2):
     index = measure.argsort(dim=-1, stable=True)[..., :k]
     measure = measure.gather(-1, index)
     return measure if norm == 1 else measure.sqrt(), index
+
+
+def piercings(verts, faces):
+    """How often an edge of a mesh passes through the inside of one of its faces, in float64."""
+    verts = verts.double()
+    edges = faces[:, [0, 1, 1, 2, 2, 0]].view(-1, 2).sort().values.unique(dim=0)
+    ends, corners = verts[edges], verts[faces]
+    near = (ends.amin(1)[:, None] <= corners.amax(1)) & (ends.amax(1)[:, None] >= corners.amin(1))
+    edge, face = near.all(-1).nonzero().T
+    apart = (edges[edge, :, None] != faces[face, None]).flatten(1).all(1)
+    (p, q), (a, b, c) = ends[edge[apart]].unbind(1), corners[face[apart]].unbind(1)
+    normal = cross(b - a, c - a)
+    sides = torch.stack([dot(q - p, cross(u - p, v - p)) for u, v in ((a, b), (b, c), (c, a))])
+    through = (sides > 0).all(0) | (sides < 0).all(0)
+    return int((through & (dot(p - a, normal) * dot(q - a, normal) < 0)).sum())
