@@ -43,10 +43,11 @@ class Original:
         self.points = (self.verts - (low / 2 + high / 2)) / self.unit
         self.surface = MeshIndex(self.points, self.faces, frozen=True)
 
-    def under(self, points: Tensor) -> Tensor:
-        """The nearest places to `points` (N, 3), in the user's coordinates and rounded as they get them."""
-        found = self.surface.closest_point(points)
-        return BLEND.rows(self.faces.index_select(0, found.face), self.verts, found.barycentric)
+    def under(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The nearest places to `points` (N, 3) and the offsets from them, rounded as the user gets them."""
+        found = self.surface.closest_point(points := points.to(self.verts.dtype))
+        places = BLEND.rows(self.faces.index_select(0, found.face), self.verts, found.barycentric)
+        return places, (points - found.point) * self.unit
 
 
 class Edited:

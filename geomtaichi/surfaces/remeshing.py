@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from geomtaichi.autograd.functions.mesh_terms import BLEND
 from geomtaichi.autograd.searches import item_by_item, open_ended
@@ -16,13 +15,12 @@ from geomtaichi.core.checks import check_count, check_shape
 from geomtaichi.core.gathers import take_rows
 from geomtaichi.core.vectors import area_vectors, length
 from geomtaichi.mesh.normals import checked_mesh
+from geomtaichi.surfaces.decimation import decimated
 from geomtaichi.surfaces.editing import Edited, Original
 from geomtaichi.surfaces.isotropic import FACE_AREA, Remeshing, check_faces, mean_sizes
 from geomtaichi.surfaces.watch import Watch
 from geomtaichi.surfaces.welding import proper, sewn
 from geomtaichi_kernels.runtime.backend import Backend
-from geomtaichi_kernels.surfaces import quadrics
-from geomtaichi_kernels.surfaces.corners import for_vertices
 
 
 class Remeshed(NamedTuple):
@@ -52,21 +50,6 @@ def _even(backend: Backend, old: Original, sizes: Tensor, steps: int, crease_ang
     return Watch(old, mesh).run(mesh, mesh.plan(steps))
 
 
-def _few(backend: Backend, old: Original, count: int) -> Edited:
-    points = pad(old.points.double(), (0, quadrics.WIDTH - 3))
-    points[:, 3] = len(points) ** -0.5  # The length by which a face is judged to have no area.
-    mesh = Edited(backend, points, old.faces)
-    mesh.find_features(None)
-    for_vertices(backend, quadrics.sum_planes, (), mesh.linked())
-    while (surplus := len(mesh.faces) - count) > 0:
-        arrays = mesh.surveyed()
-        # Most collapses remove two faces. The lists are renewed before they are mostly dead corners.
-        if not quadrics.shrink(backend, arrays, min((surplus + 1) // 2, len(mesh.points) // 2)):
-            break
-        mesh.compact(arrays)
-    return mesh
-
-
 def _edit(change: Callable[..., Edited], backend: Backend, verts: Tensor, faces: Tensor, *more: Any) -> Any:
     """The new faces; and for each new vertex the nearest old face, its weights, and the offset from there."""
     faces = sewn(verts, faces) if len(verts) else faces
@@ -84,7 +67,7 @@ def _allocate(batch: tuple[int, ...], tensors: Sequence[Tensor], *_: Any) -> lis
 
 
 _remeshed = item_by_item("remesh", partial(_edit, _even), _allocate)
-_decimated = item_by_item("decimate", partial(_edit, _few), _allocate)
+_decimated = item_by_item("decimate", partial(_edit, decimated), _allocate)
 
 
 def _one_mesh(verts: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,15 +115,17 @@ def remesh(
     return _placed(verts, faces, *_remeshed(options, verts, faces, sizes)[:3])
 
 
-def decimate(verts: Tensor, faces: Tensor, num_faces: int) -> Remeshed:
+def decimate(verts: Tensor, faces: Tensor, num_faces: int, *, allow_intersections: bool = False) -> Remeshed:
     """One mesh, `verts` (V, 3) and `faces` (F, 3), with `num_faces` or one fewer, by least quadric error.
 
-    The topology, borders and orientation stay, so more faces remain if those need them. The mesh is cleaned
-    as by `remesh`. New vertices lie where they fit best, a little off the old surface; `face` and
-    `barycentric` name the nearest place on it. They move with that place, so they are differentiable in
-    `verts`.
+    The topology, borders and orientation stay. Unless you `allow_intersections`, a mesh without
+    self-intersections gets none. More faces remain if these need them. The mesh is cleaned as by `remesh`.
+    New vertices lie where they fit best, a little off the old surface; `face` and `barycentric` name the
+    nearest place on it. They move with that place, so they are differentiable in `verts`.
     """
     verts, faces = _one_mesh(verts, faces)
-    *found, offsets = _decimated((check_count("num_faces", num_faces, 1),), verts, faces)
+    *found, offsets = _decimated(
+        (check_count("num_faces", num_faces, 1), bool(allow_intersections)), verts, faces
+    )
     new = _placed(verts, faces, *found)
     return new._replace(verts=new.verts + offsets)

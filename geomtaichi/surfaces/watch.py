@@ -52,7 +52,7 @@ class Watch:
         excess = found.distance() / self.reach
         far = (excess > 1).nonzero()[:, 0]
         worst = excess.new_zeros(len(faces)).scatter_reduce_(0, found.face[far], excess[far], "amax")
-        crossing = self_intersections(self.old.under(points), faces).unique()
+        crossing = self_intersections(self.old.under(points)[0], faces).unique()
         return self.witnesses[far[excess[far] == worst[found.face[far]]]], points[faces[crossing]].mean(1)
 
     def run(self, mesh: Remeshing, steps: Sequence[Step]) -> Remeshing:

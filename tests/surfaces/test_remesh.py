@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import geomtaichi as gt
 from geomtaichi_kernels.runtime import backend
+from tests.support import reference as ref
 from tests.support.mesh_checks import edge_uses, euler, is_closed_manifold, least_angles, volume
 
 
@@ -225,6 +226,17 @@ def test_decimation_keeps_the_topology_and_gets_past_a_fan():
     assert is_closed_manifold(ring.faces) and euler(ring.faces) == 0 and len(ring.faces) < 60
     can = gt.decimate(*tensors(trimesh.creation.cylinder(1, 2, sections=300)), 100)
     assert len(can.faces) == 100 and volume(*can[:2]) == pytest.approx(2 * torch.pi, rel=0.02)
+
+
+@pytest.mark.parametrize(("dtype", "place"), [(torch.float64, 0), (torch.float32, 1000)])
+def test_decimation_keeps_two_close_sheets_apart(device, dtype, place):
+    verts, faces = gt.ico_sphere(3, dtype=dtype)
+    x, y, z = verts.T
+    lens = torch.stack([x, y, 0.004 * z + 0.3 * y * (3 * x).sin()], 1) + place
+    guarded, free = (gt.decimate(lens, faces, 200, allow_intersections=allow) for allow in (False, True))
+    assert ref.piercings(lens, faces) == ref.piercings(*guarded[:2]) == 0 < ref.piercings(*free[:2])
+    errors = [gt.point_face_distance(lens, *new[:2]).mean() for new in (guarded, free)]
+    assert len(guarded.faces) == 200 and errors[0] < 1.5 * errors[1]
 
 
 def test_decimated_vertices_move_with_their_faces():

@@ -4,6 +4,9 @@ Each vertex remembers its cheapest edge until a collapse touches that. In a roun
 claim both their rings, as in `edits.py`. No two winners are neighbours, so each checks its own collapse.
 """
 
+from collections.abc import Callable
+from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -152,7 +155,7 @@ class Decimate(Collapse):
     def attempt(self, v: Int):
         u = self.node(v, CHOICE)
         self.aim(v, u)
-        valid, corner = self.allowed(v, u, 0.0), self.first(u)
+        valid, corner = self.allowed(v, u, 0.0) & (self.field(v, TRIED) < self.field(v, COST)), self.first(u)
         while (corner >= 0) & valid:
             x, y = self.others(corner)
             valid = (x == v) | (y == v) | self.fits(u, v, x, y, 0.0)
@@ -236,8 +239,8 @@ def collapse_cheapest(
                     mesh.attempt(v)
 
 
-def shrink(backend: Backend, mesh: Arrays, count: int) -> int:
-    """Collapse `count` vertices, or as many as can go. Gives that number."""
+def shrink(backend: Backend, mesh: Arrays, count: int, faulty: Callable[[], Tensor] | None) -> int:
+    """Collapse `count` vertices, or as many as can go, but none onto a `faulty` one. Gives that number."""
     nodes, size = mesh.nodes, len(mesh.nodes)
     nodes[:, AWAKE] = 2
     keys, claims = nodes.new_zeros(2, size, dtype=torch.int64)
@@ -246,11 +249,28 @@ def shrink(backend: Backend, mesh: Arrays, count: int) -> int:
         turn += 1
         for_vertices(backend, price_edges, (), mesh, keys)
         most = _threshold(keys, min(count - done, int(_SHARE * (size - done)) + 1))
-        for_vertices(backend, collapse_cheapest, (), mesh, keys, most, claims, turn)
+        collapse = partial(for_vertices, backend, collapse_cheapest, (), mesh, keys, most, claims, turn)
+        if faulty:
+            _without_faults(collapse, mesh, faulty)
+        else:
+            collapse()
         done, least = torch.stack([(nodes[:, FIRST] < 0).sum(), keys.min()]).tolist()
         if least == NEVER:
             break
     return done
+
+
+def _without_faults(collapse: Callable[[], None], mesh: Arrays, faulty: Callable[[], Tensor]) -> None:
+    """Make a round again, with the same winners, until none that ends on a `faulty` (V,) vertex is left."""
+    start = Arrays(*map(torch.clone, mesh))
+    while True:
+        collapse()
+        made = (mesh.nodes[:, FIRST] < 0) & (start.nodes[:, FIRST] >= 0)
+        if not (refused := made & faulty()[start.nodes[:, CHOICE]]).any():
+            return
+        start.points[:, TRIED].masked_fill_(refused, inf)
+        for array, saved in zip(mesh, start):
+            array.copy_(saved)
 
 
 def _threshold(keys: Tensor, count: int) -> Tensor:
