@@ -58,7 +58,14 @@ def test_a_skirt_ends_round_both_legs_and_no_wider_than_they_are(body, waist, he
     assert (verts - rest)[:, 2].mean().abs() < 0.05
 
 
-def test_a_tight_shirt_stays_on_the_arms():
+@pytest.mark.parametrize(
+    ("shift", "most", "flipped"),
+    [
+        ((0, 0.04, 0), 0.12, slice(0)),
+        *(((0, 0, 0.15), 0.26, flipped) for flipped in (slice(0), slice(None), slice(None, None, 3))),
+    ],
+)
+def test_a_tight_shirt_ends_on_the_arms_even_if_they_have_missed_its_sleeves(shift, most, flipped):
     def torso(x, y, z):
         arms = norm(y, z - 0.4 + 0.5 * x.abs(), (x.abs() - 0.8).relu()) - 0.13
         return arms.minimum(norm(x, y, (z.abs() - 0.5).relu()) - 0.3)
@@ -66,8 +73,9 @@ def test_a_tight_shirt_stays_on_the_arms():
     body, (rest, faces) = solid(torso, 0.08), solid(lambda *p: torso(*p) + 0.03, 0.08)
     middles = rest[faces].mean(1)
     faces = faces[(middles[:, 0].abs() < 0.7) & (middles[:, 2].abs() < 0.55)]
-    rest = rest + torch.tensor([0, 0.04, 0])
-    assert (freed(rest, faces, *body) - rest).norm(dim=1).max() < 0.12
+    faces[flipped] = faces[flipped].flip(1)
+    rest = rest + torch.tensor(shift)
+    assert (freed(rest, faces, *body) - rest).norm(dim=1).max() < most
 
 
 @pytest.mark.parametrize(
