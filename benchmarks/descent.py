@@ -62,7 +62,11 @@ def rows(shapes: dict[str, gt.Mesh]):
 
 
 if __name__ == "__main__":
-    figures = {"person": fit_scenes.person(1.15, 0.25), "hand": fit_scenes.hand(0.5)}
+    figures = {
+        "person": fit_scenes.person(1.15, 0.25),
+        "beast": fit_scenes.beast(0.6),
+        "hand": fit_scenes.hand(0.5),
+    }
     shapes = {name: fit_scenes.Figure(bones, 0.02) for name, bones in figures.items()}
     shapes |= {Path(path).stem: gt.load_mesh(path, dtype=torch.float32) for path in sys.argv[1:]}
     print(table(["Shape", "Loss", "Error", "Crossing pairs", "Loss, s", "Optimiser, s"], list(rows(shapes))))

@@ -35,7 +35,7 @@ class MeshOptimizer(torch.optim.Optimizer):
     Args:
         steps: how many are planned. Any further ones are as short as the last.
         edge_length: remesh as it goes: coarsely after the first step, and with edges of this length in the
-            end. By default the faces stay.
+            end. Until then, parts that the loss pulls apart also shrink. By default the faces stay.
         lr: about the longest move in a step, in lengths of the details that it then works on; by default 1.
             That length falls from a sixth of the mesh's radius to that of its final edges.
         stiffness: the square of how many such lengths a pull spreads over; by default 2.
@@ -75,10 +75,9 @@ class MeshOptimizer(torch.optim.Optimizer):
             "allow_intersections": bool(allow_intersections),
             "radius": radius,
         }
-        zeros = torch.zeros_like(verts)
         super().__init__([verts.clone().requires_grad_()], settings)
         self._progress.update(
-            step=0, faces=faces, rest=verts.clone(), first=zeros, drag=zeros, second=0.0, age=0
+            step=0, faces=faces, rest=verts.clone(), first=torch.zeros_like(verts), second=0.0, age=0
         )
 
     @property
@@ -150,24 +149,20 @@ class MeshOptimizer(torch.optim.Optimizer):
         edges = 1 if self._settings["edge_length"] else size / mesh.edge
         mass = gradient.new_full((1, 1), 1 / (self._settings["stiffness"] * edges**2))
         unit = power_of_two(gradient.abs().max())
-        smooth = mesh.smoother.solve(
-            mass, mass * sum_corners((gradient / unit)[:, None], mesh.rows[:, None], len(mesh.members))
-        )
+        verts = self.verts.index_select(0, mesh.members)
+        pulls = sum_corners((gradient / unit)[:, None], mesh.rows[:, None], len(verts))
+        if self._settings["edge_length"] and progress["step"] < tuning.REFINED * self._settings["steps"]:
+            pulls = pulls + mesh.tension(verts, pulls)
+        smooth = mesh.smoother.solve(mass, mass * pulls)
         top = float(smooth.abs().max()) * float(unit)
         progress["age"] += 1
         share = max(1 / progress["age"], tuning.FORGETTING)
         progress["second"] = hypot(progress["second"] * (1 - share) ** 0.5, top * share**0.5)  # Its root.
-        first = progress["first"][mesh.members].lerp(
-            smooth * (top and float(unit) / progress["second"]), 1 - tuning.MOMENTUM
-        )
-        verts = self.verts[mesh.members] - rate * mesh.smoother.solve(mass, mass * first)
+        first = progress["first"].index_select(0, mesh.members)
+        first = first.lerp(smooth * (top and float(unit) / progress["second"]), 1 - tuning.MOMENTUM)
+        verts = verts - rate * mesh.smoother.solve(mass, mass * first)
         if mesh.guard:
-            mesh.guard.drag = drag = progress["drag"][mesh.members]
-            # The two sides of a web jam against each other, and smoothing draws it in.
-            if self._settings["edge_length"] and drag.max() > tuning.TOUCHED:
-                verts = verts.lerp(mesh.guard.around(verts), drag)
             verts, first = mesh.guard.check(verts, first, True)
-            progress["drag"] = mesh.guard.drag[mesh.rows]
         progress["first"] = first[mesh.rows]
         self.verts.copy_(verts[mesh.rows].where(mesh.rows[:, None] >= 0, self.verts))
 
@@ -175,8 +170,7 @@ class MeshOptimizer(torch.optim.Optimizer):
         new = remesh(self.verts.detach(), self.faces, self._sizes()[0], steps=tuning.REMESH_STEPS)
         progress = self._progress
         progress.update(old_faces=self.faces, face=new.face, barycentric=new.barycentric)
-        progress.update(faces=new.faces, rest=new.verts, age=0)
-        progress.update({name: self.carry(progress[name]) for name in ("first", "drag")})
+        progress.update(faces=new.faces, rest=new.verts, first=self.carry(progress["first"]), age=0)
         self._replace(new.verts)
 
     def _replace(self, verts: Tensor) -> None:
@@ -213,8 +207,28 @@ class _Welded:
         (level,) = levels_of(rest, faces, inf)
         used = (self.rows >= 0).nonzero()[:, 0]
         self.members = used.new_zeros(len(rest)).scatter_reduce_(0, self.rows[used], used, "amax")
+        self.ends = level.rings.edges.T.contiguous()
         self.edge = float(level.spacing().mean())
         self.smoother = Smoother(level, not settings["edge_length"], tuning.SMOOTHING_TOLERANCE)
         self.guard = None if settings["allow_intersections"] else Guard(level, radius=settings["radius"])
         if self.guard:
             self.guard.safe = verts[self.members]
+
+    def tension(self, verts: Tensor, gradient: Tensor) -> Tensor:
+        """What the `gradient` (V, 3) lacks if the loss is a sum over points on an even mesh.
+
+        Such a loss stands for the integral of a cost over the surface, but does not see that shrinking a
+        costly part lowers it. So a web between two legs would stay. The gradient along the edges is that
+        cost's slope, from which a solve recovers where it is high. There the surface pulls together.
+        """
+        smoother = self.smoother
+        spans = smoother.differences(verts) / self.edge
+        rises = (self._at_ends(gradient) * spans).sum(-1, keepdim=True)
+        mass = verts.new_full((1, 1), tuning.COST_REACH**-2)
+        cost = smoother.solve(mass, smoother.divergence(rises.expand_as(spans)))[:, :1]
+        cost = (cost - cost.abs().mean()).relu()  # Noise would otherwise pinch thin limbs.
+        return smoother.divergence(self._at_ends(tuning.TENSION * cost) * spans)
+
+    def _at_ends(self, values: Tensor) -> Tensor:
+        """The sum (E, C) of `values` (V, C) at both ends of each edge."""
+        return values.index_select(0, self.ends[0]) + values.index_select(0, self.ends[1])

@@ -23,9 +23,17 @@ class Smoother:
         limits = Limits(tolerance, 500, entrywise=False)
         self.method = Method(levels_for(edges if stiff else edges[:0], len(rest), rest.dtype), limits, False)
 
+    def differences(self, values: Tensor) -> Tensor:
+        """(E, 3) along each edge, of `values` (V, 3)."""
+        return self.system.times(values[None])[0].view(-1, 3)
+
+    def divergence(self, flows: Tensor) -> Tensor:
+        """The transpose of `differences`."""
+        return self.system.transposed([flows.reshape(1, -1)])[0]
+
     def laplacian(self, values: Tensor) -> Tensor:
         """L `values` (V, 3)."""
-        return self.system.transposed(self.system.times(values[None]))[0]
+        return self.divergence(self.differences(values))
 
     def solve(self, mass: Tensor, right: Tensor, *terms: Blocks) -> Tensor:
         """x (V, 3) with (L + mass + J^T J) x = right, for `mass` (V or 1, 1) and the Jacobians of `terms`."""

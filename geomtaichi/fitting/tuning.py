@@ -96,6 +96,9 @@ REFINED = 0.8  # After this share of the steps, the details are the finest.
 LAST_RATE = 0.2  # Over the other steps the rate falls to this share.
 REMESHINGS, REMESH_STEPS = 11, 2  # In all the planned steps, and the rounds of each.
 MOMENTUM, FORGETTING = 0.8, 0.05  # Adam's first beta, and one less its second. The gradients change fast.
+COST_REACH = 3  # The edges over which a cost is inferred from its slope.
+# The area's gradient gives 1 / 6 on equilateral faces. It is doubled, as the inferred cost falls short.
+TENSION = 1 / 3
 SMOOTHING_TOLERANCE = 0.1  # A tighter one fits no better.
 
 # untangle, in radii of its mesh: scene.py and regrowth.py

@@ -25,15 +25,27 @@ def run(optimizer, steps, loss=to_egg):
     return optimizer.verts.detach(), optimizer.faces
 
 
-def test_a_sphere_grows_fins_with_no_regulariser():
-    target = gt.samples.dolphin()
+def stool():
+    """A ball on four legs, between which a sphere would leave webs."""
+    axis = torch.linspace(-0.6, 0.6, 60)
+    x, y, z = torch.cartesian_prod(axis, axis, axis).T
+    legs = torch.stack([x.abs() - 0.15, y.abs() - 0.15, ((z - 0.1).abs() - 0.25).relu()]).norm(dim=0) - 0.04
+    seat = torch.stack([x, y, z - 0.3]).norm(dim=0) - 0.26
+    return gt.Mesh(*gt.isosurface(legs.minimum(seat).view(60, 60, 60), bounds=(-0.6, 0.6)))
+
+
+@pytest.mark.parametrize(("make", "steps"), [(gt.samples.dolphin, 250), (stool, 420)])
+def test_a_sphere_grows_fins_and_legs_with_no_regulariser(make, steps):
+    target = make()
     diagonal = float((target.verts.amax(0) - target.verts.amin(0)).norm())
 
     def chamfer(*mesh):
         return gt.chamfer_loss(*(gt.sample_surface(*m, 3000).points for m in (mesh, target)), squared=False)
 
     verts, faces = run(
-        gt.MeshOptimizer(0.6 * BALL.verts, BALL.faces, steps=250, edge_length=0.013 * diagonal), 250, chamfer
+        gt.MeshOptimizer(0.6 * BALL.verts, BALL.faces, steps=steps, edge_length=0.013 * diagonal),
+        steps,
+        chamfer,
     )
     assert gt.compare((verts, faces), target).chamfer_l1 < 9e-4 * diagonal
     lengths = verts[gt.mesh_edges(faces)].diff(dim=1).norm(dim=2)
