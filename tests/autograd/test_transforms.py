@@ -26,7 +26,7 @@ from tests.support.transforms import (
     variants,
 )
 
-PLAIN_TORCH = {"regularizers", "normals", "interpolate"}
+PLAIN_TORCH = {"regularizers", "normals", "interpolate", "blurred_layers"}
 
 
 # torch's own linearize, forward mode and compiler warn about themselves.

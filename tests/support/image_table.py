@@ -4,6 +4,8 @@ import torch
 from torch.nn.functional import pad
 
 import geomtaichi as gt
+from geomtaichi.autograd.functions.screen import BLURRED
+from tests.support import reference as ref
 from tests.support.contact_table import tetrahedron
 
 SIZE = 4, 5
@@ -67,4 +69,30 @@ def reference_shaded(p, v):
     return torch.cat([p[4] + share * (p[3] - p[4]), share, loss.expand(*SIZE, 1)], -1)
 
 
-IMAGES = {"rasterize": (rasterized, reference_rasterized), "silhouettes": (shaded, reference_shaded)}
+def layer_cells():
+    """A face and a pixel: inside it, beside an edge, and beyond a corner."""
+    return torch.tensor([[0, 1, 2, 0, 0], [0, 1, 2, 1, 1], [0, 1, 2, 2, 0]])
+
+
+def layered(p, v):
+    corners = v + 0.1 * p[0] + torch.tensor([0, 0, 2])
+    return torch.cat([BLURRED[on, on].rows(layer_cells(), corners) for on in (False, True)])
+
+
+def reference_layered(p, v):
+    corners, centres = (v + 0.1 * p[0] + torch.tensor([0, 0, 2]))[:3], layer_cells()[:, 3:].double() + 0.5
+    flat, depths = pad(corners[:, :2], (0, 1), value=1), corners[:, 2]
+    plain = (pad(centres, (0, 1), value=1)[:, None] * ref.cross(flat.roll(-1, 0), flat.roll(1, 0))).sum(-1)
+    a, b = corners[:, :2], corners.roll(1, 0)[:, :2]
+    offsets = a + ref.on_segments(centres[:, None], a, b)[..., None] * (b - a) - centres[:, None]
+    squared = ref.least(ref.dot(offsets, offsets), 1)
+    signed = squared.where((plain < 0).any(1), -squared)[:, None]
+    weights = [x / x.sum(1, keepdim=True) for x in (plain, plain.relu() / depths)]
+    return torch.cat([torch.cat([w, (w * depths).sum(1, keepdim=True), signed], 1) for w in weights])
+
+
+IMAGES = {
+    "rasterize": (rasterized, reference_rasterized),
+    "silhouettes": (shaded, reference_shaded),
+    "blurred_layers": (layered, reference_layered),
+}
