@@ -75,9 +75,10 @@ class MeshOptimizer(torch.optim.Optimizer):
             "allow_intersections": bool(allow_intersections),
             "radius": radius,
         }
+        zeros = torch.zeros_like(verts)
         super().__init__([verts.clone().requires_grad_()], settings)
         self._progress.update(
-            step=0, faces=faces, rest=verts.clone(), first=torch.zeros_like(verts), second=0.0, age=0
+            step=0, faces=faces, rest=verts.clone(), first=zeros, drag=zeros, second=0.0, age=0
         )
 
     @property
@@ -162,7 +163,12 @@ class MeshOptimizer(torch.optim.Optimizer):
         first = first.lerp(smooth * (top and float(unit) / progress["second"]), 1 - tuning.MOMENTUM)
         verts = verts - rate * mesh.smoother.solve(mass, mass * first)
         if mesh.guard:
+            mesh.guard.drag = drag = progress["drag"].index_select(0, mesh.members)
+            # Folds jam against each other, and smoothing undoes them.
+            if self._settings["edge_length"] and drag.max() > tuning.TOUCHED:
+                verts = verts.lerp(mesh.guard.around(verts), tuning.UNJAMMING * drag)
             verts, first = mesh.guard.check(verts, first, True)
+            progress["drag"] = mesh.guard.drag[mesh.rows]
         progress["first"] = first[mesh.rows]
         self.verts.copy_(verts[mesh.rows].where(mesh.rows[:, None] >= 0, self.verts))
 
@@ -170,7 +176,8 @@ class MeshOptimizer(torch.optim.Optimizer):
         new = remesh(self.verts.detach(), self.faces, self._sizes()[0], steps=tuning.REMESH_STEPS)
         progress = self._progress
         progress.update(old_faces=self.faces, face=new.face, barycentric=new.barycentric)
-        progress.update(faces=new.faces, rest=new.verts, first=self.carry(progress["first"]), age=0)
+        progress.update(faces=new.faces, rest=new.verts, age=0)
+        progress.update({name: self.carry(progress[name]) for name in ("first", "drag")})
         self._replace(new.verts)
 
     def _replace(self, verts: Tensor) -> None:

@@ -99,6 +99,7 @@ MOMENTUM, FORGETTING = 0.8, 0.05  # Adam's first beta, and one less its second. 
 COST_REACH = 3  # The edges over which a cost is inferred from its slope.
 # The area's gradient gives 1 / 6 on equilateral faces. It is doubled, as the inferred cost falls short.
 TENSION = 1 / 3
+UNJAMMING = 0.3  # The smoothing of a held vertex in a step. A full one can pinch a fin to a thread.
 SMOOTHING_TOLERANCE = 0.1  # A tighter one fits no better.
 
 # untangle, in radii of its mesh: scene.py and regrowth.py
